@@ -1,0 +1,1 @@
+"""Pure state machines: no socket, thread, clock, global random source or tensor."""

@@ -1,0 +1,100 @@
+"""What the state machines of one peer share."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from zswarm.protocol.view import View
+from zswarm.wire.base import Message, Payload
+from zswarm.wire.link import Lane, Send
+
+MessageHandler = Callable[[str, Any, Payload], None]
+CommandHandler = Callable[[Any], None]
+
+
+class Context:
+    """The time, the view and the list of actions that `Peer.handle` returns."""
+
+    def __init__(self, view: View, peer_timeout: float, rng: random.Random) -> None:
+        self.me = view.me.id
+        self.view = view
+        self.peer_timeout = peer_timeout
+        self.rng = rng
+        # `now` stands still while this peer is stalled, so that it never blames others for its
+        # own silence. A caller's deadline runs on `real`, which does not.
+        self.now = 0.0
+        self.real = 0.0
+        self.wake_at = math.inf
+        self.actions: list[Any] = []
+        self.counters: Counter[str] = Counter()
+        self.log: deque[tuple[float, str]] = deque(maxlen=200)
+        self.watched: dict[object, tuple[str, ...]] = {}
+        self.to_self: deque[tuple[Message, Payload]] = deque()
+
+    def send(
+        self, peer: str, message: Message, payload: Payload = None, lane: Lane = Lane.CONTROL
+    ) -> None:
+        if peer == self.me:
+            self.to_self.append((message, payload))
+        else:
+            self.actions.append(Send(peer, message, payload, lane))
+
+    def emit(self, action: object) -> None:
+        self.actions.append(action)
+
+    def wake(self, at: float) -> None:
+        """Have every machine ticked once `now` reaches `at`. Each tick clears these wishes."""
+        if at < self.wake_at:
+            self.wake_at = at
+
+    def due(self, at: float) -> bool:
+        """Whether `now` has reached `at`. If not, a tick is booked for then."""
+        if self.now >= at - 1e-6:
+            return True
+        self.wake(at)
+        return False
+
+    def overdue(self, deadline: float) -> bool:
+        """`due`, for a deadline in `real` time."""
+        return self.due(deadline - self.real + self.now)
+
+    def watch(self, owner: object, peers: Iterable[str]) -> None:
+        """Keep these peers under the failure detector, in place of the owner's earlier ones."""
+        if chosen := tuple(peers):
+            self.watched[owner] = chosen
+            for peer in chosen:
+                self.view.watched_since.setdefault(peer, self.now)
+        else:
+            self.watched.pop(owner, None)
+
+    def note(self, text: str) -> None:
+        """Add to the bounded log that explains this peer's state."""
+        self.log.append((self.real, text))
+
+
+class Machine:
+    """One protocol. A message handler raises `Malformed` before it changes any state."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.messages: dict[type, MessageHandler] = {}  # handler(sender, message, payload)
+        self.commands: dict[type, CommandHandler] = {}  # local events
+
+    def tick(self) -> None:
+        """Time has passed: act on what is due, and book the next tick."""
+
+    def peer_lost(self, peer: str, reason: str) -> None:
+        """The peer died, fell silent or left. It is no longer in the view."""
+
+    def link_down(self, peer: str, lane: Lane, reason: str) -> None:
+        """Messages to or from the peer may have been lost."""
+
+    def view_changed(self) -> None:
+        """A peer came or went, or changed its card."""
+
+    def leave(self) -> None:
+        """This peer is closing: release others from waiting for it."""

@@ -1,0 +1,67 @@
+"""Who this peer believes to be in the swarm."""
+
+from __future__ import annotations
+
+import bisect
+
+from zswarm.protocol.digest import Digest, fingerprint
+from zswarm.text import printable
+from zswarm.wire.gossip import Death
+from zswarm.wire.member import Member, Offer
+
+
+class View:
+    """The live members, this peer included, indexed for the other machines."""
+
+    def __init__(self, me: Member) -> None:
+        self.me = me
+        self.live: dict[str, Member] = {}
+        self.dead: dict[str, tuple[Member, Death, float]] = {}  # with the time of death
+        self.listeners: list[str] = []  # sorted
+        self.offers: dict[str, dict[str, Offer]] = {}  # prefix -> peer -> offer
+        self.digest = Digest()
+        self.version = 0  # rises with each change
+        self.heard: dict[str, float] = {}
+        self.watched_since: dict[str, float] = {}
+        self.round_trip: dict[str, float] = {}
+        self.put(me)
+
+    def card(self, peer: str) -> Member | None:
+        """A peer's latest card, even if it is believed dead."""
+        if (member := self.live.get(peer)) is not None:
+            return member
+        return self.dead[peer][0] if peer in self.dead else None
+
+    def label(self, peer: str) -> str:
+        """How errors and logs name a peer."""
+        member = self.card(peer)
+        return printable(member.name, 60) if member is not None and member.name else peer[:8]
+
+    def put(self, member: Member) -> None:
+        self.remove(member.id)
+        self.dead.pop(member.id, None)
+        self.live[member.id] = member
+        if member.id == self.me.id:
+            self.me = member
+        if member.address is not None:
+            bisect.insort(self.listeners, member.id)
+        for offer in member.offers:
+            self.offers.setdefault(offer.prefix, {})[member.id] = offer
+        self._toggle(member)
+
+    def remove(self, peer: str) -> Member | None:
+        member = self.live.pop(peer, None)
+        if member is None:
+            return None
+        if member.address is not None:
+            del self.listeners[bisect.bisect_left(self.listeners, peer)]
+        for prefix in {offer.prefix for offer in member.offers}:
+            del self.offers[prefix][peer]
+            if not self.offers[prefix]:
+                del self.offers[prefix]
+        self._toggle(member)
+        return member
+
+    def _toggle(self, member: Member) -> None:
+        self.version += 1
+        self.digest.toggle(member.id, fingerprint(f"{member.id}:{member.incarnation}"))

@@ -1,0 +1,1 @@
+"""Carries out what the state machines decide, on the real network and real tensors."""

@@ -1,0 +1,1 @@
+"""The only core code that touches torch: schema, codecs, buffers and snapshots."""

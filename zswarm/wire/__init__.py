@@ -1,0 +1,1 @@
+"""Typed messages, their encoding and their limits."""

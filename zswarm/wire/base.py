@@ -1,0 +1,34 @@
+"""What all messages are built from."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from zswarm.wire import limits
+
+PeerId = Annotated[str, Meta(min_length=1, max_length=32, pattern=r"\A[0-9a-z]+\Z")]
+Token = Annotated[str, Meta(max_length=64, pattern=r"\A[0-9a-z.-]*\Z")]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME)]
+Text = Annotated[str, Meta(max_length=limits.MAX_TEXT)]
+Endpoint = Annotated[str, Meta(max_length=300)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+# Bounds on a float also refuse NaN and infinity.
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=0, le=1e300)]
+
+# Anything with the buffer protocol on a real network; the simulator carries other objects.
+Payload = Any
+
+
+class Malformed(Exception):
+    """Another peer erred. The message is dropped and counted; it never reaches a caller."""
+
+
+class Part(Struct, frozen=True, array_like=True, gc=False):
+    """A value inside a message. Fields go by position: append new ones, with defaults."""
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    """A message, tagged with its class name. Trailing fields that we do not know are ignored."""

@@ -1,0 +1,35 @@
+"""Turns messages into bytes and back. Decoding checks every type and bound."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import msgspec
+
+from zswarm.wire import gossip, limits, mail, rounds, transfer
+from zswarm.wire.base import Malformed, Message
+
+MESSAGES: tuple[type[Message], ...] = (
+    *gossip.MESSAGES,
+    *mail.MESSAGES,
+    *rounds.MESSAGES,
+    *transfer.MESSAGES,
+)
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    functools.reduce(operator.or_, MESSAGES)  # type: ignore[arg-type]
+)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes | memoryview) -> Message:
+    if len(data) > limits.MAX_HEADER_BYTES:
+        raise Malformed(f"a message of {len(data)} bytes, over {limits.MAX_HEADER_BYTES}")
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:
+        raise Malformed(str(error)) from None

@@ -1,0 +1,94 @@
+"""What the state machines ask of a network, and what it tells them. ZeroMQ or simulated.
+
+Delivery is at most once, and in order within one connection. Whenever a message may have been
+lost, `LinkDown` follows. Lanes are separate connections, so they overtake each other.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from zswarm.wire.base import Message, Payload
+from zswarm.wire.member import Member
+
+
+class Lane(enum.IntEnum):
+    CONTROL = 0
+    BULK = 1
+
+
+@dataclass(slots=True)
+class Send:
+    """Use a connection of either direction; else dial; else go through the peer's relays."""
+
+    peer: str
+    message: Message
+    payload: Payload = None  # not copied: it may be read until the peer has it
+    lane: Lane = Lane.CONTROL
+
+
+@dataclass(slots=True)
+class Connect:
+    """Dial now, unless a connection exists or the peer is a client."""
+
+    peer: str
+    lane: Lane
+
+
+@dataclass(slots=True)
+class Disconnect:
+    """Close the peer's connections and free all that is queued for it. No `LinkDown` follows."""
+
+    peer: str
+
+
+@dataclass(slots=True)
+class Greet:
+    """Find out who listens at an address. Exactly one `Greeted` or `GreetFailed` follows."""
+
+    address: str
+    dial_back: bool = False  # also ask it to check our own addresses
+
+
+@dataclass(slots=True)
+class Received:
+    peer: str  # proven by the greeting
+    message: Message
+    payload: Payload = None
+
+
+@dataclass(slots=True)
+class LinkUp:
+    member: Member
+    lane: Lane
+
+
+@dataclass(slots=True)
+class LinkDown:
+    """A connection broke or a dial failed. Closing an idle connection is not reported."""
+
+    peer: str
+    lane: Lane
+    reason: str
+    refused: bool = False  # nothing, or another peer, listens where this peer was reached before
+
+
+@dataclass(slots=True)
+class Greeted:
+    address: str
+    member: Member
+    # After a dial-back: our addresses that work, best first. Empty if none does.
+    reachable: tuple[str, ...] | None = None
+    problem: str = ""  # why none does
+
+
+@dataclass(slots=True)
+class GreetFailed:
+    address: str
+    reason: str  # the cause and its remedy
+    denied: bool = False  # the secrets differ, or only one side has one
+
+
+NetworkAction = Send | Connect | Disconnect | Greet
+NetworkEvent = Received | LinkUp | LinkDown | Greeted | GreetFailed

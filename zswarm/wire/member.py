@@ -1,0 +1,46 @@
+"""What a peer says about itself."""
+
+from __future__ import annotations
+
+import enum
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from zswarm.wire import limits
+from zswarm.wire.base import Count, Endpoint, Name, Part, PeerId, Token
+
+# A node is a meeting point that trains nothing. An observer only looks.
+Role = Literal["peer", "node", "observer"]
+
+
+class Mode(enum.Enum):
+    """An averager's part in a round."""
+
+    NODE = "node"
+    CLIENT = "client"
+    AUX = "aux"
+
+
+class Offer(Part, frozen=True):
+    """One averager of a peer."""
+
+    prefix: Name
+    schema: Token  # a digest; empty for an auxiliary peer that takes any model
+    auxiliary: bool = False
+    helper: bool = False  # an auxiliary peer that only joins groups with a contributor
+
+
+class Member(Part, frozen=True):
+    """A peer's signed card. Only that peer issues it, each time with a higher incarnation."""
+
+    id: PeerId
+    key: Annotated[bytes, Meta(max_length=64)] = b""  # the public keys that `id` is a hash of
+    name: Name = ""
+    address: Endpoint | None = None  # None for a client
+    incarnation: Count = 0
+    role: Role = "peer"
+    alternates: Annotated[tuple[Endpoint, ...], Meta(max_length=8)] = ()
+    relays: Annotated[tuple[PeerId, ...], Meta(max_length=4)] = ()  # listeners that a client holds
+    offers: Annotated[tuple[Offer, ...], Meta(max_length=limits.MAX_OFFERS)] = ()
+    signature: Annotated[bytes, Meta(max_length=64)] = b""

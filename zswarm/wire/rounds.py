@@ -1,0 +1,3 @@
+"""Messages of matchmaking, scatter-reduce and commit."""
+
+MESSAGES = ()

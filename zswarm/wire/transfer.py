@@ -1,0 +1,3 @@
+"""Messages of state transfer."""
+
+MESSAGES = ()
