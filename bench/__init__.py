@@ -1,0 +1,1 @@
+"""Benchmarks, and the virtual networks that they and the tests run on. Linux only."""
