@@ -1,0 +1,96 @@
+"""Host memory: large buffers, reused scratch, and tensors over other people's bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 1024 * 1024
+_SMALL = 64 * 1024  # malloc serves these without page faults
+_SPARE_BYTES = 16 * 1024 * 1024
+
+
+def allocate(elements: int, dtype: torch.dtype) -> Tensor:
+    """Zeros that go back to the system with their last reference, on huge pages if possible."""
+    nbytes = elements * dtype.itemsize
+    # A tensor that is born in the caller's inference mode could not be written by our threads.
+    with torch.inference_mode(False):
+        if nbytes < _SMALL:
+            return torch.zeros(elements, dtype=dtype, device="cpu")
+        return torch.frombuffer(_map(nbytes), dtype=dtype, count=elements)
+
+
+def _map(nbytes: int) -> mmap.mmap:
+    if not hasattr(mmap, "MAP_PRIVATE"):
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+class Scratch:
+    """Lends chunk-sized tensors. Memory is lent again only once nothing refers to it.
+
+    So a payload stays intact for as long as the network holds it, and yet a round touches a few
+    warm buffers instead of faulting in fresh pages for each chunk.
+    """
+
+    def __init__(self, *, pinned: bool = False) -> None:
+        self._pinned = pinned
+        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+
+    def take(self, elements: int, dtype: torch.dtype) -> Tensor:
+        nbytes = elements * dtype.itemsize
+        if nbytes < _SMALL and not self._pinned:
+            return torch.empty(elements, dtype=dtype, device="cpu")
+        size = max(_SMALL, 1 << (nbytes - 1).bit_length())
+        try:
+            slab = self._spare[size].pop()
+        except IndexError:
+            slab = self._new(size)
+        loan = slab[:nbytes]
+        weakref.finalize(loan, _give_back, self._spare, slab).atexit = False
+        return torch.from_numpy(loan).view(dtype)
+
+    def _new(self, size: int) -> Any:
+        if self._pinned:
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        return np.frombuffer(_map(size), np.uint8)
+
+
+def _give_back(spare: defaultdict[int, list[Any]], slab: Any) -> None:
+    # This may run inside any allocation on any thread, so it must not take a lock.
+    if sum(size * len(slabs) for size, slabs in spare.copy().items()) < _SPARE_BYTES:
+        spare[len(slab)].append(slab)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous one-dimensional CPU tensor, which the view keeps alive."""
+    return tensor.view(torch.uint8).numpy().data
+
+
+class _Unlocked:
+    """Shows read-only memory as writable, since torch has no read-only tensors and warns."""
+
+    def __init__(self, owner: object, address: int, nbytes: int) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+
+
+def tensor_over(payload: memoryview, dtype: torch.dtype) -> Tensor:
+    """A tensor that must only be read. It shares the payload's memory if that is aligned."""
+    array = np.frombuffer(payload, np.uint8)
+    if len(array) >= _SMALL:
+        address = array.__array_interface__["data"][0]
+        if address % dtype.itemsize == 0:
+            return torch.frombuffer(np.asarray(_Unlocked(array, address, len(array))), dtype=dtype)
+    return torch.frombuffer(array.copy(), dtype=dtype)
