@@ -1,3 +1,122 @@
-"""Messages of state transfer."""
+"""Messages of state transfer.
 
-MESSAGES = ()
+joiner                      donor
+  Inquire           ->                          nothing is copied yet
+                    <-      Holding | Decline
+  Borrow            ->                          repeated until it is settled
+                    <-      Preparing, then Grant | Decline
+  Pull, Renew       ->
+                    <-      StateChunk | Decline
+  Release           ->
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from zswarm.wire.base import Count, Message, Name, Part, Seconds, Text, Token
+from zswarm.wire.limits import KIB, MIB
+
+HASH_BYTES = 16
+MIN_CHUNK_BYTES = 64 * KIB
+MAX_CHUNK_BYTES = 8 * MIB
+MAX_CHUNKS = 65536
+MAX_PULL_BYTES = 32 * MIB  # what a joiner may have asked of one donor and not yet received
+MAX_PULL_CHUNKS = MAX_PULL_BYTES // MIN_CHUNK_BYTES
+MAX_LEASES = 256  # on one prefix of one donor
+
+# Greater is newer. The last number counts local edits, so it does not rank donors.
+Version = Annotated[tuple[Count, ...], Meta(max_length=4)]
+Why = Literal["absent", "auxiliary", "private", "schema", "busy", "failed", "ended"]
+
+
+class Manifest(Part, frozen=True):
+    """Describes a snapshot's bytes and nothing else, so equal bytes give equal manifests."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_CHUNKS * MAX_CHUNK_BYTES)]
+    chunk_bytes: Annotated[int, Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
+    hashes: Annotated[bytes, Meta(max_length=MAX_CHUNKS * HASH_BYTES)]  # xxh3_128 of each chunk
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.size // self.chunk_bytes)
+
+    def span(self, index: int) -> tuple[int, int]:
+        """A chunk's offset and length."""
+        start = index * self.chunk_bytes
+        return start, min(self.chunk_bytes, self.size - start)
+
+    def hash_of(self, index: int) -> bytes:
+        return self.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
+
+
+class Inquire(Message, frozen=True):
+    """Could you give this state? The ticket goes on to name the lease, if one follows."""
+
+    ticket: Count
+    prefix: Name
+    schema: Token
+
+
+class Holding(Message, frozen=True):
+    ticket: Count
+    version: Version
+
+
+class Decline(Message, frozen=True):
+    """No, or no longer. With `why="schema"` the payload is the donor's encoded schema."""
+
+    ticket: Count
+    why: Why
+    detail: Text = ""
+
+
+class Borrow(Message, frozen=True):
+    """Asks for a lease on a snapshot of the current state."""
+
+    ticket: Count
+    prefix: Name
+    schema: Token
+
+
+class Preparing(Message, frozen=True):
+    """The lease exists; its snapshot is still being made."""
+
+    ticket: Count
+    ttl: Seconds  # the lease ends after this much silence from the joiner
+
+
+class Grant(Message, frozen=True):
+    ticket: Count
+    ttl: Seconds
+    version: Version
+    manifest: Manifest
+    handle: Annotated[str, Meta(max_length=64)] = ""  # opens the snapshot on the donor's machine
+
+
+class Pull(Message, frozen=True):
+    ticket: Count
+    indices: Annotated[tuple[Count, ...], Meta(max_length=MAX_PULL_CHUNKS)]
+    pack: bool  # the link is slow enough for lz4 to pay
+
+
+class StateChunk(Message, frozen=True):
+    """The payload is one chunk of the snapshot."""
+
+    ticket: Count
+    index: Count
+    packed: bool
+    wire_bytes: Annotated[int, Meta(ge=0, le=MAX_CHUNK_BYTES)]
+
+
+class Renew(Message, frozen=True):
+    ticket: Count
+
+
+class Release(Message, frozen=True):
+    ticket: Count
+
+
+MESSAGES = (Inquire, Holding, Decline, Borrow, Preparing, Grant, Pull, StateChunk, Renew, Release)

@@ -1,0 +1,239 @@
+"""Runs each prefix's load, and keeps what a failed one had verified for the retry."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from typing import Literal
+
+from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.transfer.attempt import Attempt
+from zswarm.protocol.transfer.candidates import LEASED, Candidate, Stage
+from zswarm.protocol.transfer.download import Download, Feed
+from zswarm.protocol.transfer.local import (
+    CancelLoad,
+    ChunkStored,
+    DropDownload,
+    Load,
+    Loaded,
+    LoadFailed,
+    LoadProgress,
+    StoreChunk,
+)
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.link import Lane
+from zswarm.wire.transfer import (
+    HASH_BYTES,
+    Decline,
+    Grant,
+    Holding,
+    Preparing,
+    Release,
+    StateChunk,
+)
+
+PARTIAL_TTL = 120.0  # how long a failed load's verified chunks wait for a retry
+
+
+class Joiner(Machine):
+    def __init__(self, ctx: Context) -> None:
+        super().__init__(ctx)
+        self.attempts: dict[str, Attempt] = {}  # by prefix
+        self.partials: dict[str, Download] = {}  # by prefix, while it has no attempt
+        self._numbers = itertools.count(1)  # for tickets and downloads
+        self._released: deque[tuple[str, int]] = deque(maxlen=64)
+        self.messages = {
+            Holding: self._on_holding,
+            Decline: self._on_decline,
+            Preparing: self._on_preparing,
+            Grant: self._on_grant,
+            StateChunk: self._on_chunk,
+        }
+        self.commands = {Load: self._load, CancelLoad: self._cancel, ChunkStored: self._stored}
+
+    def tick(self) -> None:
+        for attempt in list(self.attempts.values()):
+            self._advance(attempt)
+        for prefix, partial in list(self.partials.items()):
+            if self.ctx.overdue(partial.expires):
+                self._cancel(CancelLoad(prefix))
+
+    def peer_lost(self, peer: str, reason: str) -> None:
+        for attempt in list(self.attempts.values()):
+            candidate = attempt.candidates.get(peer)
+            if candidate is not None and candidate.stage is not Stage.OUT:
+                attempt.exclude(candidate, f"is gone: {reason}")
+                self._advance(attempt)
+
+    def link_down(self, peer: str, lane: Lane, reason: str) -> None:
+        # Each release is repeated once. If that is lost too, the lease expires.
+        for released in [entry for entry in self._released if entry[0] == peer]:
+            self._released.remove(released)
+            self.ctx.send(peer, Release(released[1]))
+        for attempt in self.attempts.values():
+            feed = candidate.feed if (candidate := attempt.candidates.get(peer)) else None
+            # Only the first failure is answered at once, or a dead link would make this spin.
+            if attempt.download and feed and feed.asked and not feed.handle and not feed.stalls:
+                attempt.download.take_back(feed)
+                feed.stalls, feed.window = 1, 1
+                attempt.pull()
+
+    def leave(self) -> None:
+        for prefix in [*self.attempts, *self.partials]:
+            self._cancel(CancelLoad(prefix))
+
+    def leases(self) -> list[tuple[str, int]]:
+        """The donor and ticket of each lease that this peer holds or has asked for."""
+        return [(c.peer, c.ticket) for a in self.attempts.values() for c in a.at(*LEASED)]
+
+    def _load(self, load: Load) -> None:
+        if load.prefix in self.attempts:
+            self._fail(self.attempts[load.prefix], "timeout")
+        partial = self.partials.pop(load.prefix, None)
+        attempt = Attempt(self.ctx, load, partial, self._numbers, self._release)
+        self.attempts[load.prefix] = attempt
+        self._advance(attempt)
+
+    def _cancel(self, command: CancelLoad) -> None:
+        download = self.partials.pop(command.prefix, None)
+        if (attempt := self.attempts.pop(command.prefix, None)) is not None:
+            attempt.end()
+            download = attempt.download
+        if download is not None:
+            self.ctx.emit(DropDownload(download.id))
+
+    def _release(self, peer: str, ticket: int) -> None:
+        if peer in self.ctx.view.live:
+            self._released.append((peer, ticket))
+            self.ctx.send(peer, Release(ticket))
+
+    def _advance(self, attempt: Attempt) -> None:
+        if self._finish(attempt):
+            return
+        if attempt.deadline < math.inf and self.ctx.overdue(attempt.deadline):
+            self._fail(attempt, "timeout")
+        elif not attempt.advance():
+            self._fail(attempt, "no donor")
+        else:
+            self._finish(attempt)  # a retry can find that its last chunks were stored meanwhile
+
+    def _finish(self, attempt: Attempt) -> bool:
+        download, version = attempt.download, attempt.version
+        if download is None or version is None or not download.complete:
+            return False
+        del self.attempts[attempt.load.prefix]
+        attempt.end()
+        given = dict(download.given)
+        self.ctx.emit(Loaded(attempt.load.load, download.id, version, given, attempt.wire_bytes))
+        return True
+
+    def _fail(self, attempt: Attempt, cause: Literal["timeout", "no donor"]) -> None:
+        failed = LoadFailed(attempt.load.load, cause, attempt.standings())
+        del self.attempts[attempt.load.prefix]
+        attempt.end()
+        if (download := attempt.download) is not None:
+            failed.done, failed.total = download.done, download.manifest.size
+            download.expires = self.ctx.real + PARTIAL_TTL
+            self.partials[attempt.load.prefix] = download
+            self.ctx.wake(self.ctx.now + PARTIAL_TTL)
+        candidates = attempt.candidates.values()
+        other = next((c for c in candidates if c.schema is not None), None)
+        if other is not None and all(c.version is None for c in candidates):
+            failed.cause = "schema"
+            failed.other_schema = (self.ctx.view.label(other.peer), other.schema)
+        self.ctx.emit(failed)
+
+    def _find(self, peer: str, ticket: int, *stages: Stage) -> tuple[Attempt, Candidate] | None:
+        for attempt in self.attempts.values():
+            candidate = attempt.candidates.get(peer)
+            if candidate is not None and candidate.ticket == ticket and candidate.stage in stages:
+                return attempt, candidate
+        return None
+
+    def _on_holding(self, peer: str, message: Holding, _: Payload) -> None:
+        if found := self._find(peer, message.ticket, Stage.ASKED):
+            attempt, candidate = found
+            attempt.holding(candidate, message.version)
+            self._advance(attempt)
+
+    def _on_decline(self, peer: str, message: Decline, payload: Payload) -> None:
+        if found := self._find(peer, message.ticket, Stage.ASKED, *LEASED):
+            attempt, candidate = found
+            attempt.declined(candidate, message, payload)
+            self._advance(attempt)
+
+    def _on_preparing(self, peer: str, message: Preparing, _: Payload) -> None:
+        if found := self._find(peer, message.ticket, *LEASED):
+            self._heard(found[1], message.ttl)
+        else:
+            self.ctx.send(peer, Release(message.ticket))
+
+    def _on_grant(self, peer: str, message: Grant, _: Payload) -> None:
+        if len(message.manifest.hashes) != message.manifest.chunks * HASH_BYTES:
+            raise Malformed("a manifest without one hash for each chunk")
+        found = self._find(peer, message.ticket, *LEASED)
+        if found is None:
+            self.ctx.send(peer, Release(message.ticket))
+        elif found[1].stage is Stage.BORROWING:
+            attempt, candidate = found
+            self._heard(candidate, message.ttl)
+            attempt.granted(candidate, message)
+            self._advance(attempt)
+
+    def _heard(self, candidate: Candidate, ttl: float) -> None:
+        candidate.heard_at, candidate.ttl = self.ctx.now, ttl
+        candidate.resend_at = min(candidate.resend_at, self.ctx.now + max(ttl / 4, 0.01))
+        self.ctx.wake(candidate.resend_at)
+
+    def _on_chunk(self, peer: str, message: StateChunk, payload: Payload) -> None:
+        if payload is None:
+            raise Malformed("a chunk without its bytes")
+        if (found := self._find(peer, message.ticket, Stage.FEEDING)) is None:
+            return
+        attempt, candidate = found
+        download, feed = attempt.download, candidate.feed
+        assert download is not None and feed is not None
+        if message.index >= download.manifest.chunks or feed.handle:
+            raise Malformed("a chunk that was not asked for")
+        wanted = message.index in download.missing
+        if wanted or message.index in feed.asked:
+            feed.arrived(message.index, message.wire_bytes, self.ctx.now)
+        self._count(attempt, message.wire_bytes)
+        if wanted:
+            download.begin_store(message.index, peer, direct=False)
+            self.ctx.emit(StoreChunk(download.id, message.index, payload, message.packed))
+        attempt.pull()
+
+    def _count(self, attempt: Attempt, size: int) -> None:
+        attempt.wire_bytes += size
+        self.ctx.counters["state_bytes_received"] += size
+
+    def _stored(self, stored: ChunkStored) -> None:
+        for partial in self.partials.values():
+            if partial.id == stored.download:
+                partial.end_store(stored.index, stored.ok)
+        for attempt in list(self.attempts.values()):
+            if attempt.download is not None and attempt.download.id == stored.download:
+                self._stored_for(attempt, attempt.download, stored)
+
+    def _stored_for(self, attempt: Attempt, download: Download, stored: ChunkStored) -> None:
+        peer, direct = download.end_store(stored.index, stored.ok)
+        candidate = attempt.candidates.get(peer)
+        feed = candidate.feed if candidate else None
+        if stored.ok:
+            if candidate is not None:
+                candidate.lapses = 0
+            if direct:
+                length = download.manifest.span(stored.index)[1]
+                self._count(attempt, length)
+                if feed is not None and feed.handle:
+                    feed.arrived(stored.index, length, self.ctx.now)
+            self.ctx.emit(LoadProgress(attempt.load.load, download.done, download.manifest.size))
+        elif candidate is not None and not direct:
+            self.ctx.counters["state_chunks_corrupt"] += 1
+            attempt.exclude(candidate, "sent a chunk that does not match its hash")
+        elif candidate is not None and feed is not None and stored.index in feed.asked:
+            if feed.handle:  # another machine or user: the network takes over
+                candidate.feed = Feed(self.ctx.now)
+        self._advance(attempt)
