@@ -1,0 +1,103 @@
+"""Real transports on loopback, with the events that they deliver."""
+
+import queue
+import threading
+from concurrent.futures import Future
+
+from zswarm.net.identity import Identity
+from zswarm.net.reactor import Reactor
+from zswarm.net.secret import Secret
+from zswarm.net.transport import Transport
+from zswarm.wire.address import Address
+from zswarm.wire.link import Lane, Received, Send
+from zswarm.wire.mail import Credit
+from zswarm.wire.member import Member
+
+PATIENCE = 20.0
+LOOPBACK = Address("127.0.0.1", 0)
+
+
+def eventually(condition):
+    pause = threading.Event()
+    for _ in range(int(PATIENCE / 0.002)):
+        if result := condition():
+            return result
+        pause.wait(0.002)
+    raise AssertionError("the condition never came true")
+
+
+class Peer:
+    def __init__(
+        self,
+        directory,
+        *,
+        listen=LOOPBACK,
+        announce=None,
+        secret=None,
+        shared_memory=False,
+        peer_timeout=10.0,
+        relays=(),
+    ):
+        self.directory = directory
+        self.identity = Identity()
+        self.id = self.identity.peer_id
+        self.events = queue.SimpleQueue()
+        self.passed = []  # events that `expect` did not want
+        self.crashes = []
+        self.handler = self.events.put
+        self.reactor = Reactor("test-io", self.crashes.append)
+        self.transport = Transport(
+            self.reactor,
+            identity=self.identity,
+            listen=listen,
+            announce=announce,
+            secret=secret and Secret(secret),
+            shared_memory=shared_memory,
+            peer_timeout=peer_timeout,
+            card=lambda: self.card,
+            directory=directory.get,
+            deliver=lambda event: self.handler(event),
+        )
+        self.address = next(iter(self.transport.addresses), None)
+        self.publish(address=self.address, relays=tuple(relay.id for relay in relays))
+        self.reactor.start()
+
+    def publish(self, **fields):
+        self.card = self.directory[self.id] = self.identity.sign(Member(self.id, **fields))
+
+    def run(self, fn):
+        """Call `fn` on the I/O thread and return its result."""
+        result = Future()
+        self.reactor.call(lambda: result.set_result(fn()))
+        return result.result(PATIENCE)
+
+    def perform(self, *actions):
+        self.run(lambda: [self.transport.perform(action) for action in actions])
+
+    def send(self, other, number=0, payload=None, lane=Lane.CONTROL):
+        self.perform(Send(other.id, Credit(number, 0), payload, lane))
+
+    def expect(self, kind):
+        for event in self.passed:
+            if isinstance(event, kind):
+                self.passed = [other for other in self.passed if other is not event]
+                return event
+        while not isinstance(event := self.events.get(timeout=PATIENCE), kind):
+            self.passed.append(event)
+        return event
+
+    def numbers(self, count):
+        return [self.expect(Received).message.letter for _ in range(count)]
+
+    def seen(self, kind):
+        """The events of this kind so far that nobody has expected."""
+        self.run(lambda: None)
+        while not self.events.empty():
+            self.passed.append(self.events.get())
+        return [event for event in self.passed if isinstance(event, kind)]
+
+    def stat(self, name):
+        return self.transport.stats()[name]
+
+    def close(self, flush=0.0):
+        self.transport.close(flush)

@@ -1,0 +1,83 @@
+"""A connection that we dialled."""
+
+from __future__ import annotations
+
+import secrets
+
+import zmq
+
+from zswarm.net import sockets
+from zswarm.net.descriptors import Descriptor
+from zswarm.net.link import CLOSED, Link
+from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
+from zswarm.net.station import Station
+from zswarm.wire.address import Address
+from zswarm.wire.link import Lane
+
+_ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+_WATCHED = _ENDED | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+# We close the socket long before it reconnects. Turning reconnection off instead would make
+# ZeroMQ discard the messages that arrived just before the connection ended.
+_NEVER_MS = 10**9
+
+
+class Dealer(Link):
+    def __init__(self, station: Station, target: Address, lane: Lane) -> None:
+        """Start to connect to an IP address. Raises `zmq.ZMQError` when out of descriptors."""
+        sock = sockets.open_socket(station.context, zmq.DEALER, ":" in target.host)
+        try:
+            self._monitor = Monitor(station.reactor, sock, _WATCHED, self._on_event)
+        except zmq.ZMQError:
+            sock.close()
+            raise
+        super().__init__(
+            station, sock, sockets.watch(station.reactor, sock, self._drain, lane), None
+        )
+        self.lane, self.host = lane, target.host
+        self.connected = self.speaks_zmtp = False
+        self.descriptor: Descriptor | None = None
+        sock.set(zmq.RECONNECT_IVL, _NEVER_MS)
+        sock.set(zmq.ROUTING_ID, b"z" + secrets.token_bytes(16))  # so nobody can guess and take it
+        if (secret := station.secret) is not None:
+            sock.set(zmq.CURVE_SERVERKEY, secret.server_public)
+            sock.set(zmq.CURVE_PUBLICKEY, secret.client_public)
+            sock.set(zmq.CURVE_SECRETKEY, secret.client_private)
+        try:
+            sock.connect(str(target))
+        except zmq.ZMQError:
+            self.close()
+            raise
+
+    def close(self, linger: float = 0.0) -> None:
+        if linger:
+            self._monitor.drain()  # there is no point in lingering on a dead connection
+        if self.open:
+            self.open = False
+            self._monitor.close()
+            self.station.reactor.unwatch(self.source)
+            self.socket.close(int(linger * 1000))
+
+    def _drain(self) -> bool:
+        sock = self.socket
+        for _ in range(BATCH):
+            if not (self.open and option(sock, EVENTS) & POLLIN):
+                return False
+            header = recv(sock, LAST)
+            if not option(sock, RCVMORE):
+                self.on_message(self, header, None)
+            elif (frame := sockets.read_payload(sock)) is not None:
+                self.on_message(self, header, frame)
+            else:
+                self.station.malformed(self.host, "too many frames")
+        return True
+
+    def _on_event(self, event: int, value: int) -> None:
+        if event == zmq.EVENT_CONNECTED:
+            self.connected = True
+            self.descriptor = Descriptor.of(value)
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.speaks_zmtp = True
+        else:
+            while self._drain():  # its last words come first
+                pass
+            self.fail(CLOSED)

@@ -1,0 +1,55 @@
+"""Reaches the TCP sockets inside ZeroMQ, which has no call to drop one accepted connection.
+
+ZeroMQ may close a descriptor at any moment, and its number may then belong to anything. So we
+only ever act on a duplicate, and only after checking that it is the same socket.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    number: int
+    inode: int
+
+    @classmethod
+    def of(cls, number: int) -> Descriptor | None:
+        try:
+            status = os.fstat(number)
+        except OSError:
+            return None
+        return cls(number, status.st_ino) if stat.S_ISSOCK(status.st_mode) else None
+
+    @contextlib.contextmanager
+    def _borrow(self) -> Iterator[socket.socket]:
+        copy = os.dup(self.number)
+        try:
+            if os.fstat(copy).st_ino != self.inode:
+                raise OSError("the socket is closed")
+            # The flag stops Python from changing the blocking mode, which duplicates share.
+            kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+            sock = socket.socket(socket.AF_INET, kind, 0, copy)
+            try:
+                yield sock
+            finally:
+                sock.detach()
+        finally:
+            os.close(copy)
+
+    def local_port(self) -> int | None:
+        with contextlib.suppress(OSError), self._borrow() as sock:
+            if isinstance(name := sock.getsockname(), tuple):
+                return int(name[1])
+        return None
+
+    def shut_down(self) -> None:
+        """End the connection. ZeroMQ then frees what it had queued for it."""
+        with contextlib.suppress(OSError), self._borrow() as sock:
+            sock.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,143 @@
+"""Reaches a peer at the first of its addresses that works."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from zswarm.errors import ConfigError
+from zswarm.net.attempt import Attempt, Failure
+from zswarm.net.reactor import Timer
+from zswarm.net.station import Station
+from zswarm.wire import limits
+from zswarm.wire.address import Address, parse_address
+from zswarm.wire.link import Lane
+
+_HEAD_START = 0.25  # that each address gets before the next is tried beside it
+_IPS_PER_NAME = 4
+
+Failures = dict[Address, Failure]
+
+
+def dialable(texts: Iterable[str | None]) -> list[Address]:
+    """The valid addresses among these, which come from another peer."""
+    found = []
+    for text in dict.fromkeys(texts):
+        try:
+            found.append(parse_address(text, argument="address"))
+        except ConfigError:
+            continue
+    return list(dict.fromkeys(found))[: limits.MAX_DIAL_ADDRESSES]
+
+
+def describe(failures: Failures) -> str:
+    return "; ".join(f"{address}: {failure.reason}" for address, failure in failures.items())
+
+
+class Dial:
+    """Calls `won` or `lost`, once, and never from the constructor.
+
+    `won` must accept or close its attempt. A refusal at `known` shortens the wait for the rest.
+    """
+
+    def __init__(
+        self,
+        station: Station,
+        addresses: list[Address],
+        lane: Lane,
+        expected: str | None,
+        won: Callable[[Attempt], None],
+        lost: Callable[[Failures], None],
+        *,
+        timeout: float,
+        known: Address | None = None,
+    ) -> None:
+        self._station, self._lane, self._expected = station, lane, expected
+        self._won, self._lost, self._known = won, lost, known
+        self._addresses = addresses
+        self._untried: deque[tuple[Address, str | None]] = deque((a, None) for a in addresses)
+        self._resolving: dict[Address, Callable[[list[str]], None]] = {}
+        self._attempts: list[Attempt] = []
+        self._failures: Failures = {}
+        self._head_start = min(_HEAD_START, timeout / (2 * len(addresses)))
+        self._started = station.reactor.now()
+        self._ends = self._started + timeout
+        self._deadline = station.reactor.call_at(self._ends, self._time_out)
+        self._next: Timer = station.reactor.call_later(0, self._advance)
+
+    def cancel(self) -> None:
+        self._deadline.cancel()
+        self._next.cancel()
+        for attempt in self._attempts:
+            attempt.close()
+        for address, callback in self._resolving.items():
+            self._station.resolver.forget(address.host, callback)
+        self._attempts.clear()
+        self._resolving.clear()
+
+    def _advance(self) -> None:
+        self._next.cancel()
+        if not self._untried:
+            if not self._attempts and not self._resolving:
+                self._give_up()
+            return
+        self._next = self._station.reactor.call_later(self._head_start, self._advance)
+        address, ip = self._untried.popleft()
+        if ip is None:
+            self._resolving[address] = callback = functools.partial(self._resolved, address)
+            self._station.resolver.lookup(address.host, callback)
+        else:
+            self._attempts.append(
+                Attempt(self._station, address, ip, self._lane, self._expected, self._finished)
+            )
+
+    def _resolved(self, address: Address, ips: list[str]) -> None:
+        if self._resolving.pop(address, None) is None:
+            return
+        usable = [ip for ip in ips if not Address(ip, 0).is_wildcard][:_IPS_PER_NAME]
+        if not usable:
+            self._failures[address] = Failure(
+                f"the name '{address.host}' was not found; check its spelling, or use an IP address"
+            )
+        self._untried.extendleft((address, ip) for ip in reversed(usable))
+        self._advance()
+
+    def _finished(self, attempt: Attempt, failure: Failure | None) -> None:
+        self._attempts.remove(attempt)
+        if failure is None:
+            self.cancel()
+            self._won(attempt)
+            return
+        self._record(attempt.address, failure)
+        if failure.refused and attempt.address == self._known:
+            # The refusal took two round trips. This leaves the others time for a whole greeting.
+            now = self._station.reactor.now()
+            self._deadline.cancel()
+            self._ends = min(self._ends, now + _HEAD_START + 3 * (now - self._started))
+            self._deadline = self._station.reactor.call_at(self._ends, self._time_out)
+            self._head_start = 0
+        self._advance()
+
+    def _record(self, address: Address, failure: Failure) -> None:
+        """Of a name's IP addresses the first speaks, unless a later one says more than refused."""
+        earlier = self._failures.get(address)
+        vague = failure.refused or failure.reason.startswith("cannot connect")
+        if earlier is None or failure.denied or (earlier.refused and not vague):
+            self._failures[address] = failure
+
+    def _time_out(self) -> None:
+        seconds = self._ends - self._started
+        for attempt in self._attempts:
+            self._record(attempt.address, attempt.silence(seconds))
+        for address in self._resolving:
+            self._failures[address] = Failure(
+                f"the name '{address.host}' was not found within {seconds:.3g} s; "
+                "check this machine's DNS, or use an IP address"
+            )
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self.cancel()
+        untried = Failure("no time was left to try it")
+        self._lost({address: self._failures.get(address, untried) for address in self._addresses})

@@ -1,0 +1,64 @@
+"""A peer's keys, the id that they give it, and its signed card."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+
+import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+
+from zswarm.wire.base import Malformed
+from zswarm.wire.member import Member
+
+
+class Identity:
+    """Fresh keys: Ed25519 to sign cards, X25519 to agree on keys with another peer."""
+
+    def __init__(self) -> None:
+        self._signing = Ed25519PrivateKey.generate()
+        self._exchange = X25519PrivateKey.generate()
+        self.key = (
+            self._signing.public_key().public_bytes_raw()
+            + self._exchange.public_key().public_bytes_raw()
+        )
+        self.peer_id = peer_id_of(self.key)
+
+    def sign(self, member: Member) -> Member:
+        """Return the card with our id, key and signature."""
+        member = msgspec.structs.replace(member, id=self.peer_id, key=self.key)
+        return msgspec.structs.replace(member, signature=self._signing.sign(_signed_part(member)))
+
+    def agree(self, key: bytes) -> bytes:
+        """The secret that only we and the owner of `key` can compute."""
+        try:
+            return self._exchange.exchange(X25519PublicKey.from_public_bytes(key[32:]))
+        except ValueError:
+            raise Malformed("an unusable public key") from None
+
+
+def peer_id_of(key: bytes) -> str:
+    digest = hashlib.blake2b(key, digest_size=15, person=b"zswarm id").digest()
+    return base64.b32encode(digest).decode().lower()
+
+
+def verify(member: Member) -> bool:
+    """Whether the card was issued by the peer that it names."""
+    if len(member.key) != 64 or member.id != peer_id_of(member.key):
+        return False
+    try:
+        key = Ed25519PublicKey.from_public_bytes(member.key[:32])
+        key.verify(member.signature, _signed_part(member))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def _signed_part(card: Member) -> bytes:
+    # Spelt out, so that a field appended later, which older peers drop, breaks no signature.
+    offers = [(offer.prefix, offer.schema, offer.auxiliary, offer.helper) for offer in card.offers]
+    who = (card.id, card.key, card.name, card.incarnation, card.role)
+    where = (card.address, card.alternates, card.relays)
+    return msgspec.msgpack.encode(("zswarm card", who, where, offers))

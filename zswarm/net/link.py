@@ -1,0 +1,91 @@
+"""One connection, of either direction."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+
+import zmq
+
+from zswarm.net.reactor import Source
+from zswarm.net.session import Session, Tagger
+from zswarm.net.sockets import LAST, MORE, Socket, send
+from zswarm.net.station import Station
+from zswarm.wire.base import Payload
+from zswarm.wire.greeting import Note, encode_note
+from zswarm.wire.link import Lane
+from zswarm.wire.member import Member
+
+CLOSED = "the connection was closed"
+NO_PAYLOAD = -1  # as a size
+
+
+class Link(abc.ABC):
+    """Whoever owns the link at the moment sets `on_message` and `on_broken`."""
+
+    member: Member  # known once greeted
+    on_message: Callable[[Link, bytes, zmq.Frame | None], None]
+    on_broken: Callable[[Link, str], None]
+
+    def __init__(self, station: Station, sock: Socket, source: Source, route: bytes | None) -> None:
+        self.station = station
+        self.socket = sock
+        self.source = source
+        self.route = route  # the routing id of an accepted connection; None for a dialled one
+        self.open = True
+        self.peer = ""
+        self.lane = Lane.CONTROL
+        self.address = ""  # the listener's, as the dialler knew it
+        self.host = ""  # the IP address of the other end
+        self.since = 0.0
+        self.sent = self.received = 0
+        self.activity, self.quiet_sweeps = 0, 0
+        self.tagger: Tagger | None = None
+        self.checker: Tagger | None = None
+
+    def establish(self, member: Member, session: Session) -> None:
+        self.member, self.peer = member, member.id
+        self.since = self.station.reactor.now()
+        self.sent = self.received = 0
+        if self.station.secret is not None:
+            self.tagger, self.checker = session.sending, session.receiving
+
+    def send(self, header: bytes, payload: Payload = None, size: int = NO_PAYLOAD) -> None:
+        """Never blocks. If the message cannot be queued, the link breaks."""
+        if not self.open:
+            return
+        if self.tagger is not None:
+            header += self.tagger.tag(header, size)
+        sock, station = self.socket, self.station
+        counters = station.counters
+        station.reactor.touched.add(self.source)
+        try:
+            if self.route is not None:
+                send(sock, self.route, MORE)
+            if payload is None:
+                send(sock, header, LAST)
+            else:
+                send(sock, header, MORE)
+                send(sock, payload, LAST, False)
+                counters.bytes_sent += size
+        except zmq.ZMQError as error:
+            self.unwritable(full=error.errno == zmq.EAGAIN)
+            return
+        self.sent += 1
+        counters.messages_sent += 1
+        counters.bytes_sent += len(header)
+
+    def tell(self, note: Note) -> None:
+        self.send(encode_note(note))
+
+    def unwritable(self, full: bool) -> None:
+        self.fail("the peer has stopped reading its messages" if full else CLOSED)
+
+    def fail(self, reason: str) -> None:
+        if self.open:
+            self.close()
+            self.on_broken(self, reason)
+
+    @abc.abstractmethod
+    def close(self, linger: float = 0.0) -> None:
+        """Close without a report. What is not out after `linger` seconds is dropped."""

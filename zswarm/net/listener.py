@@ -1,0 +1,281 @@
+"""The one ROUTER: accepts connections, greets them, and notices when they end."""
+
+from __future__ import annotations
+
+import errno
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import zmq
+
+from zswarm.errors import JoinError
+from zswarm.net import sockets
+from zswarm.net.descriptors import Descriptor
+from zswarm.net.gate import Gate
+from zswarm.net.link import CLOSED, Link
+from zswarm.net.reactor import Timer
+from zswarm.net.resolve import resolve
+from zswarm.net.session import Session
+from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
+from zswarm.net.station import RateLimit, Station
+from zswarm.wire import limits
+from zswarm.wire.address import Address
+from zswarm.wire.base import Malformed
+from zswarm.wire.greeting import Hello, OtherVersion, Proof, Reject, Welcome, decode_note
+from zswarm.wire.link import Lane
+from zswarm.wire.member import Member
+
+_DENIED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_WATCHED = _DENIED | zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+_LAST_WORDS = 0.05  # how long an ended connection's messages may wait behind others'
+_SRCFD = int(zmq.SRCFD)
+
+
+@dataclass(slots=True, eq=False)
+class _Connection:
+    descriptor: Descriptor | None
+    # Several only for a moment, when a late `Hello` came by an earlier owner of the descriptor.
+    links: list[Accepted] = field(default_factory=list)
+
+    def shut_down(self) -> None:
+        if self.descriptor is not None:
+            self.descriptor.shut_down()
+
+
+class Accepted(Link):
+    """A connection that another peer dialled."""
+
+    challenge: tuple[Member, Session] | None = None
+
+    def __init__(self, listener: Listener, route: bytes, connection: _Connection) -> None:
+        super().__init__(listener.station, listener.socket, listener.source, route)
+        self.listener, self.connection = listener, connection
+
+    def close(self, linger: float = 0.0) -> None:
+        if self.open:
+            self.open = False
+            self.listener.release(self, linger)
+
+    def unwritable(self, full: bool) -> None:
+        if full:
+            super().unwritable(full)
+        else:
+            self.listener.ended([self])
+
+
+class Listener:
+    def __init__(self, station: Station, listen: Address, adopt: Callable[[Link], None]) -> None:
+        self.station, self._adopt = station, adopt
+        self.listening: Descriptor | None = None
+        self.connections: dict[int, _Connection] = {}
+        self._ungreeted: dict[_Connection, Timer] = {}
+        self._links: dict[bytes, Accepted] = {}
+        self._ended: list[Accepted] = []
+        self._ended_at = 0.0
+        self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, station.reactor.now)
+        hosts = resolve(listen.host)
+        if not hosts:
+            raise JoinError(
+                f"cannot listen on {listen}: the name '{listen.host}' was not found. "
+                "Use an address of this machine, or 0.0.0.0 for all."
+            )
+        self.socket = sockets.open_socket(station.context, zmq.ROUTER, ":" in hosts[0])
+        self.socket.set(zmq.ROUTER_MANDATORY, True)
+        self.socket.set(zmq.BACKLOG, limits.MAX_UNGREETED)
+        self._gate = station.secret and Gate(station, station.secret, self.socket)
+        self._monitor = Monitor(station.reactor, self.socket, _WATCHED, self._on_event)
+        self.source = sockets.watch(station.reactor, self.socket, self._drain, Lane.CONTROL)
+        try:
+            self.socket.bind(str(Address(hosts[0], listen.port)))
+        except zmq.ZMQError as error:
+            self.close(0)
+            raise JoinError(_cannot_listen(listen, error)) from None
+        endpoint = self.socket.get_string(zmq.LAST_ENDPOINT)
+        self.bound = Address(hosts[0], int(endpoint.rpartition(":")[2]))
+        self._monitor.drain()
+
+    def close(self, linger: float) -> None:
+        self._monitor.close()
+        self.station.reactor.unwatch(self.source)
+        self.socket.close(int(linger * 1000))
+        if self._gate is not None:
+            self._gate.close()
+        for link in self._links.values():
+            link.open = False
+
+    def release(self, link: Accepted, linger: float) -> None:
+        """Forget a link. With `linger`, its dialler gets that long to hang up first."""
+        assert link.route is not None
+        connection = link.connection
+        del self._links[link.route]
+        connection.links.remove(link)
+        if linger:
+            self._expire(connection, linger)
+        elif not connection.links:
+            connection.shut_down()
+
+    def ended(self, links: list[Accepted]) -> None:
+        """Break these links once their last messages have been read."""
+        if not self._ended:
+            self._ended_at = self.station.reactor.now()
+            self.station.reactor.call(self._bury)
+        self._ended += links
+
+    def _bury(self) -> None:
+        if self._drain() and self.station.reactor.now() < self._ended_at + _LAST_WORDS:
+            self.station.reactor.call(self._bury)
+            return
+        self.station.reactor.touched.add(self.source)
+        ended, self._ended = self._ended, []
+        for link in ended:
+            link.fail(CLOSED)
+
+    def _drain(self) -> bool:
+        sock, links = self.socket, self._links
+        for _ in range(BATCH):
+            if not option(sock, EVENTS) & POLLIN:
+                return False
+            route = recv(sock, LAST)
+            link = links.get(route)
+            if link is None:
+                self._on_stranger(route)
+                continue
+            header = recv(sock, LAST)
+            if not option(sock, RCVMORE):
+                link.on_message(link, header, None)
+            elif (frame := sockets.read_payload(sock)) is not None:
+                link.on_message(link, header, frame)
+            else:
+                self.station.malformed(link.host, "too many frames")
+        return True
+
+    def _on_event(self, event: int, fd: int) -> None:
+        if event == zmq.EVENT_ACCEPTED:
+            self._on_accepted(fd)
+        elif event == zmq.EVENT_DISCONNECTED:
+            if (connection := self.connections.pop(fd, None)) is not None:
+                connection.descriptor = None
+                self._keep(connection)
+                if connection.links:
+                    self.ended(connection.links)
+        elif event == zmq.EVENT_LISTENING:
+            self.listening = Descriptor.of(fd)
+        else:
+            self.station.counters.denied += 1
+
+    def _on_accepted(self, fd: int) -> None:
+        descriptor = Descriptor.of(fd)
+        if descriptor is not None and descriptor.local_port() != self.bound.port:
+            descriptor = None  # it has ended already, and the number went to another socket
+        self.connections[fd] = connection = _Connection(descriptor)
+        self._expire(connection, limits.MAX_GREETING_SECONDS)
+        if len(self._ungreeted) > limits.MAX_UNGREETED or (
+            len(self.connections) > limits.MAX_CONNECTIONS
+        ):
+            self.station.counters.throttled += 1
+            self._drop(next(iter(self._ungreeted)))
+
+    def _expire(self, connection: _Connection, seconds: float) -> None:
+        self._keep(connection)
+        timer = self.station.reactor.call_later(seconds, lambda: self._drop(connection))
+        self._ungreeted[connection] = timer
+
+    def _keep(self, connection: _Connection) -> None:
+        if (timer := self._ungreeted.pop(connection, None)) is not None:
+            timer.cancel()
+
+    def _drop(self, connection: _Connection) -> None:
+        self._keep(connection)
+        self._monitor.drain()  # the descriptor may be a newer connection's by now
+        connection.shut_down()
+        for link in list(connection.links):
+            link.fail(CLOSED)
+
+    def _on_stranger(self, route: bytes) -> None:
+        station = self.station
+        frame = recv(self.socket, LAST, False)
+        if frame.more:
+            sockets.read_payload(self.socket)
+        # ZeroMQ reports an end before it reuses the descriptor, so this brings us up to date.
+        self._monitor.drain()
+        connection = self.connections.get(frame.get(_SRCFD))
+        if connection is None:
+            return
+        host = frame.get("Peer-Address").removeprefix("::ffff:")
+        link = Accepted(self, route, connection)
+        link.host, link.on_message, link.on_broken = host, self._on_proof, _unreported
+        try:
+            if frame.more or len(frame) > limits.MAX_GREETING_BYTES:
+                raise Malformed("an oversized greeting")
+            hello = decode_note(frame.bytes)
+            if not isinstance(hello, Hello) or connection not in self._ungreeted:
+                raise Malformed("a message before the greeting")
+            self._on_hello(link, hello, frame.bytes)
+        except OtherVersion:
+            self._reject(link, Reject("another protocol version"))  # its preamble names ours
+        except Malformed as error:
+            station.malformed(host, error)
+
+    def _on_hello(self, link: Accepted, hello: Hello, raw: bytes) -> None:
+        station = self.station
+        if hello.expected not in (None, station.identity.peer_id):
+            self._reject(link, Reject("another peer listens there now", other_peer=True))
+        elif station.closing:
+            self._reject(link, Reject("the peer is leaving the swarm"))
+        elif not self._greetings.allows():
+            station.counters.throttled += 1
+            self._reject(link, Reject("the peer gets too many greetings; try again shortly"))
+        else:
+            nonce = secrets.token_bytes(16)
+            session = Session(station.identity, hello.card, raw, nonce, dialling=False)
+            link.lane, link.address = hello.lane, hello.dialled
+            link.challenge = hello.card, session
+            assert link.route is not None
+            self._links[link.route] = link
+            link.connection.links.append(link)
+            link.tell(Welcome(station.card(), nonce, session.proof))
+
+    def _reject(self, link: Accepted, note: Reject) -> None:
+        link.unwritable = _ignored  # type: ignore[method-assign]
+        link.tell(note)
+
+    def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+        assert isinstance(link, Accepted) and link.challenge is not None
+        card, session = link.challenge
+        try:
+            note = decode_note(header, limits.MAX_GREETING_BYTES)
+            if not isinstance(note, Proof):
+                raise Malformed("a message before the end of the greeting")
+            session.check(note.proof)
+        except Malformed as error:
+            self.station.malformed(link.host, error)
+            link.close()
+            return
+        link.challenge = None
+        link.establish(card, session)
+        self._keep(link.connection)
+        self._adopt(link)
+
+
+def _unreported(link: Link, reason: str) -> None:
+    """A connection that ends before its greeting does concerns nobody."""
+
+
+def _ignored(full: bool) -> None:
+    """A refusal that cannot be sent needs no second try."""
+
+
+def _cannot_listen(listen: Address, error: zmq.ZMQError) -> str:
+    if error.errno == errno.EADDRINUSE:
+        cause = f"port {listen.port} is in use. Stop what holds it, or choose another (0: any)."
+    elif error.errno == errno.EACCES:
+        cause = f"port {listen.port} needs privileges. Choose one above 1023."
+    elif error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
+        cause = (
+            f"{listen.host} is not an address of this machine. Listen on 0.0.0.0:{listen.port}, "
+            "and give a public address as announce."
+        )
+    else:
+        cause = f"{error.strerror}."
+    return f"cannot listen on {listen}: {cause}"

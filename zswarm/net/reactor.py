@@ -1,0 +1,226 @@
+"""The one I/O thread of a swarm: ready sockets, calls from other threads, and timers.
+
+It waits on the sockets' descriptors rather than in `zmq.Poller`, which makes system calls for
+every socket on every turn, ready or not. A ZeroMQ descriptor only signals changes, and any
+operation on the socket may swallow the signal: whoever sends on one adds it to `touched`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import logging
+import operator
+import os
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+logger = logging.getLogger("zswarm.net")
+
+_RANK = operator.attrgetter("rank")
+_LONGEST_SLEEP = 3600.0
+
+
+class Timer:
+    __slots__ = ("fn",)
+
+    def __init__(self, fn: Callable[[], object]) -> None:
+        self.fn: Callable[[], object] | None = fn
+
+    def cancel(self) -> None:
+        self.fn = None
+
+
+class Source:
+    """A watched descriptor. `drain` handles a bounded batch and says whether more is left."""
+
+    __slots__ = ("drain", "fd", "pending", "rank")
+
+    def __init__(
+        self, fd: int, drain: Callable[[], bool | None], rank: int, pending: Callable[[], object]
+    ) -> None:
+        self.fd = fd
+        self.drain = drain
+        self.rank = rank  # lower goes first
+        self.pending = pending  # whether there is input, asked after `touched`
+
+
+def _nothing() -> None:
+    return None
+
+
+class Reactor:
+    now = staticmethod(time.monotonic)
+
+    def __init__(self, name: str, on_crash: Callable[[BaseException], None]) -> None:
+        self.touched: set[Source] = set()
+        self._on_crash = on_crash
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._calls: deque[Callable[[], object]] = deque()
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._timers_limit = 256
+        self._order = itertools.count()
+        self._cleanups: list[Callable[[], None]] = []
+        self._lock = threading.RLock()  # re-entrant, as a signal handler may call in
+        self._asleep = False
+        self._stopping = False
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        self.watch(self._bell.fileno(), self._silence)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def on_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child's copy, which has no thread and must touch nothing."""
+        return os.getpid() != self._pid
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def call(self, fn: Callable[[], object]) -> None:
+        """Run `fn` on the I/O thread, in the order of these calls. Dropped once stopped."""
+        if not self._stopping:
+            self._calls.append(fn)
+            if self._asleep:
+                self._wake()
+
+    def call_at(self, when: float, fn: Callable[[], object]) -> Timer:
+        if len(self._timers) > self._timers_limit:
+            self._timers[:] = [entry for entry in self._timers if entry[2].fn is not None]
+            heapq.heapify(self._timers)
+            self._timers_limit = 2 * len(self._timers) + 256
+        timer = Timer(fn)
+        heapq.heappush(self._timers, (when, next(self._order), timer))
+        return timer
+
+    def call_later(self, delay: float, fn: Callable[[], object]) -> Timer:
+        return self.call_at(self.now() + delay, fn)
+
+    def watch(
+        self,
+        fd: int,
+        drain: Callable[[], bool | None],
+        *,
+        rank: int = 0,
+        pending: Callable[[], object] = _nothing,
+        writing: bool = False,
+    ) -> Source:
+        source = Source(fd, drain, rank, pending)
+        events = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
+        self._selector.register(fd, events, source)
+        self.touched.add(source)
+        return source
+
+    def unwatch(self, source: Source) -> None:
+        self._selector.unregister(source.fd)
+        source.drain = source.pending = _nothing
+
+    def at_exit(self, cleanup: Callable[[], None]) -> None:
+        """Run `cleanup` when the loop ends, for whatever reason."""
+        self._cleanups.append(cleanup)
+
+    def wait(self, timeout: float) -> bool:
+        """Wait for the thread to end, and say whether it has."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def stop(self) -> None:
+        """End the loop after the calls made so far, and join it unless called on it."""
+        if self.forked:
+            return
+        first, self._stopping = not self._stopping, True
+        if self._thread.ident is None:
+            if first:
+                self._clean_up()
+        elif not self.on_thread():
+            self._wake()
+            self._thread.join()
+
+    def _wake(self) -> None:
+        self._asleep = False
+        if not self.forked:
+            with self._lock, contextlib.suppress(OSError):
+                self._ringer.send(b"\0")
+
+    def _silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(4096)
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            self._stopping = True
+            self._clean_up()
+            self._on_crash(error)
+        else:
+            self._clean_up()
+
+    def _loop(self) -> None:
+        calls, timers, touched = self._calls, self._timers, self.touched
+        select, now = self._selector.select, self.now
+        due: list[Source] = []
+        while True:
+            while touched:
+                source = touched.pop()
+                if source not in due and source.pending():
+                    due.append(source)
+            # Set before `calls` is read, so that a caller either is seen here or rings.
+            self._asleep = True
+            if self._stopping and not calls:
+                return
+            if due or calls:
+                self._asleep = False
+                timeout = 0.0
+            else:
+                timeout = min(timers[0][0] - now(), _LONGEST_SLEEP) if timers else _LONGEST_SLEEP
+            ready = select(timeout)
+            self._asleep = False
+            for key, _ in ready:
+                if key.data not in due:
+                    due.append(key.data)
+            for _ in range(len(calls)):
+                calls.popleft()()
+            if due:
+                due.sort(key=_RANK)
+                due = [source for source in due if source.drain()]
+            # After the sockets, so that an answer which is already here beats its deadline.
+            if timers and timers[0][0] <= now():
+                self._fire_timers()
+
+    def _fire_timers(self) -> None:
+        now, expired = self.now(), []
+        while self._timers and self._timers[0][0] <= now:
+            expired.append(heapq.heappop(self._timers)[2])
+        for timer in expired:
+            fn, timer.fn = timer.fn, None
+            if fn is not None:
+                fn()
+
+    def _clean_up(self) -> None:
+        while self._cleanups:
+            try:
+                self._cleanups.pop()()
+            except Exception:
+                logger.exception("could not close the network cleanly")
+        self._calls.clear()
+        self._timers.clear()
+        self.touched.clear()
+        self._selector.close()
+        with self._lock:
+            self._bell.close()
+            self._ringer.close()

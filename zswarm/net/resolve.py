@@ -1,0 +1,104 @@
+"""Host names, and this machine's own addresses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+import threading
+from collections.abc import Callable
+
+import psutil
+
+from zswarm.net.reactor import Reactor
+from zswarm.wire import limits
+from zswarm.wire.address import Address
+
+# Reserved for documentation, so only the default route leads there.
+_FAR_AWAY = {socket.AF_INET: "203.0.113.1", socket.AF_INET6: "2001:db8::1"}
+
+
+def resolve(host: str) -> list[str]:
+    """The IP addresses of a host, IPv4 first; none if it is unknown. Blocks for a name."""
+    if (known := _without_lookup(host)) is not None:
+        return known
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return sorted(dict.fromkeys(str(entry[4][0]) for entry in found), key=lambda ip: ":" in ip)
+
+
+def is_local(address: Address) -> bool:
+    """Whether the address leads to loopback and nowhere else."""
+    found = resolve(address.host)
+    return bool(found) and all(Address(ip, 0).is_loopback for ip in found)
+
+
+def interface_hosts(ipv6: bool) -> list[str]:
+    """Addresses under which other machines may reach this one, the default route's first."""
+    families = [socket.AF_INET, socket.AF_INET6] if ipv6 else [socket.AF_INET]
+    hosts: list[str] = []
+    for family in families:
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+            sock.connect((_FAR_AWAY[family], 9))  # only consults the routing table
+            hosts.append(sock.getsockname()[0])
+    with contextlib.suppress(OSError):
+        down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
+        for name, entries in psutil.net_if_addrs().items():
+            if name not in down:
+                hosts += (entry.address for entry in entries if entry.family in families)
+    return [host for host in dict.fromkeys(hosts) if _routable(host)]
+
+
+def _routable(host: str) -> bool:
+    ip = Address(host, 0).ip
+    if ip is None or ip.is_loopback or ip.is_unspecified:
+        return False
+    return ip.version == 4 or not ip.is_link_local
+
+
+def _without_lookup(host: str) -> list[str] | None:
+    address = Address(host, 0)
+    if address.ip is not None:
+        return [host]
+    return ["127.0.0.1", "::1"] if address.is_loopback else None
+
+
+class Resolver:
+    """Looks names up off the I/O thread. Daemon threads, as a look-up cannot be interrupted."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._waiting: dict[str, list[Callable[[list[str]], None]]] = {}
+        self._running: set[str] = set()
+
+    def lookup(self, host: str, done: Callable[[list[str]], None]) -> None:
+        if (known := _without_lookup(host)) is not None:
+            done(known)
+        else:
+            self._waiting.setdefault(host, []).append(done)
+            self._start()
+
+    def forget(self, host: str, done: Callable[[list[str]], None]) -> None:
+        if done in (waiting := self._waiting.get(host, [])):
+            waiting.remove(done)
+            if not waiting:
+                del self._waiting[host]
+
+    def _start(self) -> None:
+        for host in self._waiting:
+            if host not in self._running and len(self._running) < limits.MAX_LOOKUPS:
+                self._running.add(host)
+                threading.Thread(
+                    target=self._look_up, args=(host,), name="zswarm-resolve", daemon=True
+                ).start()
+
+    def _look_up(self, host: str) -> None:
+        self._reactor.call(functools.partial(self._finish, host, resolve(host)))
+
+    def _finish(self, host: str, found: list[str]) -> None:
+        self._running.discard(host)
+        for done in self._waiting.pop(host, []):
+            done(found)
+        self._start()

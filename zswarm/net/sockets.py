@@ -1,0 +1,88 @@
+"""ZeroMQ sockets as the transport uses them: bounded, monitored and watched by the reactor."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+import zmq.backend
+
+from zswarm.net.reactor import Reactor, Source
+from zswarm.wire import limits
+
+# The hot path calls the backend with plain ints: pyzmq's wrappers and flags cost more than a send.
+_backend: Any = zmq.backend.Socket
+send, recv, option = _backend.send, _backend.recv, _backend.get
+EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
+LAST, MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+
+BATCH = 32  # messages from one socket before the others get their turn
+MONITOR_RANK = 2  # after both lanes
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+
+_EVENT = struct.Struct("=HI")
+_names = itertools.count()
+
+
+def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
+    sock = context.socket(kind)
+    sock.set(zmq.LINGER, 0)
+    sock.set(zmq.IPV6, ipv6)
+    sock.set(zmq.SNDHWM, limits.MAX_UNSENT_MESSAGES)
+    sock.set(zmq.RCVHWM, limits.MAX_UNREAD_MESSAGES)
+    sock.set(zmq.MAXMSGSIZE, limits.MAX_PAYLOAD_BYTES + 64)  # CURVE adds 33 bytes
+    sock.set(zmq.HANDSHAKE_IVL, int(limits.MAX_GREETING_SECONDS * 1000))
+    return sock
+
+
+def watch(reactor: Reactor, sock: Socket, drain: Callable[[], bool | None], rank: int) -> Source:
+    fd = option(sock, zmq.FD)
+    return reactor.watch(fd, drain, rank=rank, pending=lambda: option(sock, EVENTS) & POLLIN)
+
+
+def read_payload(sock: Socket) -> zmq.Frame | None:
+    """Read the rest of a message whose header had more. None if that is not a single frame."""
+    frame: zmq.Frame = recv(sock, LAST, False)
+    if not frame.more:
+        return frame
+    while recv(sock, LAST, False).more:
+        pass
+    return None
+
+
+class Monitor:
+    """Reports a socket's connection events. Make it before the socket binds or connects."""
+
+    def __init__(
+        self, reactor: Reactor, sock: Socket, events: int, report: Callable[[int, int], None]
+    ) -> None:
+        self._reactor, self._watched, self._report = reactor, sock, report
+        name = f"inproc://monitor-{next(_names)}"
+        self._reader = sock.context.socket(zmq.PAIR)
+        try:
+            self._reader.set(zmq.RCVHWM, 0)  # a full monitor would block the whole context
+            self._reader.connect(name)
+            sock.monitor(name, events)
+        except zmq.ZMQError:
+            self._reader.close(0)
+            raise
+        self._open = True
+        self._source = watch(reactor, self._reader, self.drain, MONITOR_RANK)
+
+    def drain(self) -> None:
+        while self._open and option(self._reader, EVENTS) & POLLIN:
+            event, value = _EVENT.unpack(recv(self._reader))
+            recv(self._reader)
+            self._report(event, value)
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._watched.monitor(None, 0)  # first: a monitor without a reader blocks too
+            self._reactor.unwatch(self._source)
+            self._reader.close(0)

@@ -1,0 +1,230 @@
+"""The network of `zswarm.wire.link`, on ZeroMQ."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from zswarm.errors import JoinError
+from zswarm.net.dial import dialable
+from zswarm.net.greeter import Greeter
+from zswarm.net.identity import Identity
+from zswarm.net.link import NO_PAYLOAD, Link
+from zswarm.net.listener import Accepted, Listener
+from zswarm.net.reactor import Reactor
+from zswarm.net.relay import Relay
+from zswarm.net.resolve import Resolver, interface_hosts
+from zswarm.net.routes import Routes
+from zswarm.net.secret import Secret
+from zswarm.net.station import Station
+from zswarm.wire import greeting, limits
+from zswarm.wire.address import Address
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.codec import decode, encode
+from zswarm.wire.link import (
+    Connect,
+    Disconnect,
+    Lane,
+    LinkDown,
+    NetworkAction,
+    NetworkEvent,
+    Received,
+    Send,
+)
+from zswarm.wire.member import Member
+
+DIAL_SECONDS = 5.0
+_NOTE = greeting.MAGIC[:1]
+# ZeroMQ leaves frames up to this size unaligned, inside a read buffer that they keep alive.
+_SMALL_FRAME = 8192
+_BULK_GRACE = 0.05
+
+
+class Transport:
+    """Make it before the reactor starts. It binds at once."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        *,
+        identity: Identity,
+        listen: Address | None,
+        announce: Address | None,
+        secret: Secret | None,
+        shared_memory: bool,
+        peer_timeout: float,
+        card: Callable[[], Member],
+        directory: Callable[[str], Member | None],
+        deliver: Callable[[NetworkEvent], None],
+    ) -> None:
+        self.addresses: tuple[str, ...] = ()
+        self.dialled_as: str | None = None
+        self._reactor = reactor
+        self._listener: Listener | None = None
+        self._flush_until = 0.0
+        self._stuck: list[Accepted] = []
+        context = zmq.Context()
+        context.set(zmq.MAX_SOCKETS, min(int(context.get(zmq.SOCKET_LIMIT)), 16384))
+        timeout = min(peer_timeout, DIAL_SECONDS)
+        self._station = station = Station(
+            reactor, context, Resolver(reactor), identity, secret, timeout, card, deliver
+        )
+        self._routes = routes = Routes(station, directory, self._on_message)
+        self._chosen = routes.chosen
+        self._relay = relay = Relay(station, routes)
+        self._greeter = greeter = Greeter(station, routes)
+        self._notes: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
+            greeting.Summon: routes.on_summon,
+            greeting.Idle: routes.on_idle,
+            greeting.IdleAnswer: routes.on_idle_answer,
+            greeting.DialBack: greeter.on_dial_back,
+            greeting.DialledBack: greeter.on_dialled_back,
+            greeting.Forward: relay.on_forward,
+            greeting.Forwarded: relay.on_forwarded,
+            greeting.Taken: relay.on_taken,
+            greeting.Unrelayed: relay.on_unrelayed,
+        }
+        reactor.at_exit(self._close_sockets)
+        if listen is not None:
+            try:
+                self._listen(listen, announce)
+            except BaseException as error:
+                reactor.stop()
+                if isinstance(error, zmq.ZMQError):
+                    raise JoinError(f"cannot listen on {listen}: {error}.") from None
+                raise
+
+    def perform(self, action: NetworkAction) -> None:
+        """Call on the I/O thread. What comes of the action is delivered later."""
+        if type(action) is Send:
+            header, payload, size = encode(action.message), action.payload, NO_PAYLOAD
+            peer, lane = action.peer, action.lane
+            if payload is not None:
+                payload = memoryview(payload)
+                size = payload.nbytes
+            if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
+                self._station.emit(LinkDown(peer, lane, "a message was too large to send"))
+            elif (link := self._chosen[lane].get(peer)) is not None:
+                link.send(header, payload, size)
+            elif self._routes.reach(peer, lane):
+                self._routes.send(peer, lane, header, payload, size)
+            else:
+                flat = payload.cast("B") if size > 0 else None if payload is None else b""
+                self._relay.send(peer, lane, header, flat, size)
+        elif isinstance(action, Connect):
+            self._routes.reach(action.peer, action.lane, clients=False)
+        elif isinstance(action, Disconnect):
+            self._disconnect(action.peer)
+        else:
+            assert not isinstance(action, Send)
+            self._greeter.greet(action)
+
+    def stats(self) -> dict[str, int]:
+        return {**dataclasses.asdict(self._station.counters), "connections": self._routes.count}
+
+    def close(self, flush: float) -> None:
+        """Give queued control messages up to `flush` seconds to get out, then stop the reactor."""
+        reactor = self._reactor
+        if reactor.forked:
+            return
+        if reactor.running:
+            until = reactor.now() + flush
+            reactor.call(lambda: self._leave(until))
+            if reactor.on_thread():
+                return
+            # The ROUTER lingers for all its connections alike, so cut those that carry bulk.
+            while not reactor.wait(_BULK_GRACE):
+                while self._stuck:
+                    self._stuck.pop().connection.shut_down()
+        reactor.stop()
+
+    def _listen(self, listen: Address, announce: Address | None) -> None:
+        self._listener = Listener(self._station, listen, self._on_accepted)
+        bound = self._listener.bound
+        hosts = [bound.host]
+        if bound.is_wildcard:
+            hosts = interface_hosts(ipv6=":" in bound.host) or ["127.0.0.1"]
+        own = [Address(host, bound.port) for host in hosts[: limits.MAX_DIAL_ADDRESSES - 1]]
+        if announce is not None:
+            own = [Address(announce.host, announce.port or bound.port)]
+        self.addresses = tuple(map(str, own))
+        self._routes.on_loopback = own[0].is_loopback
+        seen_port = bound.port if announce is None and not bound.is_loopback else None
+        self._greeter.request = greeting.DialBack(self.addresses, seen_port)
+
+    def _on_accepted(self, link: Link) -> None:
+        for address in dialable([link.address]):
+            if not address.is_loopback and not Address(link.host, 0).is_loopback:
+                self.dialled_as = str(address)
+        self._routes.adopt(link)
+
+    def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+        station = self._station
+        counters = station.counters
+        link.received += 1
+        counters.messages_received += 1
+        counters.bytes_received += len(header)
+        payload, size = None, NO_PAYLOAD
+        if frame is not None:
+            size = len(frame)
+            counters.bytes_received += size
+            payload = memoryview(frame if size > _SMALL_FRAME else bytearray(frame))  # type: ignore
+        if link.checker is not None:
+            checked = link.checker.strip(header, size)
+            if checked is None:
+                station.malformed(link.peer, "a wrong tag")
+                link.fail("a message was altered on its way")
+                return
+            header = checked
+        try:
+            if header[:1] != _NOTE:
+                event: Received | None = Received(link.peer, decode(header), payload)
+            else:
+                note = greeting.decode_note(header)
+                if (handler := self._notes.get(type(note))) is None:
+                    raise Malformed(f"{type(note).__name__} after the greeting")
+                event = handler(link, note, payload)
+        except Malformed as error:
+            station.malformed(link.peer, error)
+            return
+        if station.events:
+            station.flush_events()
+        if event is not None and not station.closing:
+            station.deliver(event)
+
+    def _disconnect(self, peer: str) -> None:
+        self._routes.disconnect(peer)
+        self._relay.forget(peer)
+        events = self._station.events
+        for event in [e for e in events if isinstance(e, LinkDown) and e.peer == peer]:
+            events.remove(event)
+
+    def _leave(self, until: float) -> None:
+        self._station.closing = True
+        self._flush_until = until
+        waiting = any(wait.queue for wait in self._routes.waits[Lane.CONTROL].values())
+        if waiting and self._reactor.now() < until:
+            self._reactor.call_later(0.002, lambda: self._leave(until))
+        else:
+            self._reactor.stop()
+
+    def _close_sockets(self) -> None:
+        self._station.closing = True
+        linger = max(0.0, self._flush_until - self._reactor.now())
+        try:
+            self._greeter.close()
+            self._routes.close(linger)
+            if self._listener is not None:
+                self._listener.close(linger)
+            self._stuck = [
+                link
+                for links in self._routes.links.values()
+                for link in links
+                if isinstance(link, Accepted) and link.lane is Lane.BULK
+            ]
+            self._routes.count = 0
+        finally:
+            self._station.context.destroy(linger=0)

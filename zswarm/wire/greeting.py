@@ -1,0 +1,174 @@
+"""Notes: what the two ends of a connection say to each other, below the protocols.
+
+A note is `MAGIC`, the protocol version as two big-endian bytes, and a msgpack body. Those first
+eight bytes stay the same in every version, so that any two peers can name each other's. No
+encoded message starts like a note.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from zswarm.wire import limits
+from zswarm.wire.base import Count, Endpoint, Malformed, PeerId, Text
+from zswarm.wire.link import Lane
+from zswarm.wire.member import Member
+
+MAGIC = b"zswarm"
+PREAMBLE = MAGIC + limits.PROTOCOL_VERSION.to_bytes(2, "big")
+
+Digest = Annotated[bytes, Meta(min_length=16, max_length=32)]
+Endpoints = Annotated[tuple[Endpoint, ...], Meta(max_length=limits.MAX_DIAL_ADDRESSES)]
+
+
+class OtherVersion(Malformed):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"it speaks zswarm protocol version {version}, and this peer version "
+            f"{limits.PROTOCOL_VERSION}; install the same zswarm release on both"
+        )
+
+
+class Note(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    """Fields go by position, and trailing ones that we do not know are ignored."""
+
+
+class Hello(Note, frozen=True):
+    """The dialler's first words."""
+
+    lane: Lane
+    card: Member
+    expected: PeerId | None  # None: whoever listens there
+    dialled: Endpoint
+    nonce: Digest
+
+
+class Welcome(Note, frozen=True):
+    card: Member
+    nonce: Digest
+    proof: Digest
+
+
+class Proof(Note, frozen=True):
+    """Ends the greeting. Messages may follow at once."""
+
+    proof: Digest
+
+
+class Reject(Note, frozen=True):
+    reason: Text
+    other_peer: bool = False
+
+
+class Idle(Note, frozen=True):
+    """The dialler would close. It sends nothing until it has the answer."""
+
+    received: Count  # if the other end has sent more, something is still on its way
+
+
+class IdleAnswer(Note, frozen=True):
+    agreed: bool
+
+
+class Summon(Note, frozen=True):
+    """I cannot dial you: please dial me on this lane."""
+
+    lane: Lane
+
+
+class DialBack(Note, frozen=True):
+    """Please try these addresses of mine, and this port on the host that you see me come from."""
+
+    addresses: Endpoints
+    port: Annotated[int, Meta(ge=1, le=65535)] | None
+
+
+class DialledBack(Note, frozen=True):
+    reachable: Endpoints | None  # None: too busy to try
+    problem: Text = ""
+
+
+class Forward(Note, frozen=True):
+    """To a relay: please pass this on, with the payload."""
+
+    target: PeerId
+    number: Count
+    sealed: bytes
+
+
+class Forwarded(Note, frozen=True):
+    """From a relay."""
+
+    key: Annotated[bytes, Meta(min_length=64, max_length=64)]  # the sender's, and so its id
+    number: Count
+    sealed: bytes
+
+
+class Taken(Note, frozen=True):
+    """To a relay: this many more of the bytes that it forwarded have arrived."""
+
+    size: Count
+
+
+class Unrelayed(Note, frozen=True):
+    """From a relay: messages to or from this peer may have been lost."""
+
+    peer: PeerId
+    reason: Text
+
+
+class SegmentOffer(Note, frozen=True):
+    """If you can open this segment, payloads may travel through it."""
+
+    handle: Annotated[str, Meta(max_length=64)]
+    network: Annotated[str, Meta(max_length=64)]  # the sender's network namespace
+
+
+class SegmentAnswer(Note, frozen=True):
+    opened: bool
+
+
+class Stored(Note, frozen=True):
+    """A message whose payload lies in the sender's segment."""
+
+    offset: Count
+    size: Count
+    message: bytes
+
+
+class Released(Note, frozen=True):
+    """The payloads at these offsets will not be read again."""
+
+    offsets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
+
+
+NOTES = (
+    *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, Summon, DialBack, DialledBack),
+    *(Forward, Forwarded, Taken, Unrelayed, SegmentOffer, SegmentAnswer, Stored, Released),
+)
+
+_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(
+    functools.reduce(operator.or_, NOTES)  # type: ignore[arg-type]
+)
+
+
+def encode_note(note: Note) -> bytes:
+    return PREAMBLE + msgspec.msgpack.encode(note)
+
+
+def decode_note(data: bytes, limit: int = limits.MAX_NOTE_BYTES) -> Note:
+    if not data.startswith(PREAMBLE):
+        if data.startswith(MAGIC) and len(data) >= len(PREAMBLE):
+            raise OtherVersion(int.from_bytes(data[len(MAGIC) : len(PREAMBLE)], "big"))
+        raise Malformed("not a zswarm note")
+    if len(data) > limit:
+        raise Malformed(f"a note of {len(data)} bytes, over {limit}")
+    try:
+        return _decoder.decode(data[len(PREAMBLE) :])
+    except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:
+        raise Malformed(str(error)) from None
