@@ -69,7 +69,7 @@ class JoinerDriver:
         load = Load(
             next(self._numbers), prefix, schema.state_digest, limit, timeout, donors, direct
         )
-        call = LoadCall(load, source, progress, self._withdraw)
+        call = LoadCall(load, source, self._withdraw)
         with self._lock:
             if self._stopped is not None:
                 raise self._stopped
@@ -80,12 +80,7 @@ class JoinerDriver:
                 )
             self._calls[prefix] = call
             self._engine.post(load)
-        try:
-            call.thread.start()
-        except BaseException:
-            call.future.cancel()
-            raise
-        return call.future
+        return call.start(progress)
 
     def close(self, prefix: str) -> None:
         with self._lock:

@@ -39,11 +39,9 @@ class LoadCall:
         self,
         load: Load,
         source: StateSource,
-        progress: Progress,
         withdraw: Callable[[LoadCall, bool], None],
     ) -> None:
         self.load = load
-        self.future: Cancellable[LoadedState] = Cancellable(self._try_cancel)
         self.progress = (0, 0)  # done and total
         self._source = source
         self._withdraw = withdraw  # frees the prefix; with True, also cancels the machine's load
@@ -53,9 +51,18 @@ class LoadCall:
         self._outcome: tuple[Loaded, SnapshotCopy] | LoadFailed | BaseException | None = None
         self._cancellable = True
         self._cancelled = False
-        self.thread = threading.Thread(
-            target=self._run, args=(progress,), name="zswarm-load", daemon=True
-        )
+
+    def start(self, progress: Progress) -> Cancellable[LoadedState]:
+        # The future is not kept here: in a cycle, its metadata would wait for the collector.
+        future: Cancellable[LoadedState] = Cancellable(self._try_cancel)
+        try:
+            threading.Thread(
+                target=self._run, args=(future, progress), name="zswarm-load", daemon=True
+            ).start()
+        except BaseException:
+            future.cancel()
+            raise
+        return future
 
     def end(self, outcome: tuple[Loaded, SnapshotCopy] | LoadFailed | BaseException) -> None:
         """Hand over the download or the failure. An error overrides a download not yet applied."""
@@ -73,7 +80,7 @@ class LoadCall:
         self._ended.set()
         return True
 
-    def _run(self, progress: Progress) -> None:
+    def _run(self, future: Cancellable[LoadedState], progress: Progress) -> None:
         try:
             with reporter(progress, self.load.prefix) as report:
                 self._follow(report)
@@ -84,10 +91,10 @@ class LoadCall:
             traceback.clear_frames(error.__traceback__)  # or the future would pin the download
             if not self._cancelled:
                 self._withdraw(self, interrupted)
-                self.future.set_exception(error)
+                future.set_exception(error)
         else:
             self._withdraw(self, False)
-            self.future.set_result(state)
+            future.set_result(state)
 
     def _follow(self, report: Callable[[int, int], object]) -> None:
         shown, ended = (0, 0), False

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -131,32 +132,39 @@ def unpack(
     end = size - _LENGTH.size - length
     if end < start:
         raise Malformed("the metadata is larger than the state")
-    position = start
+    arrays = _Arrays(region, start, end)
+    metadata = arrays.restore(decode_value(region(end, length).data))
+    if arrays.position != end:
+        raise Malformed("stray bytes in the state")
+    return _schema_tensors(schema, region(0, start)), metadata
 
-    def restore(value: Any) -> Any:
-        nonlocal position
+
+@dataclass
+class _Arrays:
+    """Puts the large arrays, in their order, back in place of their stubs."""
+
+    region: Callable[[int, int], Bytes]
+    position: int
+    end: int
+
+    def restore(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: restore(item) for key, item in value.items()}
+            return {key: self.restore(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [restore(item) for item in value]
+            return [self.restore(item) for item in value]
         if not isinstance(value, tuple):
             return value
         if value and type(value[-1]) is int and value[-1] == _TUPLE:
-            return tuple(restore(item) for item in value[:-1])
+            return tuple(self.restore(item) for item in value[:-1])
         dtype, shape = _read_stub(value)
         nbytes = math.prod(shape) * dtype.itemsize
-        if position + aligned(nbytes) > end:
+        if self.position + aligned(nbytes) > self.end:
             raise Malformed("an array of the metadata is larger than its data")
-        data = region(position, aligned(nbytes))[:nbytes]
-        position += aligned(nbytes)
+        data = self.region(self.position, aligned(nbytes))[:nbytes]
+        self.position += aligned(nbytes)
         if isinstance(dtype, torch.dtype):
             return _tensor(data, dtype, shape)
         return data.view(dtype).reshape(shape)
-
-    metadata = restore(decode_value(region(end, length).data))
-    if position != end:
-        raise Malformed("stray bytes in the state")
-    return _schema_tensors(schema, region(0, start)), metadata
 
 
 def _read_stub(stub: tuple[Any, ...]) -> tuple[Any, Sequence[int]]:

@@ -168,13 +168,14 @@ class Attempt:
             and ctx.due(candidate.since + SNAPSHOT_PATIENCE)
         ):
             self.exclude(candidate, f"made no snapshot in {SNAPSHOT_PATIENCE:g} s")
-        elif feed is not None and feed.stalls and ctx.due(feed.heard_at + self._patience()):
-            self.exclude(candidate, f"sent no data for {self._patience():g} s")
+        elif feed is not None and feed.stalls and ctx.due(feed.heard_at + self._patience(feed)):
+            self.exclude(candidate, f"sent no data for {self._patience(feed):.0f} s")
         elif ctx.due(candidate.resend_at):
             self._send(candidate)
 
-    def _patience(self) -> float:
-        return max(3 * self.ctx.peer_timeout, 30.0)
+    def _patience(self, feed: Feed) -> float:
+        """For a donor that answers pings. A dead or frozen one is lost much sooner."""
+        return max(6 * self.ctx.peer_timeout, 60.0, 8 * feed.gap if feed.gap < math.inf else 0)
 
     def _start_over(self) -> None:
         self.version = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -27,14 +28,18 @@ class Feed:
     wire_bytes: int = 0
     pack: bool = True
     stalls: int = 0  # since the last arrival
+    probe: int | None = None  # asked for after a stall: what it overtakes was lost
+    owed: int = 0  # requests that got no chunk yet, those taken back included
 
     def ask(self, index: int, now: float) -> None:
         if not self.asked and not self.stalls:
             self.heard_at = now
+        self.owed += 1
         self.asked[index] = (now, self.arrivals, self.wire_bytes)
 
     def arrived(self, index: int, wire_bytes: int, now: float) -> None:
         self.arrivals += 1
+        self.owed -= 1
         self.wire_bytes += wire_bytes
         self.heard_at, self.stalls = now, 0
         if (request := self.asked.pop(index, None)) is None:
@@ -84,6 +89,14 @@ class Download:
         """Offer a feed's chunks to all again. One that still arrives is used."""
         self._queue.extendleft(reversed(feed.asked))
         feed.asked.clear()
+
+    def arrived(self, feed: Feed, index: int, wire_bytes: int, now: float) -> None:
+        if index == feed.probe and index in feed.asked:
+            for lost in list(itertools.takewhile(lambda earlier: earlier != index, feed.asked)):
+                del feed.asked[lost]
+                self._queue.appendleft(lost)
+            del feed.asked[index]  # its wait says nothing about the link
+        feed.arrived(index, wire_bytes, now)
 
     def begin_store(self, index: int, donor: str, *, direct: bool) -> None:
         self.missing.remove(index)

@@ -197,8 +197,8 @@ class Joiner(Machine):
         if message.index >= download.manifest.chunks or feed.handle:
             raise Malformed("a chunk that was not asked for")
         wanted = message.index in download.missing
-        if wanted or message.index in feed.asked:
-            feed.arrived(message.index, message.wire_bytes, self.ctx.now)
+        if wanted or feed.owed > 0:  # repeating chunks unasked is no sign of life
+            download.arrived(feed, message.index, message.wire_bytes, self.ctx.now)
         self._count(attempt, message.wire_bytes)
         if wanted:
             download.begin_store(message.index, peer, direct=False)
@@ -233,7 +233,6 @@ class Joiner(Machine):
         elif candidate is not None and not direct:
             self.ctx.counters["state_chunks_corrupt"] += 1
             attempt.exclude(candidate, "sent a chunk that does not match its hash")
-        elif candidate is not None and feed is not None and stored.index in feed.asked:
-            if feed.handle:  # another machine or user: the network takes over
-                candidate.feed = Feed(self.ctx.now)
+        elif candidate is not None and feed is not None and feed.handle:
+            candidate.feed = Feed(self.ctx.now)  # another machine or user: the network takes over
         self._advance(attempt)

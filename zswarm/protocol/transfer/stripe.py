@@ -22,7 +22,8 @@ def pull_more(ctx: Context, download: Download, donors: list[Candidate]) -> None
     feeds = [(donor, donor.feed) for donor in donors if donor.feed is not None]
     relayed = [donor for donor in donors if _is_relayed(ctx, donor.peer)]
     for donor, feed in feeds:
-        _check_stall(ctx, download, feed)
+        if feed.asked and not feed.handle and ctx.due(_stall_at(ctx, feed)):
+            _probe(ctx, download, donor, feed)
         if not feed.handle and len(download.storing) * chunk_bytes > BACKLOG_BYTES:
             continue
         limit = RELAYED_BYTES // len(relayed) if donor in relayed else MAX_PULL_BYTES
@@ -34,17 +35,22 @@ def pull_more(ctx: Context, download: Download, donors: list[Candidate]) -> None
         indices = download.take(room)
         if not indices and not feed.asked and not feed.stalls and download.missing:
             indices = _take_over(ctx, download, feed, [other for _, other in feeds])
-        if not indices:
-            continue
+        if indices:
+            _ask(ctx, download, donor, feed, indices)
+
+
+def _ask(
+    ctx: Context, download: Download, donor: Candidate, feed: Feed, indices: list[int]
+) -> None:
+    for index in indices:
+        feed.ask(index, ctx.now)
+    if feed.handle:
         for index in indices:
-            feed.ask(index, ctx.now)
-        if feed.handle:
-            for index in indices:
-                download.begin_store(index, donor.peer, direct=True)
-            ctx.emit(CopyChunks(download.id, feed.handle, tuple(indices)))
-        else:
-            ctx.send(donor.peer, Pull(donor.ticket, tuple(indices), feed.pack))
-            ctx.wake(_stall_at(ctx, feed))
+            download.begin_store(index, donor.peer, direct=True)
+        ctx.emit(CopyChunks(download.id, feed.handle, tuple(indices)))
+    else:
+        ctx.send(donor.peer, Pull(donor.ticket, tuple(indices), feed.pack))
+        ctx.wake(_stall_at(ctx, feed))
 
 
 def _is_relayed(ctx: Context, peer: str) -> bool:
@@ -59,12 +65,15 @@ def _stall_at(ctx: Context, feed: Feed) -> float:
     return feed.heard_at + pause * (2 << min(feed.stalls, 20)) - pause
 
 
-def _check_stall(ctx: Context, download: Download, feed: Feed) -> None:
-    """A request or a chunk can be lost without notice. Ask again, for less and ever more rarely."""
-    if feed.asked and not feed.handle and ctx.due(_stall_at(ctx, feed)):
+def _probe(ctx: Context, download: Download, donor: Candidate, feed: Feed) -> None:
+    """The link is slow, or lost something without notice. One further chunk will tell which."""
+    feed.stalls += 1
+    feed.window = 1
+    if fresh := download.take(1):
+        feed.probe = fresh[0]
+        _ask(ctx, download, donor, feed, fresh)
+    else:
         download.take_back(feed)
-        feed.stalls += 1
-        feed.window = 1
 
 
 def _take_over(ctx: Context, download: Download, idle: Feed, feeds: list[Feed]) -> list[int]:
