@@ -1,0 +1,43 @@
+"""The memory that the passes of one workspace share, made on first use."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from zswarm.tensors.access import Access
+from zswarm.tensors.layout import Lane
+from zswarm.tensors.memory import Scratch, allocate, bytes_of
+from zswarm.tensors.tensorset import TensorSet
+
+
+class Buffers:
+    def __init__(self, lanes: list[Lane], tensor_set: TensorSet | None) -> None:
+        self._lanes = lanes
+        self._tensor_set = tensor_set
+        self.release()
+
+    def release(self) -> None:
+        self.scratch = Scratch()
+        self.staging: dict[Lane, Tensor] = {}
+        self.staging_bytes: dict[Lane, memoryview] = {}
+        self._access: Access | None = None
+
+    def stage(self) -> None:
+        if not self.staging:
+            self.staging = {lane: allocate(lane.length, lane.dtype) for lane in self._lanes}
+            self.staging_bytes = {lane: bytes_of(flat) for lane, flat in self.staging.items()}
+
+    @property
+    def access(self) -> Access:
+        if self._access is None:
+            raise RuntimeError("an auxiliary reducer has no tensors to read or write")
+        return self._access
+
+    def rebind(self) -> None:
+        """Make `access` lead to where the user's tensors are now."""
+        if self._tensor_set is None:
+            return
+        self._tensor_set.refresh()
+        if self._access is None or self._access.binding != self._tensor_set.binding:
+            self._access = Access(self._tensor_set, self.scratch)
+            self._access.follow_caller()

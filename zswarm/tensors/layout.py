@@ -1,0 +1,120 @@
+"""Where each tensor lies in the chunks of a round. All peers derive the same from the schema."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from zswarm.errors import ConfigError
+from zswarm.tensors.codecs import BUILT_IN, Codec
+from zswarm.tensors.compression import carrier, padded, working_dtype
+from zswarm.wire import limits
+from zswarm.wire.schema import Schema
+
+MIN_CHUNK_ELEMENTS = 2**14
+
+
+class Piece(NamedTuple):
+    """Elements [start, stop) of one tensor, which lie from `at` on in a range of a lane."""
+
+    tensor: int
+    start: int
+    stop: int
+    at: int
+
+
+class Lane:
+    """The tensors of one dtype and codec as one flat vector, each padded to the codec's block."""
+
+    def __init__(self, dtype: torch.dtype, codec: Codec) -> None:
+        self.dtype = dtype
+        self.codec = codec
+        self.working = working_dtype(dtype) if dtype.is_floating_point else dtype
+        self.coded = dtype if codec.lossless else self.working  # what the codec sees
+        self.length = 0
+        self._offsets: list[int] = []
+        self._tensors: list[tuple[int, int]] = []
+
+    def append(self, tensor: int, elements: int) -> None:
+        self._offsets.append(self.length)
+        self._tensors.append((tensor, elements))
+        self.length += padded(elements, self.codec)
+
+    def wire_bytes(self, elements: int) -> int:
+        return self.codec.wire_bytes(elements, self.coded)
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        """What [start, stop) holds, in order. The gaps between pieces are padding."""
+        for place in range(bisect_right(self._offsets, start) - 1, len(self._offsets)):
+            offset, (tensor, elements) = self._offsets[place], self._tensors[place]
+            if offset >= stop:
+                return
+            first = max(start - offset, 0)
+            yield Piece(tensor, first, min(stop - offset, elements), offset + first - start)
+
+
+class Span(NamedTuple):
+    """A range of a lane."""
+
+    lane: Lane
+    start: int
+    stop: int
+
+    @property
+    def elements(self) -> int:
+        return self.stop - self.start
+
+
+def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[Lane]:
+    lanes: dict[tuple[str, str], Lane] = {}
+    for index, entry in enumerate(schema.entries):
+        elements = entry.elements
+        if entry.tie is not None or not elements:
+            continue
+        chosen = BUILT_IN.get(entry.codec) or codecs.get(entry.codec)
+        if chosen is None:
+            raise ConfigError(
+                f"{schema.label(entry)} uses the custom codec '{entry.codec}', which this peer "
+                "does not have. Give it the same tensors and compression as the others."
+            )
+        dtype = getattr(torch, entry.dtype, None)
+        if dtype is None:
+            raise ConfigError(f"{schema.label(entry)} is {entry.dtype}: upgrade torch to use that")
+        codec = carrier(chosen, dtype, elements)
+        if (entry.dtype, codec.name) not in lanes:
+            lanes[entry.dtype, codec.name] = Lane(dtype, codec)
+        lanes[entry.dtype, codec.name].append(index, elements)
+    return list(lanes.values())
+
+
+class Chunks:
+    """The lanes cut into chunks. No chunk spans two lanes."""
+
+    def __init__(self, lanes: list[Lane], chunk_elements: int) -> None:
+        low, high = MIN_CHUNK_ELEMENTS, limits.MAX_CHUNK_ELEMENTS
+        if not low <= chunk_elements <= high or chunk_elements & (chunk_elements - 1):
+            raise ConfigError(
+                f"chunk_elements must be a power of two from {low} to {high}, not {chunk_elements}"
+            )
+        self.sizes: list[int] = []
+        self._firsts: list[int] = []
+        self._steps: list[tuple[Lane, int]] = []
+        for lane in lanes:
+            step = chunk_elements // 2 if lane.dtype.itemsize == 8 else chunk_elements
+            self._firsts.append(len(self.sizes))
+            self._steps.append((lane, step))
+            whole, rest = divmod(lane.length, step)
+            self.sizes += [lane.wire_bytes(step)] * whole
+            if rest:
+                self.sizes.append(lane.wire_bytes(rest))
+
+    def span(self, chunk: int) -> Span:
+        if not 0 <= chunk < len(self.sizes):
+            raise IndexError(f"chunk {chunk} of {len(self.sizes)}")
+        place = bisect_right(self._firsts, chunk) - 1
+        lane, step = self._steps[place]
+        start = (chunk - self._firsts[place]) * step
+        return Span(lane, start, min(start + step, lane.length))

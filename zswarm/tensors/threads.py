@@ -1,0 +1,38 @@
+"""Keeps torch from starting a team of OpenMP threads for each chunk.
+
+A chunk is too small to share out, and every thread that calls torch gets a team of its own, whose
+idle members spin and take cores from the network and from training. torch.set_num_threads() would
+change the whole process. OpenMP's own setting belongs to the calling thread alone.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+
+import torch
+
+
+def _find_setter() -> Callable[[int], object] | None:
+    # A look-up through torch's own library finds the OpenMP runtime that torch was linked with.
+    try:
+        return ctypes.PyDLL(sys.modules["torch._C"].__file__).omp_set_num_threads
+    except (AttributeError, KeyError, OSError):
+        return None
+
+
+_set_team = _find_setter()
+
+
+def narrow() -> int:
+    """Make torch serial on this thread. Returns what restore() needs."""
+    team = torch.get_num_threads()
+    if team > 1 and _set_team is not None:
+        _set_team(1)
+    return team
+
+
+def restore(team: int) -> None:
+    if team > 1 and _set_team is not None:
+        _set_team(team)

@@ -1,0 +1,118 @@
+"""What an averager keeps from round to round for the arithmetic on its tensors."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from zswarm.errors import ConfigError
+from zswarm.tensors.buffers import Buffers
+from zswarm.tensors.codecs import RAW
+from zswarm.tensors.feedback import Feedback
+from zswarm.tensors.gate import Gate
+from zswarm.tensors.layout import Chunks, plan_lanes
+from zswarm.tensors.passes import Pass
+from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
+from zswarm.wire.schema import Schema
+
+__all__ = ["Pass", "Workspace"]
+
+
+class Workspace:
+    """Begins passes, one at a time, and owns the buffers that they reuse.
+
+    Without a `tensor_set` it serves an auxiliary reducer, and holds no more than a few chunks.
+
+    Attributes:
+        wire_bytes: The estimated size of all chunks of one contribution.
+    """
+
+    def __init__(
+        self, schema: Schema, tensor_set: TensorSet | None, *, error_feedback: bool = False
+    ) -> None:
+        if schema.reduction not in REDUCTIONS:
+            raise ConfigError(f"the reduction '{schema.reduction}' is unknown here: upgrade zswarm")
+        if tensor_set is not None and schema != tensor_set.schema:
+            difference = tensor_set.schema.difference(schema)
+            raise ConfigError(f"tensors do not fit the schema: {difference}")
+        self.schema = schema
+        self._has_tensors = tensor_set is not None
+        self._lanes = plan_lanes(schema, tensor_set.codecs if tensor_set else {})
+        self.wire_bytes = sum(lane.wire_bytes(lane.length) for lane in self._lanes)
+        # torch converts float8 one value at a time.
+        self._quick = schema.reduction == "mean" and all(
+            lane.codec is RAW and (lane.dtype.itemsize > 1 or not lane.dtype.is_floating_point)
+            for lane in self._lanes
+        )
+        lossy = [lane for lane in self._lanes if not lane.codec.lossless]
+        wanted = error_feedback and self._has_tensors and lossy
+        self._feedback = Feedback(schema, lossy) if wanted else None
+        self._buffers = Buffers(self._lanes, tensor_set)
+        self._chunks: dict[int, Chunks] = {}
+        self._gate = Gate()
+        self._lock = threading.Lock()
+
+    def check(self) -> None:
+        """Call this at the start of a step, on the thread whose CUDA stream fills the tensors.
+
+        Raises ConfigError if a tensor's shape or dtype has changed.
+        """
+        if self._has_tensors:
+            with self._lock:
+                self._buffers.rebind()
+                self._buffers.access.follow_caller()
+
+    def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> Pass:
+        """End the previous pass, waiting for its running calls, and start another.
+
+        `weights` has an entry for each contributor in member order. `own` is our place there,
+        or None if we only reduce.
+        """
+        if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+            raise ConfigError("weights must be finite and not negative, and one must be positive")
+        if own is not None and not (self._has_tensors and 0 <= own < len(weights)):
+            raise ConfigError(f"own is {own}, but this peer is not that contributor")
+        with self._lock:
+            if chunk_elements not in self._chunks:
+                self._chunks[chunk_elements] = Chunks(self._lanes, chunk_elements)
+            self._gate.shut()
+            self._gate = Gate()
+            if own is not None:
+                self._buffers.rebind()
+                self._buffers.stage()
+                if self._feedback is not None:
+                    self._feedback.prepare()
+            return Pass(
+                self.schema,
+                self._chunks[chunk_elements],
+                self._buffers,
+                self._feedback,
+                self._gate,
+                weights=weights,
+                own=own,
+                inline=self._quick and (own is None or self._buffers.access.direct),
+            )
+
+    def release(self) -> None:
+        """End the current pass and free the buffers. The residual stays, and begin() still works."""
+        with self._lock:
+            self._gate.shut()
+            self._buffers.release()
+            self._chunks.clear()
+            if self._feedback is not None:
+                self._feedback.release()
+
+    def residual(self) -> list[Tensor] | None:
+        """A copy of what error feedback still owes, or None if it keeps nothing.
+
+        There is one tensor for each of the schema's; it is empty where nothing is ever lost.
+        """
+        return None if self._feedback is None else self._feedback.export()
+
+    def set_residual(self, residual: Sequence[Tensor] | None) -> None:
+        """Restore what residual() gave, or clear it. Has no effect without error feedback."""
+        if self._feedback is not None:
+            self._feedback.load(residual)
