@@ -81,8 +81,10 @@ def test_tensors_of_any_dtype_shape_and_stride_arrive_exactly(monkeypatch, devic
 
 
 leaves = st.sampled_from(
-    [None, 0, 1, True, 2.5, "x", b"y", torch.tensor(3.0), torch.randn(2000), np.arange(3)]
-    + [np.arange(2000.0).reshape(40, 50).T, torch.randn(600, dtype=torch.complex64).conj()]
+    [
+        *(None, 0, 1, True, 2.5, "x", b"y", torch.tensor(3.0), torch.randn(2000), np.arange(3)),
+        *(np.arange(2000.0).reshape(40, 50).T, torch.randn(600, dtype=torch.complex64).conj()),
+    ]
 )
 trees = st.recursive(
     leaves,

@@ -8,6 +8,7 @@ joiner                      donor
   Pull, Renew       ->
                     <-      StateChunk | Decline
   Release           ->
+                    <-      Drained             if chunks were on their way
 """
 
 from __future__ import annotations
@@ -117,6 +118,25 @@ class Renew(Message, frozen=True):
 
 class Release(Message, frozen=True):
     ticket: Count
+    drain: bool = False  # chunks are still on their way: say when they are through
 
 
-MESSAGES = (Inquire, Holding, Decline, Borrow, Preparing, Grant, Pull, StateChunk, Renew, Release)
+class Drained(Message, frozen=True):
+    """Follows the last chunk of a released lease on the bulk lane."""
+
+    ticket: Count
+
+
+MESSAGES = (
+    Inquire,
+    Holding,
+    Decline,
+    Borrow,
+    Preparing,
+    Grant,
+    Pull,
+    StateChunk,
+    Renew,
+    Release,
+    Drained,
+)

@@ -110,12 +110,20 @@ def test_a_donor_that_catches_up_joins_in(rig, joiner):
 
 
 def test_a_timeout_frees_the_donor_and_the_retry_resumes(rig, joiner):
-    rig.donor("a")
+    donor = rig.donor("a")
     failed = joiner.fetch(timeout=2)
     assert (failed.cause, failed.total) == ("timeout", 30 * MIB)
     assert failed.done >= 18 * MIB
     rig.assert_nothing_is_held(after=0.01)
-    assert joiner.fetch(timeout=2).wire_bytes == failed.total - failed.done
+    assert isinstance(joiner.fetch(timeout=2), Loaded)
+    assert donor.sent == 30 * MIB
+
+
+def test_retries_shorter_than_a_chunk_pile_nothing_up_and_still_finish(rig, joiner):
+    donor = rig.donor("a", rate=MIB, chunks=10)
+    assert any(isinstance(joiner.fetch(timeout=0.1), Loaded) for _ in range(130))
+    assert joiner.most_on_wire <= 3 * MIB
+    assert donor.sent == 10 * MIB
 
 
 def test_a_retry_starts_afresh_if_equal_versions_differ_in_bytes(rig, joiner):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.transfer.candidates import (
@@ -16,6 +16,7 @@ from zswarm.protocol.transfer.candidates import (
 )
 from zswarm.protocol.transfer.download import Download, Feed
 from zswarm.protocol.transfer.local import DropDownload, Load, OpenDownload
+from zswarm.protocol.transfer.releases import Releases
 from zswarm.protocol.transfer.stripe import pull_more
 from zswarm.wire.base import Message, Payload
 from zswarm.wire.limits import MIB
@@ -37,7 +38,7 @@ class Attempt:
         load: Load,
         download: Download | None,
         numbers: Iterator[int],
-        release: Callable[[str, int], None],
+        releases: Releases,
     ) -> None:
         self.ctx = ctx
         self.load = load
@@ -47,7 +48,7 @@ class Attempt:
         self.version: Version | None = None  # set while a snapshot is chosen and has a donor
         self.wire_bytes = 0
         self._numbers = numbers
-        self._release = release
+        self._releases = releases
         self._waiting_since = ctx.now
         self._grace_ends: float | None = None
 
@@ -71,7 +72,8 @@ class Attempt:
 
     def pull(self) -> None:
         if self.download is not None:
-            pull_more(self.ctx, self.download, self.at(Stage.FEEDING))
+            donors = [c for c in self.at(Stage.FEEDING) if not self._releases.draining(c.peer)]
+            pull_more(self.ctx, self.download, donors)
 
     def end(self) -> None:
         for candidate in self.at(*LEASED):
@@ -115,9 +117,13 @@ class Attempt:
 
     def _move(self, candidate: Candidate, stage: Stage) -> None:
         if candidate.stage in LEASED and stage not in LEASED:
-            self._release(candidate.peer, candidate.ticket)
-            if candidate.feed is not None and self.download is not None:
-                self.download.take_back(candidate.feed)
+            feed, download = candidate.feed, self.download
+            if feed is None or download is None:
+                self._releases.release(candidate.peer, candidate.ticket)
+            else:
+                owed = 0 if feed.handle else feed.owed
+                self._releases.release(candidate.peer, candidate.ticket, download.id, owed)
+                download.take_back(feed)
             candidate.feed = candidate.grant = None
         candidate.stage = stage
         candidate.since = candidate.heard_at = self.ctx.now

@@ -25,6 +25,7 @@ from zswarm.wire.transfer import (
     MAX_PULL_BYTES,
     Borrow,
     Decline,
+    Drained,
     Grant,
     Holding,
     Inquire,
@@ -246,6 +247,8 @@ class Donor(Machine):
             self._end(lease)
         else:
             self._ended.append((peer, message.ticket))
+        if message.drain:
+            self.ctx.send(peer, Drained(message.ticket), lane=Lane.BULK)
 
     def _end(self, lease: Lease, why: Why | None = None, detail: str = "") -> None:
         del self.leases[lease.peer, lease.ticket]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
 from typing import Literal
 
 from zswarm.protocol.machine import Context, Machine
@@ -21,11 +20,13 @@ from zswarm.protocol.transfer.local import (
     LoadProgress,
     StoreChunk,
 )
+from zswarm.protocol.transfer.releases import Releases
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.link import Lane
 from zswarm.wire.transfer import (
     HASH_BYTES,
     Decline,
+    Drained,
     Grant,
     Holding,
     Preparing,
@@ -42,17 +43,19 @@ class Joiner(Machine):
         self.attempts: dict[str, Attempt] = {}  # by prefix
         self.partials: dict[str, Download] = {}  # by prefix, while it has no attempt
         self._numbers = itertools.count(1)  # for tickets and downloads
-        self._released: deque[tuple[str, int]] = deque(maxlen=64)
+        self._releases = Releases(ctx)
         self.messages = {
             Holding: self._on_holding,
             Decline: self._on_decline,
             Preparing: self._on_preparing,
             Grant: self._on_grant,
             StateChunk: self._on_chunk,
+            Drained: self._on_drained,
         }
         self.commands = {Load: self._load, CancelLoad: self._cancel, ChunkStored: self._stored}
 
     def tick(self) -> None:
+        self._releases.tick()
         for attempt in list(self.attempts.values()):
             self._advance(attempt)
         for prefix, partial in list(self.partials.items()):
@@ -67,17 +70,14 @@ class Joiner(Machine):
                 self._advance(attempt)
 
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
-        # Each release is repeated once. If that is lost too, the lease expires.
-        for released in [entry for entry in self._released if entry[0] == peer]:
-            self._released.remove(released)
-            self.ctx.send(peer, Release(released[1]))
+        self._releases.link_down(peer, lane)
         for attempt in self.attempts.values():
             feed = candidate.feed if (candidate := attempt.candidates.get(peer)) else None
             # Only the first failure is answered at once, or a dead link would make this spin.
             if attempt.download and feed and feed.asked and not feed.handle and not feed.stalls:
                 attempt.download.take_back(feed)
                 feed.stalls, feed.window = 1, 1
-                attempt.pull()
+            attempt.pull()
 
     def leave(self) -> None:
         for prefix in [*self.attempts, *self.partials]:
@@ -91,7 +91,7 @@ class Joiner(Machine):
         if load.prefix in self.attempts:
             self._fail(self.attempts[load.prefix], "timeout")
         partial = self.partials.pop(load.prefix, None)
-        attempt = Attempt(self.ctx, load, partial, self._numbers, self._release)
+        attempt = Attempt(self.ctx, load, partial, self._numbers, self._releases)
         self.attempts[load.prefix] = attempt
         self._advance(attempt)
 
@@ -102,11 +102,6 @@ class Joiner(Machine):
             download = attempt.download
         if download is not None:
             self.ctx.emit(DropDownload(download.id))
-
-    def _release(self, peer: str, ticket: int) -> None:
-        if peer in self.ctx.view.live:
-            self._released.append((peer, ticket))
-            self.ctx.send(peer, Release(ticket))
 
     def _advance(self, attempt: Attempt) -> None:
         if self._finish(attempt):
@@ -190,20 +185,41 @@ class Joiner(Machine):
         if payload is None:
             raise Malformed("a chunk without its bytes")
         if (found := self._find(peer, message.ticket, Stage.FEEDING)) is None:
+            self._on_late_chunk(peer, message, payload)
             return
         attempt, candidate = found
         download, feed = attempt.download, candidate.feed
         assert download is not None and feed is not None
         if message.index >= download.manifest.chunks or feed.handle:
             raise Malformed("a chunk that was not asked for")
-        wanted = message.index in download.missing
-        if wanted or feed.owed > 0:  # repeating chunks unasked is no sign of life
+        if feed.owed > 0:  # repeating chunks unasked is no sign of life
             download.arrived(feed, message.index, message.wire_bytes, self.ctx.now)
         self._count(attempt, message.wire_bytes)
-        if wanted:
-            download.begin_store(message.index, peer, direct=False)
-            self.ctx.emit(StoreChunk(download.id, message.index, payload, message.packed))
+        self._store(download, peer, message, payload)
         attempt.pull()
+
+    def _on_late_chunk(self, peer: str, message: StateChunk, payload: Payload) -> None:
+        """What was on its way at a timeout is kept, so even the shortest retries get somewhere."""
+        if (number := self._releases.late_chunk(peer, message.ticket)) is None:
+            return
+        self.ctx.counters["state_bytes_received"] += message.wire_bytes
+        for download in (*self.partials.values(), *(a.download for a in self.attempts.values())):
+            if download is not None and download.id == number:
+                self._store(download, peer, message, payload)
+        self._pull_all()
+
+    def _on_drained(self, peer: str, message: Drained, _: Payload) -> None:
+        if self._releases.drains.pop((peer, message.ticket), None):
+            self._pull_all()
+
+    def _pull_all(self) -> None:
+        for attempt in self.attempts.values():
+            attempt.pull()
+
+    def _store(self, download: Download, peer: str, chunk: StateChunk, payload: Payload) -> None:
+        if chunk.index in download.missing:
+            download.begin_store(chunk.index, peer, direct=False)
+            self.ctx.emit(StoreChunk(download.id, chunk.index, payload, chunk.packed))
 
     def _count(self, attempt: Attempt, size: int) -> None:
         attempt.wire_bytes += size

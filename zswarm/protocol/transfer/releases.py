@@ -1,0 +1,61 @@
+"""Leases that a joiner has given up, until their last traces are gone."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from zswarm.protocol.machine import Context
+from zswarm.wire.link import Lane
+from zswarm.wire.transfer import Release
+
+
+@dataclass(slots=True)
+class Drain:
+    """Chunks that were on their way at the release. Queued bytes cannot be recalled."""
+
+    download: int
+    owed: int
+    expires: float
+
+
+class Releases:
+    """A donor is asked for nothing new while it drains, or hasty retries would pile up there."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.drains: dict[tuple[str, int], Drain] = {}  # by donor and ticket
+        self._recent: deque[tuple[str, int]] = deque(maxlen=64)
+
+    def release(self, peer: str, ticket: int, download: int = 0, owed: int = 0) -> None:
+        ctx = self.ctx
+        if peer in ctx.view.live:
+            self._recent.append((peer, ticket))
+            ctx.send(peer, Release(ticket, drain=owed > 0))
+            if owed > 0:
+                self.drains[peer, ticket] = Drain(download, owed, ctx.now + ctx.peer_timeout)
+                ctx.wake(ctx.now + ctx.peer_timeout)
+
+    def draining(self, peer: str) -> bool:
+        return any(donor == peer for donor, _ in self.drains)
+
+    def late_chunk(self, peer: str, ticket: int) -> int | None:
+        """The download that a chunk of a released lease belongs to, if one was still owed."""
+        if (drain := self.drains.get((peer, ticket))) is None:
+            return None
+        drain.owed -= 1
+        drain.expires = self.ctx.now + self.ctx.peer_timeout
+        if not drain.owed:
+            del self.drains[peer, ticket]
+        return drain.download
+
+    def tick(self) -> None:
+        self.drains = {key: d for key, d in self.drains.items() if not self.ctx.due(d.expires)}
+
+    def link_down(self, peer: str, lane: Lane) -> None:
+        # Each release is repeated once. If that is lost too, the lease expires.
+        for released in [entry for entry in self._recent if entry[0] == peer]:
+            self._recent.remove(released)
+            self.ctx.send(peer, Release(released[1], drain=released in self.drains))
+        if lane is Lane.BULK:
+            self.drains = {key: drain for key, drain in self.drains.items() if key[0] != peer}
