@@ -114,6 +114,8 @@ class Host:
             self.ip(f"link set {device} gso_max_size {_SEGMENT}")
             # Segments of that size at any round trip: TCP's smaller default swamps a delay line.
             self.sysctl("ipv4/tcp_tso_rtt_log", 31)
+            subnet = f"10.{network.number}.0.0/16"
+            self.ip(f"route replace {subnet} dev {device} congctl {self.lab.congestion_control}")
             self._shape(device, rate)
             switch._shape(port, rate)
         self.addresses.append(address)
@@ -211,11 +213,15 @@ class Network:
 
 
 class Lab:
-    """Owns the namespaces. `close()` kills what runs in them and removes them."""
+    """Owns the namespaces. `close()` kills what runs in them and removes them.
 
-    def __init__(self) -> None:
+    Shaped hosts use `congestion_control` within their network, whatever this machine's default.
+    """
+
+    def __init__(self, congestion_control: str = "cubic") -> None:
         if not available():
             raise LabError("network namespaces need Linux, root and iproute2")
+        self.congestion_control = congestion_control
         self.prefix = f"zswarm-{os.getpid()}-{secrets.token_hex(3)}"
         self.processes: list[subprocess.Popen[Any]] = []
         self._hosts = self._networks = 0

@@ -1,0 +1,151 @@
+"""Rounds between processes of one machine."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bench.harness import SYSTEMS, Run, scenario
+from bench.processes import Worker
+from bench.results import Table, Target
+from bench.scenarios import amount
+from bench.team import Setup, Team, race
+
+FLOATS = 25_000_000
+
+
+@scenario
+def tcp(run: Run) -> Iterator[Table]:
+    """25M floats over TCP, beside gloo and hivemind."""
+    floats = run.floats(FLOATS)
+    for peers in run.peers(2, 4):
+        setups = [Setup(system, peers, floats) for system in run.systems(*SYSTEMS)]
+        table = Table(f"{amount(floats)}, {peers} peers, TCP", race(run, setups, run.rounds(7)))
+        table.ratio("zswarm", "gloo", at_most=1.25 if peers == 2 else 1.4)
+        table.ratio("hivemind", "zswarm", at_least=9)
+        _judge_memory(table, "zswarm", floats, 1.5)
+        yield table
+
+
+@scenario
+def secret(run: Run) -> Iterator[Table]:
+    """25M floats over encrypted TCP, beside hivemind, which always encrypts."""
+    floats = run.floats(FLOATS)
+    for peers in run.peers(2, 4):
+        setups = [Setup(s, peers, floats, secret=True) for s in run.systems("zswarm", "hivemind")]
+        title = f"{amount(floats)}, {peers} peers, TCP with a secret"
+        table = Table(title, race(run, setups, run.rounds(5)))
+        table.ratio("hivemind", "zswarm", at_least=2.5)
+        yield table
+
+
+@scenario
+def shared_memory(run: Run) -> Iterator[Table]:
+    """25M floats through shared memory, beside gloo."""
+    floats = run.floats(FLOATS)
+    for peers in run.peers(2, 4):
+        setups = [
+            Setup(system, peers, floats, shared_memory=True)
+            for system in run.systems("zswarm", "gloo")
+        ]
+        title = f"{amount(floats)}, {peers} peers, shared memory"
+        table = Table(title, race(run, setups, run.rounds(9), warm_up=2))
+        table.note = "gloo has no shared-memory transport, and uses loopback TCP."
+        table.ratio("gloo", "zswarm", at_least=1.5)
+        _judge_memory(table, "zswarm", floats, 1.5)
+        yield table
+
+
+@scenario
+def small(run: Run) -> Iterator[Table]:
+    """1k floats over TCP: the fixed cost of a round."""
+    floats = run.floats(1000)
+    for peers in run.peers(2, 4):
+        setups = [Setup(system, peers, floats) for system in run.systems(*SYSTEMS)]
+        figures = race(run, setups, run.rounds(25), warm_up=3)
+        table = Table(f"{amount(floats)}, {peers} peers, TCP", figures)
+        table.ratio("zswarm", "gloo")
+        table.ratio("hivemind", "zswarm", at_least=10)
+        yield table
+
+
+@scenario
+def many_tensors(run: Run) -> Iterator[Table]:
+    """25M floats as 3,000 tensors, beside one tensor."""
+    floats = run.floats(FLOATS)
+    for peers in run.peers(2, 4):
+        setups = [
+            Setup("zswarm", peers, floats, "one tensor"),
+            Setup("zswarm", peers, floats, "3,000 tensors", tensors=3000),
+        ]
+        title = f"{amount(floats)} in many tensors, {peers} peers, TCP"
+        table = Table(title, race(run, setups, run.rounds(9)))
+        table.ratio("3,000 tensors", "one tensor", at_most=1.2)
+        yield table
+
+
+@scenario
+def large(run: Run) -> Iterator[Table]:
+    """250M floats beside 25M: time and memory. Four peers need about 10 GB."""
+    floats = run.floats(10 * FLOATS)
+    whole, tenth = amount(floats), amount(floats // 10)
+    for peers in run.peers(2, 4):
+        setups = [
+            Setup("zswarm", peers, floats // 10, tenth),
+            Setup("zswarm", peers, floats, whole),
+        ]
+        table = Table(f"{whole}, {peers} peers, TCP", race(run, setups, run.rounds(5)))
+        table.ratio(whole, tenth, at_most=11)
+        _judge_memory(table, whole, floats, 1.25)
+        yield table
+
+
+@scenario
+def busy(run: Run) -> Iterator[Table]:
+    """A round in the background of a busy Python loop."""
+    floats = run.floats(FLOATS)
+    inside, outside = "loop in each peer", "loop beside each peer"
+    for peers in run.peers(2, 4):
+        setups = [
+            Setup("zswarm", peers, floats, outside),
+            Setup("zswarm", peers, floats, inside, action="step_behind_busy_loop"),
+        ]
+        figures = race(
+            run,
+            setups,
+            run.rounds(5),
+            make_team=lambda run, s: (_BesideBusyLoops if s.label == outside else Team)(run, s),
+        )
+        table = Table(f"{amount(floats)} and a busy Python loop, {peers} peers, TCP", figures)
+        table.note = "A loop beside a peer runs in another process. One in it counts as its CPU."
+        table.ratio(inside, outside, at_most=2)
+        yield table
+
+
+class _BesideBusyLoops(Team):
+    """While a round is timed, one other process for each peer keeps a core busy."""
+
+    def measure(self, workers: Sequence[Worker], senders: int | None = None) -> list[Any]:
+        script = "import time\nprint(flush=True)\nend = time.monotonic() + 120\n"
+        script += "while time.monotonic() < end: pass"
+        loops = [
+            subprocess.Popen([sys.executable, "-ISc", script], stdout=subprocess.PIPE)
+            for _ in workers
+        ]
+        try:
+            for loop in loops:
+                assert loop.stdout is not None
+                loop.stdout.readline()
+            return super().measure(workers, senders)
+        finally:
+            for loop in loops:
+                loop.kill()
+                loop.communicate()
+
+
+def _judge_memory(table: Table, label: str, floats: int, factor: float) -> None:
+    if (figure := table.find(label)) and figure.extra_memory is not None:
+        limit = factor * 4 * floats + 64e6
+        table.targets.append(Target("extra memory", figure.extra_memory, at_most=limit, unit="B"))

@@ -1,0 +1,181 @@
+"""A team is one system's peers. Teams take turns, so that noise falls on all of them alike."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.harness import Run
+from bench.inputs import TOLERANCE, WrongResult
+from bench.memory import MemoryMeter
+from bench.netlab import Host
+from bench.processes import Worker, call_all, close_all, start_time
+from bench.results import Figure
+
+ACTORS = {
+    "zswarm": "bench.peers:ZswarmPeer",
+    "gloo": "bench.peers:GlooPeer",
+    "hivemind": "bench.peers:HivemindPeer",
+}
+
+
+@dataclass
+class Setup:
+    system: str
+    peers: int
+    floats: int
+    label: str = ""
+    tensors: int = 1
+    rates: Sequence[float | None] = ()  # each peer's link in Mbit/s; without them, loopback
+    round_trip: float = 0.0
+    shared_memory: bool = False
+    secret: bool = False
+    swarm: dict[str, Any] = field(default_factory=dict)  # more arguments of Swarm
+    averager: dict[str, Any] = field(default_factory=dict)
+    action: str = "step"
+
+
+class Team:
+    def __init__(self, run: Run, setup: Setup) -> None:
+        self.run, self.setup = run, setup
+        self.workers: list[Worker] = []
+        self.turn = 0
+        self.order: list[int] = []  # the ranks as the latest round listed them
+        self._meters: list[MemoryMeter] = []
+        self._measured: list[tuple[float, float, float]] = []  # seconds, CPU seconds, bytes
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Team:
+        setup = self.setup
+        with contextlib.ExitStack() as stack:
+            self.hosts: list[Host | None]
+            if setup.rates:
+                lab = stack.enter_context(self.run.lab())
+                self.hosts = [lab.host(rate=r, delay=setup.round_trip / 4) for r in setup.rates]
+            else:
+                self.hosts = [stack.enter_context(self.run.loopback())] * setup.peers
+            stack.callback(close_all, self.workers)
+            self.workers.extend(self._spawn(rank) for rank in range(setup.peers))
+            first = self.workers[0].call("join", address=None, **self._swarm_options())
+            rest = call_all(self.workers[1:], "join", address=first, **self._swarm_options())
+            self._addresses = [first, *rest]
+            self._meters = [MemoryMeter(worker.process) for worker in self.workers]
+            for rank, worker in enumerate(self.workers):
+                worker.begin("start", **self.averager_options(rank))
+            for worker, meter in zip(self.workers, self._meters, strict=True):
+                worker.finish()
+                meter.adopt_children()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def averager_options(self, rank: int) -> dict[str, Any]:
+        return self.setup.averager
+
+    def play(self) -> None:
+        """One round on fresh inputs. No peer fills or checks while another is being timed."""
+        self.fill()
+        self.check(self.workers, self.measure(self.workers), range(self.setup.peers))
+
+    def fill(self) -> None:
+        self.turn += 1
+        call_all(self.workers, "fill", turn=self.turn)
+
+    def measure(self, workers: Sequence[Worker], senders: int | None = None) -> list[Any]:
+        """Record the slowest worker's time for the action, and return each one's result."""
+        before = self._bytes_sent()
+        answers = call_all(workers, "timed", action=self.setup.action, at=start_time())
+        sent = (self._bytes_sent() - before) / (senders or len(workers))
+        if self.setup.system == "hivemind":
+            time.sleep(0.05)  # its DHT is still at work, and would slow the next team's round
+        seconds = max(end - start for start, end, _, _ in answers)
+        self._measured.append((seconds, statistics.mean(answer[2] for answer in answers), sent))
+        return [answer[3] for answer in answers]
+
+    def check(
+        self, workers: Sequence[Worker], reports: Sequence[list[int]], expected: Sequence[int]
+    ) -> None:
+        """Raise unless all report the expected contributors, and hold their mean."""
+        if any(report != reports[0] or sorted(report) != list(expected) for report in reports):
+            raise WrongResult(f"ranks {list(expected)} should contribute, but peers say {reports}")
+        self.order = reports[0]
+        tolerance = TOLERANCE[self.setup.averager.get("compression", "none")]
+        digests = call_all(workers, "check", turn=self.turn, ranks=expected, tolerance=tolerance)
+        if len(set(digests)) != 1:
+            raise WrongResult(f"the peers hold different bytes: {digests}")
+
+    def replace(self, rank: int) -> None:
+        """Kill a peer, and let a new one take its rank."""
+        self.workers[rank].kill()
+        worker = self.workers[rank] = self._spawn(rank)
+        address = self._addresses[rank - 1]
+        self._addresses[rank] = worker.call("join", address=address, **self._swarm_options())
+        self._meters[rank] = MemoryMeter(worker.process)
+        worker.call("start", **self.averager_options(rank))
+
+    def figure(self, last: int, measured_ranks: slice = slice(None)) -> Figure:
+        """The figure for the `last` rounds. Memory covers the earlier ones too."""
+        seconds, cpu, sent = zip(*self._measured[-last:], strict=True)
+        return Figure(
+            self.setup.label or self.setup.system,
+            list(seconds),
+            wire_bytes=statistics.median(sent) if self.hosts[0] else None,
+            # hivemind works in child processes, which a worker's CPU clock leaves out.
+            cpu_seconds=None if self.setup.system == "hivemind" else statistics.median(cpu),
+            extra_memory=max(meter.extra() for meter in self._meters[measured_ranks]),
+        )
+
+    def _spawn(self, rank: int) -> Worker:
+        setup, host = self.setup, self.hosts[rank]
+        return self.run.spawn(
+            setup.system,
+            ACTORS[setup.system],
+            host,
+            rank=rank,
+            size=setup.peers,
+            ip=host.address if host else "127.0.0.1",
+            floats=setup.floats,
+            tensors=setup.tensors,
+        )
+
+    def _swarm_options(self) -> dict[str, Any]:
+        setup = self.setup
+        if setup.system != "zswarm":
+            return {}
+        options = {"shared_memory": setup.shared_memory, **setup.swarm}
+        if setup.secret:
+            options["secret"] = self.run.secret
+        elif setup.rates:
+            options["insecure"] = True
+        return options
+
+    def _bytes_sent(self) -> int:
+        device = "eth0" if self.setup.rates else "lo"
+        return sum(host.traffic(device).sent for host in set(self.hosts) if host)
+
+
+def race(
+    run: Run,
+    setups: Sequence[Setup],
+    rounds: int,
+    warm_up: int = 1,
+    make_team: Callable[[Run, Setup], Team] = Team,
+) -> list[Figure]:
+    """Start all teams, and let them play their rounds in turn."""
+    with contextlib.ExitStack() as stack:
+        teams = [stack.enter_context(make_team(run, setup)) for setup in setups]
+        for team in teams * warm_up:
+            team.play()
+        with contextlib.ExitStack() as profiles:
+            for team in teams:
+                if team.setup.system == "zswarm" or len(teams) == 1:
+                    profiles.enter_context(run.profiling(team.workers[-1]))
+            for team in teams * rounds:
+                team.play()
+        return [team.figure(rounds) for team in teams]
