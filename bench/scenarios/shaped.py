@@ -79,6 +79,7 @@ def _against_line_rate(run: Run, round_trip: float, at_most: float) -> Iterator[
         table = Table(title, race(run, setups, run.rounds(3)))
         best = best_time(floats, rates)
         table.note = f"The bytes need {best:.2f} s at line rate, packet headers not counted."
+        table.note += " gloo does not encrypt." if table.find("gloo") else ""
         for figure in table.figures:
             bound = at_most if figure.label == "zswarm" else None
             table.targets.append(Target(f"{figure.label} / line rate", figure.median / best, bound))
