@@ -49,5 +49,6 @@ def randn(*shape, seed):
 
 
 def same_bits(one, two):
-    raw = [t.detach().cpu().clone().reshape(-1).contiguous().view(torch.uint8) for t in (one, two)]
+    copies = [torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()) for t in (one, two)]
+    raw = [copy.view(-1).view(torch.uint8) for copy in copies]
     return one.shape == two.shape and torch.equal(*raw)

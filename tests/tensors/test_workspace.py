@@ -37,6 +37,7 @@ def zoo(seed, device="cpu"):
         "transposed": rand(173, 211).T,
         "channels_last": rand(7, 31, 13, 17).contiguous(memory_format=torch.channels_last),
         "strided": rand(40_003)[1::2],
+        "one of a column": rand(1, 5)[:, 2],
         "steps": torch.arange(9000, device=device) + seed,
         "mask": rand(100) > 0,
         **{f"tiny.{size}": rand(size) for size in range(1, 200, 7)},
@@ -253,17 +254,17 @@ def test_tensors_are_untouched_until_the_commit_and_by_an_incomplete_one():
 
 
 def test_an_interrupt_during_the_commit_leaves_no_mix(monkeypatch):
-    peers = [[torch.full((3,), v), torch.full((3,), v).double()] for v in (0.0, 2.0)]
+    peers = [[torch.full((3,), v), torch.full((3, 3), v).T] for v in (0.0, 2.0)]
     attempt = exchange([workspace(peer) for peer in peers])[0]
-    write, calls = Access.write, []
+    write, calls = Access._upload, []
 
     def interrupted(*arguments):
         calls.append(1)
-        if len(calls) == 2:
+        if len(calls) == 1:
             raise KeyboardInterrupt
         write(*arguments)
 
-    monkeypatch.setattr(Access, "write", interrupted)
+    monkeypatch.setattr(Access, "_upload", interrupted)
     with pytest.raises(KeyboardInterrupt):
         attempt.commit()
     assert all(tensor.eq(1).all() for tensor in peers[0])
@@ -333,11 +334,22 @@ def test_rebound_storage_is_followed_at_the_start_and_at_the_commit():
     ours.data = torch.arange(16.0).view(4, 4)
     run_round(spaces)
     ours.data = ours.data.T
+    spaces[0].check()
     members = exchange(spaces)
     ours.data = torch.zeros(4, 4)
     members[0].commit()
     assert torch.equal(ours, (theirs + theirs.T) / 2)
     assert ours[3, 3] == 7.5
+
+
+def test_storage_that_moves_after_the_check_is_not_read_stale():
+    ours, theirs = torch.zeros(4), torch.zeros(4)
+    spaces = [workspace([ours]), workspace([theirs])]
+    run_round(spaces)
+    spaces[0].check()
+    ours.share_memory_().fill_(2)
+    run_round(spaces)
+    assert ours.eq(1).all() and theirs.eq(1).all()
 
 
 def test_a_changed_dtype_is_refused_before_anything_is_written():

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zswarm.tensors.layout import Lane, Piece, Span
-from zswarm.tensors.memory import Scratch
+from zswarm.tensors.memory import Scratch, bytes_of
 from zswarm.tensors.tensorset import TensorSet
 
 _UPLOAD_ELEMENTS = 2**20
+_GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than a call of torch
 
 
 class _Run(NamedTuple):
@@ -22,7 +23,14 @@ class _Run(NamedTuple):
     at: int
     elements: int
     views: list[Tensor]
-    sizes: list[int]
+
+
+class _Writes(NamedTuple):
+    """How the staging reaches the tensors. Pairs are (target, source)."""
+
+    small: list[tuple[memoryview, memoryview]]
+    large: list[tuple[Tensor, Tensor]]
+    indirect: list[tuple[Piece, Tensor]]
 
 
 class Access:
@@ -38,18 +46,17 @@ class Access:
         self._tensors = tensor_set.tensors
         # `.data` has a version counter of its own, so writes leave a pending backward() working.
         self._flat = [
-            tensor.data.view(-1) if tensor.is_cpu and tensor.is_contiguous() else None
+            tensor.data.as_strided((tensor.numel(),), (1,))
+            if tensor.is_cpu and tensor.is_contiguous()
+            else None
             for tensor in self._tensors
         ]
         self.direct = all(flat is not None for flat in self._flat)
         devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
-        self._streams: dict[torch.device, Any] = {
-            device: torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-            for device in devices
-        }
+        self._streams = {device: torch.cuda.Stream(device) for device in devices}
         self._scratch = Scratch(pinned=True) if devices else scratch
         self._reads: dict[Span, list[_Run | Piece]] = {}
-        self._writes: dict[Lane, list[_Run | Piece]] = {}
+        self._writes: _Writes | None = None
 
     def follow_caller(self) -> None:
         """Order our copies after the kernels that the calling thread has queued so far."""
@@ -60,7 +67,7 @@ class Access:
         """The span's values with zeros as padding. It may be the user's memory: never write it."""
         steps = self._reads.get(span)
         if steps is None:
-            steps = self._reads[span] = self._plan(span)
+            steps = self._reads[span] = self._plan_read(span)
         first = steps[0]
         if len(steps) == 1 and isinstance(first, _Run) and len(first.views) == 1:
             return first.views[0]
@@ -68,33 +75,55 @@ class Access:
         with self._own_streams():
             for step in steps:
                 if isinstance(step, _Run):
-                    torch.cat(step.views, out=out[step.at : step.at + step.elements])
+                    part = out if len(steps) == 1 else out[step.at : step.at + step.elements]
+                    torch.cat(step.views, out=part)
                     continue
                 for box, flat in self._pairs(step, out[step.at :]):
                     flat.copy_(box, non_blocking=box.is_cuda)
         return out
 
-    def write(self, lane: Lane, values: Tensor) -> None:
-        """Copy a whole lane into the tensors. Needs inference mode, as they may be born in it."""
-        steps = self._writes.get(lane)
-        if steps is None:
-            steps = self._writes[lane] = self._plan(Span(lane, 0, lane.length))
-        for step in steps:
-            if isinstance(step, _Run):
-                source = values[step.at : step.at + step.elements]
-                torch.split_with_sizes_copy(source, step.sizes, out=step.views)
-                continue
-            for start in range(step.start, step.stop, _UPLOAD_ELEMENTS):
-                stop = min(start + _UPLOAD_ELEMENTS, step.stop)
-                source = values[step.at + start : step.at + stop]
-                if self._tensors[step.tensor].is_cuda:
-                    source = self._scratch.take(stop - start, lane.dtype).copy_(source)
-                with self._own_streams():
-                    for box, flat in self._pairs(Piece(step.tensor, start, stop, 0), source):
-                        box.copy_(flat, non_blocking=box.is_cuda)
+    def write(self, staging: Mapping[Lane, Tensor]) -> None:
+        """Copy the staging, which must be the same every time, into the tensors."""
+        if self._writes is None:  # all that can go wrong on the host does so here, before a write
+            self._writes = self._plan_write(staging)
+        writes = self._writes
+        for target_bytes, source_bytes in writes.small:
+            target_bytes[:] = source_bytes
+        if not writes.large and not writes.indirect:
+            return
+        with torch.inference_mode():  # the only mode that may write tensors that were born in it
+            for target, source in writes.large:
+                target.copy_(source)
+            for piece, source in writes.indirect:
+                self._upload(piece, source)
 
-    def _plan(self, span: Span) -> list[_Run | Piece]:
-        # Padding is read from these zeros or written over them, so each plan has its own.
+    def _upload(self, piece: Piece, source: Tensor) -> None:
+        if self._tensors[piece.tensor].is_cuda:
+            source = self._scratch.take(len(source), source.dtype).copy_(source)
+        with self._own_streams():
+            for box, flat in self._pairs(piece, source):
+                box.copy_(flat, non_blocking=box.is_cuda)
+
+    def _plan_write(self, staging: Mapping[Lane, Tensor]) -> _Writes:
+        writes = _Writes([], [], [])
+        sources = (
+            (tensor, values[at : at + elements])
+            for lane, values in staging.items()
+            for tensor, _, elements, at in lane.pieces(0, lane.length)
+        )
+        for tensor, source in sources:
+            flat, elements = self._flat[tensor], source.numel()
+            if flat is None:
+                for start in range(0, elements, _UPLOAD_ELEMENTS):
+                    stop = min(start + _UPLOAD_ELEMENTS, elements)
+                    writes.indirect.append((Piece(tensor, start, stop, 0), source[start:stop]))
+            elif flat.nbytes < _GIL_BYTES:
+                writes.small.append((bytes_of(flat), bytes_of(source)))
+            else:
+                writes.large.append((flat, source))
+        return writes
+
+    def _plan_read(self, span: Span) -> list[_Run | Piece]:
         padding = torch.zeros(span.lane.codec.block, dtype=span.lane.dtype, device="cpu")
         steps: list[_Run | Piece] = []
         views: list[Tensor] = []
@@ -102,8 +131,8 @@ class Access:
 
         def close_run() -> None:
             if views:
-                sizes = [len(view) for view in views]
-                steps.append(_Run(end - sum(sizes), sum(sizes), views.copy(), sizes))
+                elements = sum(map(Tensor.numel, views))
+                steps.append(_Run(end - elements, elements, views.copy()))
                 views.clear()
 
         for piece in span.lane.pieces(span.start, span.stop):
@@ -132,7 +161,9 @@ class Access:
         if not self._streams:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        for stream in self._streams.values():
+        for device, stream in self._streams.items():
+            # Our threads start on device 0, and must not create a context there.
+            stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(stream))
             stack.callback(stream.synchronize)
         return stack

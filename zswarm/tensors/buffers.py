@@ -5,12 +5,14 @@ from __future__ import annotations
 from torch import Tensor
 
 from zswarm.tensors.access import Access
-from zswarm.tensors.layout import Lane
+from zswarm.tensors.layout import Lane, Span
 from zswarm.tensors.memory import Scratch, allocate, bytes_of
 from zswarm.tensors.tensorset import TensorSet
 
 
 class Buffers:
+    """Staging for the result, scratch for chunks, and the way to the user's tensors."""
+
     def __init__(self, lanes: list[Lane], tensor_set: TensorSet | None) -> None:
         self._lanes = lanes
         self._tensor_set = tensor_set
@@ -20,6 +22,7 @@ class Buffers:
         self.scratch = Scratch()
         self.staging: dict[Lane, Tensor] = {}
         self.staging_bytes: dict[Lane, memoryview] = {}
+        self._slots: dict[Span, Tensor] = {}
         self._access: Access | None = None
 
     def stage(self) -> None:
@@ -27,17 +30,24 @@ class Buffers:
             self.staging = {lane: allocate(lane.length, lane.dtype) for lane in self._lanes}
             self.staging_bytes = {lane: bytes_of(flat) for lane, flat in self.staging.items()}
 
+    def slot(self, span: Span) -> Tensor:
+        """The span's part of the staging."""
+        slot = self._slots.get(span)
+        if slot is None:
+            slot = self._slots[span] = self.staging[span.lane][span.start : span.stop]
+        return slot
+
     @property
     def access(self) -> Access:
         if self._access is None:
             raise RuntimeError("an auxiliary reducer has no tensors to read or write")
         return self._access
 
-    def rebind(self) -> None:
-        """Make `access` lead to where the user's tensors are now."""
+    def rebind(self, *, quick: bool = False) -> None:
+        """Make `access` lead to where the user's tensors are now, after this thread's kernels."""
         if self._tensor_set is None:
             return
-        self._tensor_set.refresh()
+        self._tensor_set.refresh(quick=quick)
         if self._access is None or self._access.binding != self._tensor_set.binding:
             self._access = Access(self._tensor_set, self.scratch)
-            self._access.follow_caller()
+        self._access.follow_caller()

@@ -33,6 +33,7 @@ class Gate:
         """Refuse new calls, and wait for those that are running."""
         with self._lock:
             self._shut = True
+            self._teams.pop(threading.get_ident(), None)  # left by Ctrl-C in the midst of entering
             if not self._teams:
                 return
             emptied = self._emptied = self._emptied or threading.Event()

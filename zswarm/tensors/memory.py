@@ -81,16 +81,20 @@ def bytes_of(tensor: Tensor) -> memoryview:
 class _Unlocked:
     """Shows read-only memory as writable, since torch has no read-only tensors and warns."""
 
-    def __init__(self, owner: object, address: int, nbytes: int) -> None:
-        self.owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.owner = array
+        self.__array_interface__ = interface = array.__array_interface__
+        interface["data"] = (interface["data"][0], False)
 
 
 def tensor_over(payload: memoryview, dtype: torch.dtype) -> Tensor:
     """A tensor that must only be read. It shares the payload's memory if that is aligned."""
-    array = np.frombuffer(payload, np.uint8)
-    if len(array) >= _SMALL:
-        address = array.__array_interface__["data"][0]
-        if address % dtype.itemsize == 0:
-            return torch.frombuffer(np.asarray(_Unlocked(array, address, len(array))), dtype=dtype)
-    return torch.frombuffer(array.copy(), dtype=dtype)
+    if len(payload) < _SMALL:
+        return torch.frombuffer(bytearray(payload), dtype=dtype)
+    shared: Any = payload
+    if payload.readonly:
+        shared = np.asarray(_Unlocked(np.frombuffer(payload, np.uint8)))
+    tensor = torch.frombuffer(shared, dtype=dtype)
+    if tensor.data_ptr() % dtype.itemsize == 0:
+        return tensor
+    return torch.frombuffer(np.array(payload), dtype=dtype)

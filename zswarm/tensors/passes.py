@@ -100,9 +100,8 @@ class Pass:
                 return
             self._staged.discard(chunk)
             if lane.codec is RAW and lane.dtype is not torch.bool:
-                size = lane.dtype.itemsize
-                view = _sized(payload, span.elements * size, None)
-                self._buffers.staging_bytes[lane][span.start * size : span.stop * size] = view
+                slot = self._slot_bytes(span)
+                slot[:] = _sized(payload, len(slot), None)
             else:
                 self._stage(span, payload)
             self._staged.add(chunk)
@@ -114,7 +113,7 @@ class Pass:
                 return
             if len(self._staged) < len(self.sizes):
                 raise RuntimeError(f"commit() with {len(self._staged)} of {len(self.sizes)} chunks")
-            self._buffers.rebind()
+            self._buffers.rebind(quick=True)
             try:
                 self._apply()
             except (KeyboardInterrupt, SystemExit):
@@ -138,11 +137,9 @@ class Pass:
         return None
 
     def _apply(self) -> None:
-        with torch.inference_mode():
-            for lane, values in self._buffers.staging.items():
-                self._buffers.access.write(lane, values)
-            if self._feedback is not None:
-                self._feedback.adopt(self._drafted)
+        self._buffers.access.write(self._buffers.staging)
+        if self._feedback is not None:
+            self._feedback.adopt(self._drafted)
 
     def _reduce_lossless(self, span: Span, payloads: Sequence[Payload | None]) -> Payload:
         lane, out = span.lane, self._slot(span)
@@ -155,6 +152,8 @@ class Pass:
             self._combine(span, payloads, out)
         else:
             out.copy_(self._combine(span, payloads, self._spare(span)))
+        if lane.codec is RAW and self._own is not None:
+            return self._slot_bytes(span)
         result = lane.codec.encode(out)
         if self._own is not None and lane.codec.name not in BUILT_IN:
             self._stage(span, result)  # peers agree even if the codec is not as lossless as it says
@@ -255,11 +254,15 @@ class Pass:
     def _spare(self, span: Span) -> Tensor:
         return self._buffers.scratch.take(span.elements, span.lane.working)
 
+    def _slot_bytes(self, span: Span) -> memoryview:
+        size = span.lane.dtype.itemsize
+        return self._buffers.staging_bytes[span.lane][span.start * size : span.stop * size]
+
     def _slot(self, span: Span) -> Tensor:
         """Where the span's result goes."""
         if self._own is None:
             return self._buffers.scratch.take(span.elements, span.lane.dtype)
-        return self._buffers.staging[span.lane][span.start : span.stop]
+        return self._buffers.slot(span)
 
 
 def _view(payload: Payload, index: int | None) -> memoryview:

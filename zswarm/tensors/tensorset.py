@@ -19,7 +19,7 @@ from zswarm.wire.schema import Entry, Schema, bare_name
 
 REDUCTIONS = ("mean", "trimmed_mean", "centered_clip")
 
-_PLACEMENT = (Tensor.data_ptr, Tensor.stride, attrgetter("shape"), attrgetter("dtype"))
+_PROBES = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("shape"), attrgetter("dtype"))
 
 
 class TensorSet:
@@ -56,13 +56,16 @@ class TensorSet:
         self.binding = 0
         self._placement = self._place()
 
-    def refresh(self) -> None:
+    def refresh(self, *, quick: bool = False) -> None:
         """Follow tensors whose memory has moved, as by `param.data = ...` or `module.to(...)`.
 
-        Raises ConfigError if they no longer fit the schema.
+        Raises ConfigError if they no longer fit the schema. `quick` looks at addresses alone,
+        which is enough to avoid stale memory but misses a new view of the same memory.
         """
         try:
-            if self._place() == self._placement:
+            if quick and list(map(Tensor.data_ptr, self._current())) == self._placement[0]:
+                return
+            if not quick and self._place() == self._placement:
                 return
         except (RuntimeError, TypeError):
             pass  # no longer a dense tensor: _describe() says which
@@ -78,11 +81,16 @@ class TensorSet:
         self._placement = self._place()
         self.binding += 1
 
+    def _current(self) -> Iterable[Tensor]:
+        return self.given.values() if isinstance(self.given, dict) else self.given
+
     def _place(self) -> list[list[Any]]:
-        # No Python loop, and no call that gives up the GIL: this runs thrice a round.
-        given = self.given
-        tensors = given.values() if isinstance(given, dict) else given
-        return [list(map(probe, tensors)) for probe in (id, *_PLACEMENT)]
+        # No Python loop, and no call that gives up the GIL: models have thousands of tensors.
+        tensors = self._current()
+        found: list[list[Any]] = [list(map(probe, tensors)) for probe in _PROBES]
+        if not all(found[1]):
+            found.append(list(map(Tensor.stride, tensors)))
+        return found
 
     def _with_codecs(self, plain: Schema, compression: Compression) -> list[Entry]:
         choose = None

@@ -54,6 +54,7 @@ class Workspace:
         self._chunks: dict[int, Chunks] = {}
         self._gate = Gate()
         self._lock = threading.Lock()
+        self._checked = False  # whether check() has run since the last begin()
 
     def check(self) -> None:
         """Call this at the start of a step, on the thread whose CUDA stream fills the tensors.
@@ -63,7 +64,7 @@ class Workspace:
         if self._has_tensors:
             with self._lock:
                 self._buffers.rebind()
-                self._buffers.access.follow_caller()
+                self._checked = True
 
     def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> Pass:
         """End the previous pass, waiting for its running calls, and start another.
@@ -81,7 +82,8 @@ class Workspace:
             self._gate.shut()
             self._gate = Gate()
             if own is not None:
-                self._buffers.rebind()
+                self._buffers.rebind(quick=self._checked)
+                self._checked = False
                 self._buffers.stage()
                 if self._feedback is not None:
                     self._feedback.prepare()
@@ -97,7 +99,7 @@ class Workspace:
             )
 
     def release(self) -> None:
-        """End the current pass and free the buffers. The residual stays, and begin() still works."""
+        """End the current pass and free all but the residual. begin() still works afterwards."""
         with self._lock:
             self._gate.shut()
             self._buffers.release()

@@ -30,12 +30,7 @@ _LENGTH = struct.Struct("<I")
 _TUPLE, _NUMPY, _TENSOR = (msgpack.ExtType(code, b"") for code in (1, 2, 3))
 _LIST_TAGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
-_NUMPY_TYPES = frozenset(
-    np.dtype(order + kind).str
-    for order in "<>"
-    for kind in ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
-    + ("f2", "f4", "f8", "c8", "c16")
-)
+_NUMPY_TYPES = frozenset(np.dtype(order + kind).str for order in "<>" for kind in "?bhiqBHIQefdFD")
 _TENSOR_ITEM_BYTES = {**ITEM_BYTES, "complex32": 4, "complex64": 8, "complex128": 16}
 
 
