@@ -47,3 +47,7 @@ class RemoteError(ZswarmError):
 
 class ZswarmTimeout(ZswarmError, TimeoutError):
     """A deadline passed."""
+
+
+class RoundTimeout(RoundError, ZswarmTimeout):
+    """The timeout of step() passed while its round was under way."""

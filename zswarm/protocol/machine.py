@@ -23,6 +23,7 @@ class Context:
         self.me = view.me.id
         self.view = view
         self.peer_timeout = peer_timeout
+        self.beat = peer_timeout / 5  # how often anything is repeated that may have been lost
         self.rng = rng
         # `now` stands still while this peer is stalled, so that it never blames others for its
         # own silence. A caller's deadline runs on `real`, which does not.

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import bisect
+from dataclasses import dataclass
 
 from zswarm.protocol.digest import Digest, fingerprint
 from zswarm.text import printable
 from zswarm.wire.gossip import Death
 from zswarm.wire.member import Member, Offer
+
+
+@dataclass(slots=True)
+class Grave:
+    member: Member
+    death: Death
+    at: float
+    certain: bool  # it said goodbye, or its port is closed; otherwise it only fell silent
+    retry_at: float
 
 
 class View:
@@ -16,8 +26,9 @@ class View:
     def __init__(self, me: Member) -> None:
         self.me = me
         self.live: dict[str, Member] = {}
-        self.dead: dict[str, tuple[Member, Death, float]] = {}  # with the time of death
+        self.dead: dict[str, Grave] = {}
         self.listeners: list[str] = []  # sorted
+        self.clients: dict[str, Member] = {}
         self.offers: dict[str, dict[str, Offer]] = {}  # prefix -> peer -> offer
         self.digest = Digest()
         self.version = 0  # rises with each change
@@ -30,12 +41,16 @@ class View:
         """A peer's latest card, even if it is believed dead."""
         if (member := self.live.get(peer)) is not None:
             return member
-        return self.dead[peer][0] if peer in self.dead else None
+        return self.dead[peer].member if peer in self.dead else None
 
     def label(self, peer: str) -> str:
         """How errors and logs name a peer."""
         member = self.card(peer)
         return printable(member.name, 60) if member is not None and member.name else peer[:8]
+
+    def last_sign(self, peer: str) -> float:
+        """When the silence of a watched peer began."""
+        return max(self.heard.get(peer, 0.0), self.watched_since.get(peer, 0.0))
 
     def put(self, member: Member) -> None:
         self.remove(member.id)
@@ -45,6 +60,8 @@ class View:
             self.me = member
         if member.address is not None:
             bisect.insort(self.listeners, member.id)
+        else:
+            self.clients[member.id] = member
         for offer in member.offers:
             self.offers.setdefault(offer.prefix, {})[member.id] = offer
         self._toggle(member)
@@ -55,6 +72,8 @@ class View:
             return None
         if member.address is not None:
             del self.listeners[bisect.bisect_left(self.listeners, peer)]
+        else:
+            del self.clients[peer]
         for prefix in {offer.prefix for offer in member.offers}:
             del self.offers[prefix][peer]
             if not self.offers[prefix]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from zswarm.wire import limits
 
-PeerId = Annotated[str, Meta(min_length=1, max_length=32, pattern=r"\A[0-9a-z]+\Z")]
+_PEER_ID = r"\A[0-9a-z]{1,32}\Z"
+PeerId = Annotated[str, Meta(max_length=32, pattern=_PEER_ID)]
 Token = Annotated[str, Meta(max_length=64, pattern=r"\A[0-9a-z.-]*\Z")]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT)]
@@ -20,6 +22,10 @@ Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
 # Anything with the buffer protocol on a real network; the simulator carries other objects.
 Payload = Any
+
+
+def is_peer_id(value: object) -> bool:
+    return isinstance(value, str) and re.match(_PEER_ID, value) is not None
 
 
 class Malformed(Exception):

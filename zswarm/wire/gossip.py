@@ -68,4 +68,16 @@ class Sync(Message, frozen=True):
     mutual: bool = False  # and ask me the same
 
 
-MESSAGES = (Ping, Pong, Probe, Vouch, Gossip, Sync)
+class RollCall(Message, frozen=True):
+    """Here is my card. Please answer with yours."""
+
+    call: Count
+    card: Member
+
+
+class Present(Message, frozen=True):
+    call: Count
+    card: Member
+
+
+MESSAGES = (Ping, Pong, Probe, Vouch, Gossip, Sync, RollCall, Present)

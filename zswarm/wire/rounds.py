@@ -1,3 +1,178 @@
 """Messages of matchmaking, scatter-reduce and commit."""
 
-MESSAGES = ()
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from zswarm.wire import limits
+from zswarm.wire.base import (
+    Amount,
+    Count,
+    Malformed,
+    Message,
+    Name,
+    Part,
+    Payload,
+    PeerId,
+    Seconds,
+    Text,
+    Token,
+)
+from zswarm.wire.member import Mode
+
+_Group = Meta(max_length=limits.MAX_GROUP)
+Peers = Annotated[tuple[PeerId, ...], _Group]
+Size = Annotated[int, Meta(ge=0, le=limits.MAX_GROUP)]
+SeatIndex = Annotated[int, Meta(ge=0, lt=limits.MAX_GROUP)]
+Gather = Annotated[bytes, Meta(max_length=limits.MAX_GATHER_BYTES)]
+Outliers = Annotated[tuple[tuple[SeatIndex, Amount], ...], _Group]
+Table = Annotated[tuple[tuple[SeatIndex, Annotated[tuple[SeatIndex, ...], _Group]], ...], _Group]
+
+# Why a round ended without a result, and what the member that it names did.
+Cause = Literal[
+    "died",
+    "link",  # a connection broke; nobody is to blame yet
+    "stalled",  # it is alive, but fell silent or moved no data
+    "garbled",  # it sent bytes that cannot be decoded
+    "nonfinite",
+    "left",  # it cancelled, ran out of time or failed
+    "unknown",  # it does not know this round
+]
+
+
+class Wish(Part, frozen=True):
+    """What one call of step() asks of a group."""
+
+    schema: Token = ""
+    key: Name = ""
+    auxiliary: bool = False
+    helper: bool = False
+    weight: Amount = 1.0
+    gather: Gather = b""
+    target: Size = 0  # 0 for no target
+    minimum: Size = 2
+    min_contributors: Size = 0
+    patience: Seconds = 5.0  # what is left of matchmaking_time
+    expect: Peers | None = None  # wait for these, and not for every averager
+    exact: bool = False
+    elements: Count = 0
+    wire_bytes: Count = 0
+    bandwidth: Amount = 0.0  # bytes a second; 0 if unknown
+    declared: bool = False
+    round_trip: Seconds = 0.0
+    avoid: Peers = ()  # they stalled a round of ours
+    excuse: Peers = ()  # they walked out of this step, so need not be waited for
+    rounds: Count = 0  # committed so far
+    last_round: Token = ""
+    cell: Annotated[int, Meta(ge=-1, le=64)] = -1  # the grid's dimension, in a large swarm
+    phase: Count = 0
+    digest: Count = 0  # of the seeker's member list
+
+
+class Join(Message, frozen=True):
+    """Please find me a group. Repeated until one begins; a higher ticket replaces a lower."""
+
+    prefix: Name
+    ticket: Count
+    wish: Wish
+
+
+class Leave(Message, frozen=True):
+    prefix: Name
+    ticket: Count
+
+
+class Waiting(Message, frozen=True):
+    """Why there is no group yet."""
+
+    prefix: Name
+    ticket: Count
+    reason: Text
+    notes: Annotated[tuple[tuple[PeerId, Name], ...], _Group]  # what each peer is doing
+
+
+class Seat(Part, frozen=True):
+    peer: PeerId
+    ticket: Count
+    mode: Mode
+    weight: Amount
+    share: Annotated[float, Meta(ge=0, le=1)]
+
+
+class Begin(Message, frozen=True):
+    """The plan of a round. The first seat leads it. The payload holds the gathered values."""
+
+    prefix: Name
+    round: Token
+    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=limits.MAX_GROUP)]
+    schema: Token
+    chunk_elements: Annotated[int, Meta(ge=1 << 14, le=limits.MAX_CHUNK_ELEMENTS)]
+    window: Annotated[int, Meta(ge=1, le=4096)]  # chunks of one contributor at one reducer
+    chunk_seconds: Annotated[float, Meta(ge=0, le=600)]  # for one on the slowest link
+    bulk: bool  # False for a payload so small that it shares the control connection
+    rounds: Count
+    phase: Count
+
+
+class Chunk(Message, frozen=True):
+    """A contribution. At weight 0 it has no payload, and only asks for the result."""
+
+    round: Token
+    index: Count
+
+
+class Result(Message, frozen=True):
+    """A reduced chunk. It is also the credit for one more `Chunk`."""
+
+    round: Token
+    index: Count
+    rate: Amount = 0.0  # how fast the receiver's own data came in
+
+
+class Status(Message, frozen=True):
+    """A sign of life between a member and the leader."""
+
+    round: Token
+    held: bool  # the sender holds the whole result
+    outliers: Outliers = ()
+
+
+class Ready(Message, frozen=True):
+    """Everyone holds the result. Lists who knows that, and whom each of those has dropped."""
+
+    round: Token
+    table: Table
+    outliers: Outliers = ()
+    final: bool = False  # the sender has ended the round, and wants no answer
+
+
+class Abort(Message, frozen=True):
+    round: Token
+    cause: Cause
+    seat: SeatIndex | None
+    reason: Text
+    chunk: Count = 0
+
+
+MESSAGES = (Join, Leave, Waiting, Begin, Chunk, Result, Status, Ready, Abort)
+
+_gathers = msgspec.msgpack.Decoder(Annotated[tuple[Gather, ...], _Group])
+
+
+def pack_gathers(gathers: list[bytes]) -> bytes | None:
+    return msgspec.msgpack.encode(gathers) if any(gathers) else None
+
+
+def unpack_gathers(payload: Payload, count: int) -> tuple[bytes, ...]:
+    if payload is None:
+        return (b"",) * count
+    try:
+        gathers: tuple[bytes, ...] = _gathers.decode(payload)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Malformed(str(error)) from None
+    if len(gathers) != count:
+        raise Malformed("gathered values that do not match the group")
+    return gathers

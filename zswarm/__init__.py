@@ -1,0 +1,82 @@
+"""Train one PyTorch model on machines that are scattered, unequal and unreliable."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zswarm._version import __version__
+from zswarm.errors import (
+    AuthError,
+    ConfigError,
+    JoinError,
+    NoDonorError,
+    NoGroupError,
+    NonFiniteError,
+    OutcomeUnknownError,
+    RemoteError,
+    RoundError,
+    RoundTimeout,
+    SchemaMismatchError,
+    ZswarmError,
+    ZswarmTimeout,
+)
+from zswarm.results import GroupRules, RoundResult
+
+if TYPE_CHECKING:
+    from zswarm.averager import Averager
+    from zswarm.optim import DiLoCo, Optimizer
+    from zswarm.runtime.state_source import LoadedState
+    from zswarm.swarm import PeerInfo, Swarm
+    from zswarm.tensors.codecs import Codec
+    from zswarm.wire.member import Mode
+
+# Loaded on first use, so that `import zswarm` needs neither torch nor ZeroMQ.
+_LAZY = {
+    "Averager": "zswarm.averager",
+    "Codec": "zswarm.tensors.codecs",
+    "DiLoCo": "zswarm.optim",
+    "LoadedState": "zswarm.runtime.state_source",
+    "Mode": "zswarm.wire.member",
+    "Optimizer": "zswarm.optim",
+    "PeerInfo": "zswarm.swarm",
+    "Swarm": "zswarm.swarm",
+}
+
+__all__ = [
+    "AuthError",
+    "Averager",
+    "Codec",
+    "ConfigError",
+    "DiLoCo",
+    "GroupRules",
+    "JoinError",
+    "LoadedState",
+    "Mode",
+    "NoDonorError",
+    "NoGroupError",
+    "NonFiniteError",
+    "Optimizer",
+    "OutcomeUnknownError",
+    "PeerInfo",
+    "RemoteError",
+    "RoundError",
+    "RoundResult",
+    "RoundTimeout",
+    "SchemaMismatchError",
+    "Swarm",
+    "ZswarmError",
+    "ZswarmTimeout",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'zswarm' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

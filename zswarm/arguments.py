@@ -1,0 +1,70 @@
+"""Checks of the public objects' arguments. Each error names the argument."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+from zswarm.errors import ConfigError
+from zswarm.text import printable
+from zswarm.wire import limits
+
+_LONGEST_WAIT = 1e9
+
+
+def refuse(argument: str, wanted: str, value: object) -> ConfigError:
+    return ConfigError(f"{argument} must be {wanted}, not {printable(repr(value), 80)}")
+
+
+def flag(argument: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refuse(argument, "True or False", value)
+    return value
+
+
+def name(argument: str, value: object, *, empty: bool = False) -> str:
+    if not isinstance(value, str) or not (empty or value) or len(value) > limits.MAX_NAME:
+        raise refuse(argument, f"text of {1 - empty} to {limits.MAX_NAME} characters", value)
+    if not value.isascii() and value.encode(errors="ignore").decode() != value:
+        raise refuse(argument, "valid Unicode", value)
+    return value
+
+
+def whole(argument: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        if not isinstance(value, bool) and lowest <= operator.index(value) <= highest:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise refuse(argument, f"a whole number from {lowest} to {highest}", value)
+
+
+def amount(argument: str, value: Any, *, zero: bool = True, highest: float = 1e300) -> float:
+    """A finite number that is not negative. A tensor or array of one value will do."""
+    number = value
+    if type(value) is not float and getattr(value, "shape", None) in ((), (1,)):
+        number = value.item()
+    real = type(number) is float or (isinstance(number, numbers.Real) and type(number) is not bool)
+    if not real or not 0 <= number <= highest or (number == 0 and not zero):
+        limit = "" if highest == 1e300 else f" and at most {highest:g}"
+        raise refuse(
+            argument, f"a finite number {'of 0 or more' if zero else 'above 0'}{limit}", value
+        )
+    return float(number)
+
+
+def seconds(argument: str, value: object, *, zero: bool = True) -> float:
+    return amount(argument, value, zero=zero, highest=_LONGEST_WAIT)
+
+
+def timeout(argument: str, value: object) -> float | None:
+    """Seconds, or None for no limit of the caller's."""
+    if value is None:
+        return None
+    return (
+        _LONGEST_WAIT
+        if isinstance(value, float) and value == math.inf
+        else seconds(argument, value)
+    )

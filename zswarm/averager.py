@@ -1,0 +1,349 @@
+"""`Averager`: rounds and state."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from msgspec.structs import replace
+
+from zswarm import arguments
+from zswarm.errors import ConfigError, ZswarmError
+from zswarm.protocol.calls import StartStep
+from zswarm.results import GroupRules, RoundResult
+from zswarm.runtime.custody import Custody
+from zswarm.runtime.futures import wait_interruptibly
+from zswarm.runtime.state import LoadedState, Progress, StateExchange
+from zswarm.runtime.stepper import Stepper
+from zswarm.runtime.switchboard import Switchboard
+from zswarm.swarm import Swarm
+from zswarm.tensors.compression import Compression
+from zswarm.tensors.tensorset import TensorSet
+from zswarm.tensors.workspace import Workspace
+from zswarm.wire import limits
+from zswarm.wire.base import is_peer_id
+from zswarm.wire.member import Mode, Offer
+from zswarm.wire.rounds import Wish
+from zswarm.wire.values import encode_value
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from torch import Tensor
+
+_COMMIT_SECONDS = 1.0  # how long close() waits for a commit that has begun
+
+
+class Averager:
+    """Averages tensors, in place, with the averagers of the same prefix on other peers.
+
+    Args:
+        swarm: The swarm to find them in. It may hold several averagers.
+        tensors: A sequence, or a mapping from names. An auxiliary peer may pass None.
+        prefix: Names the averagers that belong together.
+        target_group_size: A group closes at once at this size, and more peers form several.
+        min_group_size: No smaller group is formed.
+        matchmaking_time: How long a group of `min_group_size` waits for the other live averagers.
+        compression: "none", "lz4", "fp16", "bf16", "int8", "int4", a `Codec`, or a function from a
+            tensor's name and size to one of these.
+        reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
+        bandwidth: In Mbit/s. None measures it.
+        auxiliary: Reduce for the others, without contributing or being changed.
+        allow_state_sharing: Whether late joiners may download our state.
+        error_feedback: Add what a lossy codec lost to the next round. For gradients.
+        helper: For an auxiliary peer: join only groups with a contributor, wait for one without a
+            deadline, and never take a contributor's seat.
+    """
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        tensors: Iterable[Tensor] | Mapping[str, Tensor] | None,
+        *,
+        prefix: str,
+        target_group_size: int | None = None,
+        min_group_size: int = 2,
+        matchmaking_time: float = 5.0,
+        compression: Compression = "none",
+        reduction: str = "mean",
+        bandwidth: float | None = None,
+        auxiliary: bool = False,
+        allow_state_sharing: bool = True,
+        error_feedback: bool = False,
+        helper: bool = False,
+    ) -> None:
+        if not isinstance(swarm, Swarm):
+            raise arguments.refuse("swarm", "a zswarm.Swarm", swarm)
+        self.swarm = swarm
+        self.prefix = arguments.name("prefix", prefix)
+        _check_part(swarm, tensors, auxiliary, helper)
+        arguments.flag("allow_state_sharing", allow_state_sharing)
+        arguments.flag("error_feedback", error_feedback)
+        wish = _wish(target_group_size, min_group_size, matchmaking_time, bandwidth)
+        checked = TensorSet([] if tensors is None else tensors, compression, reduction)
+        self._tensors = None if tensors is None else checked
+        self._workspace = None
+        if tensors is not None:
+            schema, feedback = checked.schema, error_feedback and not auxiliary
+            self._workspace = Workspace(schema, checked, error_feedback=feedback)
+            size = self._workspace.wire_bytes
+            wish = replace(wish, schema=schema.digest, elements=schema.elements, wire_bytes=size)
+        self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
+
+        self._board = swarm.engine.service(Switchboard)
+        self._custody = Custody(prefix, self._tensors)
+        offer = Offer(prefix, wish.schema, auxiliary, helper)
+        self._stepper = Stepper(self._board, offer, self._custody, self._workspace)
+        self._last: Future[RoundResult] | None = None
+        self._closing = threading.RLock()
+        self._closed = False
+        self._board.open(self._stepper)
+        source = None if auxiliary else self._custody
+        self._state = StateExchange(swarm.engine, prefix, source, sharing=allow_state_sharing)
+        self._detach = swarm.attach(self)
+        try:
+            self._stepper.opened.wait()
+            swarm.engine.check()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def mode(self) -> Mode:
+        if self._wish.auxiliary:
+            return Mode.AUX
+        return Mode.CLIENT if self.swarm.client_mode else Mode.NODE
+
+    @overload
+    def step(
+        self,
+        *,
+        weight: float = ...,
+        gather: Any = ...,
+        timeout: float | None = ...,
+        wait: Literal[True] = ...,
+        rules: GroupRules | None = ...,
+    ) -> RoundResult: ...
+
+    @overload
+    def step(
+        self,
+        *,
+        weight: float = ...,
+        gather: Any = ...,
+        timeout: float | None = ...,
+        wait: Literal[False],
+        rules: GroupRules | None = ...,
+    ) -> Future[RoundResult]: ...
+
+    def step(
+        self,
+        *,
+        weight: float = 1.0,
+        gather: Any = None,
+        timeout: float | None = None,
+        wait: bool = True,
+        rules: GroupRules | None = None,
+    ) -> RoundResult | Future[RoundResult]:
+        """Find a group, and replace the tensors with its weighted mean; or raise and leave them.
+
+        Args:
+            weight: At 0 this peer adopts the mean and adds nothing to it.
+            gather: A small value that every member gets.
+            timeout: Bounds the whole call. None allows 60 s to find a group, and then any time
+                while data moves.
+            wait: False returns a future. Its cancel() works until this peer holds the result.
+            rules: Narrows down whom to group with.
+        """
+        started = time.monotonic()
+        weight, timeout = arguments.amount("weight", weight), arguments.timeout("timeout", timeout)
+        arguments.flag("wait", wait)
+        gathered = _encode_gather(gather)
+        wish = self._wish if rules is None else _with_rules(self._wish, rules, self.swarm.peer_id)
+        self.swarm.engine.check()
+        self._custody.begin_round(timeout)
+        try:
+            if self._workspace is not None:
+                self._workspace.check()
+            if timeout is not None:
+                timeout = max(0.0, timeout - (time.monotonic() - started))
+            wish = replace(wish, weight=weight, gather=gathered, rounds=self._stepper.rounds)
+            call = StartStep(self.prefix, wish, timeout, lenient=rules is not None or wish.helper)
+            self._last = self._stepper.start(call, started, background=not wait)
+        except BaseException:
+            self._stepper.abandon_call()
+            raise
+        return wait_interruptibly(self._last) if wait else self._last
+
+    def waiting_for(self) -> str:
+        """Why the pending step has not ended, peer by peer. Empty if there is none."""
+        return str(self.swarm.engine.query(lambda peer: peer.steps.explain(self.prefix)) or "")
+
+    @contextlib.contextmanager
+    def get_tensors(self) -> Iterator[Any]:
+        """The tensors, as a list or dict, with rounds and snapshots kept out while it is held."""
+        with self._custody.editing():
+            yield [] if self._tensors is None else self._tensors.given.copy()
+
+    @property
+    def metadata(self) -> Any:
+        """Travels with the state. Set it again after changing it in place."""
+        return self._custody.metadata
+
+    @metadata.setter
+    def metadata(self, value: Any) -> None:
+        self._custody.metadata = value
+
+    @property
+    def allow_state_sharing(self) -> bool:
+        return self._state.sharing and not self._wish.auxiliary
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, allow: bool) -> None:
+        self._state.sharing = allow
+
+    @property
+    def residual(self) -> list[Tensor] | None:
+        """A copy of what error feedback still owes, for checkpoints. None if it keeps nothing."""
+        with self._custody.writing:
+            return None if self._workspace is None else self._workspace.residual()
+
+    @residual.setter
+    def residual(self, residual: list[Tensor] | None) -> None:
+        with self._custody.editing():
+            if self._workspace is not None:
+                self._workspace.set_residual(residual)
+
+    @overload
+    def load_state_from_peers(
+        self, *, timeout: float | None = ..., wait: Literal[True] = ..., progress: Progress = ...
+    ) -> LoadedState: ...
+
+    @overload
+    def load_state_from_peers(
+        self, *, timeout: float | None = ..., wait: Literal[False], progress: Progress = ...
+    ) -> Future[LoadedState]: ...
+
+    def load_state_from_peers(
+        self, *, timeout: float | None = None, wait: bool = True, progress: Progress = None
+    ) -> LoadedState | Future[LoadedState]:
+        """Replace the tensors and metadata with the newest state that others hold, all or nothing.
+
+        Args:
+            timeout: None goes on while bytes arrive. After a timeout, a retry resumes.
+            wait: False returns a future that can be cancelled.
+            progress: A function of (done, total) in bytes, True for a bar, or False for none.
+                None shows a bar on a terminal.
+        """
+        if arguments.flag("wait", wait) and self._custody.editing_here:
+            raise ZswarmError(
+                "load_state_from_peers() was called inside get_tensors(): leave that block first"
+            )
+        future = self._state.load(timeout=timeout, progress=progress)
+        return wait_interruptibly(future) if wait else future
+
+    def close(self) -> None:
+        """End any step or download, withdraw from the prefix, and free the buffers."""
+        if self.swarm.engine.reactor.forked:
+            return
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = self._stepper.closed = True
+            last, self._last = self._last, None
+            pending = [] if last is None else [last]
+            if self._stepper.committing():
+                concurrent.futures.wait(pending, _COMMIT_SECONDS)
+            self._board.close(self._stepper)
+            self._state.close()
+            concurrent.futures.wait(pending)  # by now at most the copy into the tensors is left
+            self._stepper.arithmetic.release()
+            self._detach()
+
+    def __enter__(self) -> Averager:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Averager {self.prefix!r} {self.mode.name}>"
+
+
+def _check_part(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) -> None:
+    if arguments.flag("auxiliary", auxiliary) and swarm.client_mode:
+        raise ConfigError(
+            "auxiliary=True needs a swarm that others can reach, and this is a client"
+        )
+    if arguments.flag("helper", helper) and not auxiliary:
+        raise ConfigError("helper=True needs auxiliary=True")
+    if tensors is None and not auxiliary:
+        raise ConfigError("tensors may be None only with auxiliary=True")
+
+
+def _wish(target: int | None, minimum: int, patience: float, bandwidth: float | None) -> Wish:
+    wish = Wish(
+        minimum=arguments.whole("min_group_size", minimum, 1, limits.MAX_GROUP),
+        patience=arguments.seconds("matchmaking_time", patience),
+    )
+    if target is not None:
+        wish = replace(
+            wish, target=arguments.whole("target_group_size", target, 1, limits.MAX_GROUP)
+        )
+        if wish.target < wish.minimum:
+            raise ConfigError(
+                f"target_group_size is {target}, below min_group_size of {minimum}: raise the "
+                "one or lower the other"
+            )
+    if bandwidth is not None:
+        megabits = arguments.amount("bandwidth", bandwidth, zero=False, highest=1e12)
+        wish = replace(wish, bandwidth=megabits * 1e6 / 8, declared=True)
+    return wish
+
+
+def _encode_gather(gather: Any) -> bytes:
+    try:
+        encoded = b"" if gather is None else encode_value(gather)
+    except ConfigError as error:
+        raise ConfigError(f"gather: {error}") from None
+    if len(encoded) > limits.MAX_GATHER_BYTES:
+        raise ConfigError(
+            f"gather takes {len(encoded)} bytes, over the limit of {limits.MAX_GATHER_BYTES}: "
+            "pass large values with swarm.send()"
+        )
+    return encoded
+
+
+def _with_rules(wish: Wish, rules: GroupRules, me: str) -> Wish:
+    if not isinstance(rules, GroupRules):
+        raise arguments.refuse("rules", "a zswarm.GroupRules", rules)
+    most, expect = limits.MAX_GROUP, rules.expect
+    if expect is not None and (
+        not isinstance(expect, Collection)
+        or isinstance(expect, str)
+        or len(expect) > most
+        or not all(map(is_peer_id, expect))
+    ):
+        raise arguments.refuse("rules.expect", f"a collection of at most {most} peer ids", expect)
+    wish = replace(
+        wish,
+        key=arguments.name("rules.key", rules.key, empty=True),
+        expect=None if expect is None else tuple(sorted(set(expect))),
+        min_contributors=arguments.whole("rules.min_contributors", rules.min_contributors, 0, most),
+        exact=arguments.flag("rules.exact", rules.exact),
+    )
+    if rules.min_size is not None:
+        wish = replace(wish, minimum=arguments.whole("rules.min_size", rules.min_size, 1, most))
+    if rules.matchmaking_time is not None:
+        patience = arguments.seconds("rules.matchmaking_time", rules.matchmaking_time)
+        wish = replace(wish, patience=patience)
+    if wish.exact:
+        if not wish.expect or me not in wish.expect:
+            raise ConfigError("rules.exact needs rules.expect, with this peer in it")
+        size = len(wish.expect)
+        wish = replace(wish, target=0, minimum=size, min_contributors=size)
+    return wish

@@ -1,0 +1,1 @@
+"""How seekers become a group."""

@@ -1,0 +1,106 @@
+"""Says why a step has no group, peer by peer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from zswarm.protocol.matchmaking.grouping import NO_REDUCER
+from zswarm.protocol.view import View
+from zswarm.text import printable
+from zswarm.wire.rounds import Waiting, Wish
+
+OTHER_MODEL = "different model"
+_ROWS = 24
+_RECENT = 600.0  # seconds for which a lost peer is worth a line
+
+
+@dataclass(slots=True)
+class Explanation:
+    headline: str
+    rows: list[tuple[str, str, str]]  # peer, its label, what it is doing
+    remedy: str
+
+    def __str__(self) -> str:
+        shown = self.rows[:_ROWS]
+        width = max((len(label) for _, label, _ in shown), default=0)
+        lines = [self.headline, *(f"  {label:<{width}}  {text}" for _, label, text in shown)]
+        if len(self.rows) > _ROWS:
+            lines.append(f"  and {len(self.rows) - _ROWS} more")
+        return "\n".join([*lines, self.remedy]).rstrip()
+
+
+def outvoted(view: View, prefix: str, wish: Wish, patient: bool) -> bool:
+    """Whether our schema is the odd one out.
+
+    Between parties of equal size that cannot go on, both are told, but not while `patient` and
+    some peer may yet create the averager that breaks the tie.
+    """
+    offers = view.offers.get(prefix, {})
+    sizes = Counter(offer.schema for offer in offers.values())
+    anyone, ours = sizes.pop("", 0), sizes.pop(wish.schema, 0)
+    if not wish.schema or not sizes:
+        return False
+    largest = max(sizes.values())
+    if largest != ours:
+        return largest > ours
+    undecided = any(m.role == "peer" and peer not in offers for peer, m in view.live.items())
+    return (ours == 1 < wish.minimum or ours + anyone < wish.minimum) and not (
+        patient and undecided
+    )
+
+
+def explain(
+    view: View,
+    prefix: str,
+    wish: Wish,
+    host: str,
+    waiting: Waiting | None,
+    waited: float,
+    now: float,
+) -> Explanation:
+    offers = view.offers.get(prefix, {})
+    notes = dict(waiting.notes) if waiting is not None else {}
+    me = view.me.id
+    rows = [(me, f"{view.label(me)} (this peer)", printable(notes.get(me, "ready")))]
+    others = sorted(view.live, key=lambda peer: (peer not in offers, view.label(peer)))
+    for peer in others:
+        member, offer = view.live[peer], offers.get(peer)
+        if peer == me or (offer is None and member.role != "peer"):
+            continue
+        if wish.expect is not None and peer not in wish.expect and peer not in notes:
+            continue
+        if offer is None:
+            text = notes.get(peer) or "alive, but has no averager with this prefix"
+            if member.offers and peer not in notes:
+                text += f"; it has {member.offers[0].prefix!r}"
+        elif wish.schema and offer.schema not in ("", wish.schema):
+            text = OTHER_MODEL
+        elif peer == host and waiting is None:
+            text = "gathers the group, but has not answered"
+        elif host == me and member.address is None and view.me.address is None:
+            text = "a client"
+        else:
+            text = notes.get(peer, "alive, but has not called step()")
+        rows.append((peer, view.label(peer), printable(text)))
+    for peer, grave in view.dead.items():
+        if now - grave.at < _RECENT and any(o.prefix == prefix for o in grave.member.offers):
+            text = f"gone for {now - grave.at:.0f} s: {printable(grave.death.reason)}"
+            rows.append((peer, view.label(peer), text))
+
+    reason = printable(waiting.reason) if waiting else f"no answer from {view.label(host)}"
+    if lacks_reducer(view, prefix) or reason == NO_REDUCER:
+        reason = NO_REDUCER
+        remedy = f"Let one peer listen, or run `zswarm node --aux {printable(prefix)}` for them."
+    elif len(view.live) == 1:
+        remedy = "No other peer is in this swarm. Start them with this one among initial_peers."
+    elif any(text == OTHER_MODEL for _, _, text in rows):
+        remedy = "Give all peers the same tensors and compression, or each model its own prefix."
+    else:
+        remedy = "Lower min_group_size, or raise timeout if the others are only slow."
+    return Explanation(f"no group for {prefix!r} after {waited:.3g} s: {reason}.", rows, remedy)
+
+
+def lacks_reducer(view: View, prefix: str) -> bool:
+    offers = view.offers.get(prefix, {})
+    return len(offers) > 1 and all(peer in view.clients for peer in offers)

@@ -1,0 +1,169 @@
+"""Decides whether the seekers at hand make a group, and if not, why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from zswarm.wire import limits
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Wish
+
+NO_REDUCER = "nobody can reduce, as all are clients"
+_LINGER = 0.25  # peers that arrive together stay together, even if time was up before they came
+
+
+@dataclass(slots=True)
+class Seeker:
+    peer: str
+    ticket: int
+    wish: Wish
+    mode: Mode
+    arrived: float
+    patient_until: float
+    refreshed: float
+
+
+@dataclass(slots=True)
+class Verdict:
+    group: list[Seeker] = field(default_factory=list)
+    early: bool = False  # it rests on the view being complete
+    reason: str = ""
+    review_at: float = math.inf
+    shunned: list[str] = field(default_factory=list)
+    gave_up: bool = False  # on those who are missing
+
+
+def decide(
+    party: Sequence[Seeker],
+    missing: Sequence[str],
+    missing_helpers: Sequence[str],
+    is_coming: Callable[[str], bool],
+    now: float,
+) -> Verdict:
+    """`party` is in order of arrival, has one schema and key, and is more than helpers."""
+    principals = [seeker for seeker in party if not seeker.wish.helper]
+    needed = min(len(principals), max(max(s.wish.minimum for s in principals), 1))
+    deadline = max(
+        min(seeker.patient_until for seeker in principals),
+        min(principals[needed - 1].arrived + _LINGER, principals[needed - 1].patient_until),
+    )
+    expired = now >= deadline - 1e-6
+    review_at = math.inf if expired else deadline
+
+    kept, shunned = _without_conflicts(party)
+    if shunned and expired and _shortfall(_satisfied(kept)):
+        kept, shunned = list(party), []  # one more try with them is better than no group
+    principals = [seeker for seeker in kept if not seeker.wish.helper]
+    helpers = [seeker for seeker in kept if seeker.wish.helper]
+    target = min((s.wish.target or limits.MAX_GROUP for s in principals), default=1)
+
+    if len(principals) >= target and not (shunned and missing and not expired):
+        mix = not expired and any(is_coming(peer) for peer in missing)
+        groups = math.ceil((len(principals) + len(missing)) / target)
+        full = _pick(principals, target, math.ceil(target / groups), strict=mix)
+        if len(full) < target:
+            reason = "waiting for peers of other groups, so that the groups mix"
+            return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+        full = _with_reducer(full, kept)
+        if not _shortfall(full):
+            return Verdict(_within_limits(full), gave_up=expired)
+
+    group = _satisfied(principals[:target] + helpers[: max(target - len(principals), 0)])
+    group = _with_reducer(group, kept) if group else group
+    if reason := _shortfall(group or kept or party, alone=not missing):
+        return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+    if not group:
+        reason = "the peers that are ready failed each other in an earlier round"
+        return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+    if expired:
+        return Verdict(_within_limits(group), gave_up=True)
+    if not missing and (not missing_helpers or len(group) >= target):
+        early = len(group) < target
+        return Verdict(_within_limits(group), early=early, review_at=review_at)
+    absent = len(missing) + len(missing_helpers)
+    reason = f"{len(group)} ready, waiting for {absent} more until matchmaking_time has passed"
+    return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+
+
+def _shortfall(group: Sequence[Seeker], alone: bool = True) -> str:
+    """What keeps these seekers from being a group. `alone`: nobody else is expected."""
+    wishes = [seeker.wish for seeker in group if not seeker.wish.helper]
+    if not wishes:
+        return "only helpers are ready"
+    contributors = sum(not wish.auxiliary for wish in wishes)
+    if len(wishes) < len(group) and not contributors:
+        return "no contributor is ready"
+    if (needed := max(wish.minimum for wish in wishes)) > len(group):
+        return f"{needed} peers needed, {len(group)} ready"
+    if (needed := max(wish.min_contributors for wish in wishes)) > contributors:
+        return f"{needed} contributors needed, {contributors} ready"
+    if all(seeker.mode is Mode.CLIENT for seeker in group) and (len(group) > 1 or not alone):
+        return NO_REDUCER
+    return ""
+
+
+def _satisfied(seekers: Sequence[Seeker]) -> list[Seeker]:
+    """Those who accept a group of this size. One who asks for more does not hold up the rest."""
+    group = list(seekers)
+    while True:
+        contributors = sum(not seeker.wish.auxiliary for seeker in group)
+        content = [
+            seeker
+            for seeker in group
+            if (contributors > 0 if seeker.wish.helper else seeker.wish.minimum <= len(group))
+            and seeker.wish.min_contributors <= contributors
+        ]
+        if len(content) == len(group):
+            return group
+        group = content
+
+
+def _without_conflicts(party: Sequence[Seeker]) -> tuple[list[Seeker], list[str]]:
+    """Leave out whoever is at odds with the most others, until nobody is."""
+    kept = {seeker.peer: seeker for seeker in party}
+    shunned: list[str] = []
+    while complaints := {
+        (peer, other)
+        for peer, seeker in kept.items()
+        for other in seeker.wish.avoid
+        if other in kept and other != peer
+    }:
+        quarrels = Counter(p for pair in {frozenset(pair) for pair in complaints} for p in pair)
+        accused = Counter(other for _, other in complaints)
+        shunned.append(max(quarrels, key=lambda peer: (quarrels[peer], accused[peer], peer)))
+        del kept[shunned[-1]]
+    return list(kept.values()), shunned
+
+
+def _pick(seekers: Sequence[Seeker], size: int, quota: int, strict: bool) -> list[Seeker]:
+    """The first to come, with at most `quota` from any one earlier group, as in Moshpit."""
+    taken: Counter[str] = Counter()
+    chosen: list[Seeker] = []
+    spare: list[Seeker] = []
+    for seeker in seekers:
+        last = seeker.wish.last_round
+        taken[last] += 1
+        (chosen if not last or taken[last] <= quota else spare).append(seeker)
+    return (chosen if strict else chosen + spare)[:size]
+
+
+def _with_reducer(group: list[Seeker], everyone: Sequence[Seeker]) -> list[Seeker]:
+    """Give a group of clients a listener: a helper on top, or else a peer in the last seat."""
+    if len(group) < 2 or any(seeker.mode is not Mode.CLIENT for seeker in group):
+        return group
+    listeners = [seeker for seeker in everyone if seeker.mode is not Mode.CLIENT]
+    for seeker in listeners:
+        if seeker.wish.helper:
+            return [*group[: limits.MAX_GROUP - 1], seeker]
+    return [*group[:-1], listeners[0]] if listeners else group
+
+
+def _within_limits(group: list[Seeker]) -> list[Seeker]:
+    """In seat order: listeners first, so that one of them leads, and then by id."""
+    seated = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
+    while sum(len(seeker.wish.gather) for seeker in seated) > limits.MAX_GROUP_GATHER_BYTES:
+        seated.pop()
+    return seated

@@ -1,0 +1,110 @@
+"""Shares, chunk size and credit window for a group."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from zswarm.protocol.matchmaking.grouping import Seeker
+from zswarm.wire import limits
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Begin, Seat
+
+_FAST = 125e6  # bytes a second; above this, measurements show CPU noise more than links
+_NOISE = 1.7  # measured links within this factor of the best count as equal to it
+_UNKNOWN = 12.5e6
+_CHUNK_SECONDS = 0.02
+_SMALLEST_CHUNK = 1 << 14
+_LARGEST_CHUNK = 1 << 19
+_WINDOW_BYTES = 8 * limits.MIB
+_CONTROL_BYTES = 32 * limits.KIB
+
+
+def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
+    """Split the reducing so that the slowest link is done soonest.
+
+    With n contributors, a node with share f moves 1 + (n - 2) f payloads each way and an
+    auxiliary peer n f. The shares that fit into a time t grow with t, so bisection finds the
+    time at which they add up to one.
+    """
+    n = sum(mode is not Mode.AUX for mode in modes)
+    best = max(bandwidths)
+    speeds = [max(bandwidth / best, 1e-9) for bandwidth in bandwidths]
+
+    def fitting(time: float) -> list[float]:
+        return [
+            max(0.0, (time * speed - 1) / (n - 2))
+            if mode is Mode.NODE
+            else (time * speed / n if mode is Mode.AUX else 0.0)
+            for mode, speed in zip(modes, speeds, strict=True)
+        ]
+
+    reducers = {(m, s) for m, s in zip(modes, speeds, strict=True) if m is not Mode.CLIENT}
+    if n == 0 or not reducers:
+        return [0.0] * len(modes)
+    if n <= 2 and Mode.NODE in modes:  # a node moves one payload whatever its share
+        parts = [float(mode is Mode.NODE) for mode in modes]
+    elif len(reducers) == 1:
+        parts = [float(mode is not Mode.CLIENT) for mode in modes]
+    else:
+        low, high = 0.0, n / max(speed for _, speed in reducers)
+        for _ in range(24):
+            middle = (low + high) / 2
+            low, high = (middle, high) if sum(fitting(middle)) < 1 else (low, middle)
+        parts = fitting(high)
+    total = sum(parts)
+    return [part / total for part in parts]
+
+
+def bandwidths(group: Sequence[Seeker]) -> list[float]:
+    """Declared figures as they are, measured ones without their noise, and the median for none."""
+    wishes = [seeker.wish for seeker in group]
+    best = min(max((w.bandwidth for w in wishes if not w.declared), default=0.0), _FAST)
+    figures = [
+        best if not w.declared and w.bandwidth and w.bandwidth * _NOISE >= best else w.bandwidth
+        for w in wishes
+    ]
+    known = [figure for figure in figures if figure > 0]
+    usual = statistics.median(known) if known else _UNKNOWN
+    return [max(figure or usual, 1000.0) for figure in figures]
+
+
+def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
+    """`group` is in seat order."""
+    wishes = [seeker.wish for seeker in group]
+    speeds = bandwidths(group)
+    parts = shares([seeker.mode for seeker in group], speeds)
+    elements = max(wish.elements for wish in wishes)
+    wire_bytes = max(wish.wire_bytes for wish in wishes)
+    width = min(max(wire_bytes / max(elements, 1), 0.5), 4.0)
+    slowest, partners = min(speeds), max(len(group) - 1, 1)
+    reducers = max(sum(part > 0 for part in parts), 1)
+
+    # A chunk is small enough to pipeline on the slowest link and to balance the shares.
+    fitting = min(slowest * _CHUNK_SECONDS / width, elements / (4 * reducers), _LARGEST_CHUNK)
+    fitting = min(fitting, 2 * _WINDOW_BYTES / partners / width / 2)
+    chunk_elements = max(1 << round(math.log2(max(fitting, 1))), _SMALLEST_CHUNK)
+    chunk_bytes = chunk_elements * width
+
+    # A credit comes back after two trips, and TCP needs slack beyond that to grow.
+    round_trip = max(wish.round_trip for wish in wishes)
+    in_flight = max(min(_WINDOW_BYTES, slowest), 4 * min(max(speeds), 10 * _FAST) * round_trip)
+    in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
+    window = max(int(in_flight / partners / chunk_bytes), 2)
+
+    return Begin(
+        prefix=prefix,
+        round=round_id,
+        seats=tuple(
+            Seat(s.peer, s.ticket, s.mode, 0.0 if s.wish.auxiliary else s.wish.weight, part)
+            for s, part in zip(group, parts, strict=True)
+        ),
+        schema=max(wish.schema for wish in wishes),
+        chunk_elements=chunk_elements,
+        window=min(window, 4096),
+        chunk_seconds=min(min(chunk_bytes, wire_bytes) * partners / slowest, 600.0),
+        bulk=wire_bytes > _CONTROL_BYTES,
+        rounds=min(max(wish.rounds for wish in wishes) + 1, 2**62),
+        phase=min(max(wish.phase for wish in wishes) + 1, 2**62),
+    )

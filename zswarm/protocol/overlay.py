@@ -1,0 +1,74 @@
+"""Whom a peer tells its news and whom it watches, so that both stay bounded in a large swarm."""
+
+from __future__ import annotations
+
+import bisect
+
+from zswarm.protocol.view import View
+
+SMALL_SWARM = 32  # up to this size, news goes straight to everyone
+RING_WATCH = 2
+RELAYS = 2
+
+
+def is_small(view: View) -> bool:
+    return len(view.live) <= SMALL_SWARM
+
+
+def successors(view: View, peer: str, count: int) -> list[str]:
+    """The listeners that follow `peer` on the ring of ids."""
+    ring = view.listeners
+    start = bisect.bisect_right(ring, peer)
+    found = (ring[(start + step) % len(ring)] for step in range(min(count, len(ring))))
+    return [other for other in found if other != peer]
+
+
+def wards(view: View) -> list[str]:
+    """The clients that this listener looks after: its own, and orphans next to it on the ring."""
+    me = view.me.id
+    return [
+        client.id
+        for client in view.clients.values()
+        if me in client.relays
+        or (
+            not any(relay in view.live for relay in client.relays)
+            and me in successors(view, client.id, 1)
+        )
+    ]
+
+
+def watched(view: View) -> list[str]:
+    """Between them, these lists cover every peer."""
+    if view.me.address is None:
+        return [relay for relay in view.me.relays if relay in view.live]
+    return successors(view, view.me.id, RING_WATCH) + wards(view)
+
+
+def neighbours(view: View) -> list[str]:
+    """Where news goes. Flooding along these reaches everyone in about log2(n) hops."""
+    if is_small(view):
+        return [peer for peer in view.live if peer != view.me.id]
+    found = dict.fromkeys(watched(view))
+    if view.me.address is not None:
+        # Ids are uniformly random, so the successors of fixed points are fingers that rarely
+        # change as peers come and go.
+        alphabet = "234567abcdefghijklmnopqrstuvwxyz"
+        position = 0
+        for character in view.me.id[:4]:
+            position = position * 32 + min(bisect.bisect_left(alphabet, character), 31)
+        for level in range(1, min(len(view.listeners).bit_length(), 20) + 1):
+            point = (position + (1 << (20 - level))) % (1 << 20)
+            key = "".join(alphabet[point >> shift & 31] for shift in (15, 10, 5, 0))
+            found.update(dict.fromkeys(successors(view, key, 1)))
+    found.pop(view.me.id, None)
+    return list(found)
+
+
+def choose_relays(view: View) -> tuple[str, ...]:
+    """A client keeps the relays that still live, and adds meeting points before trainers."""
+    relays = [relay for relay in view.me.relays if relay in view.live]
+    if len(relays) < RELAYS:
+        spare = [peer for peer in successors(view, view.me.id, SMALL_SWARM) if peer not in relays]
+        spare.sort(key=lambda peer: view.live[peer].role != "node")
+        relays += spare[: RELAYS - len(relays)]
+    return tuple(relays)

@@ -1,0 +1,173 @@
+"""All the state machines of one peer, behind one `handle(event, now) -> actions`."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from zswarm.protocol.detector import Detector
+from zswarm.protocol.joining import Joining
+from zswarm.protocol.machine import CommandHandler, Context, Machine, MessageHandler
+from zswarm.protocol.mail import Mail
+from zswarm.protocol.matchmaking.lobby import Lobby
+from zswarm.protocol.membership import Membership
+from zswarm.protocol.records import Records
+from zswarm.protocol.rollcall import RollCalls
+from zswarm.protocol.round.rounds import Rounds
+from zswarm.protocol.steps import Steps
+from zswarm.protocol.transfer import Donor, Joiner
+from zswarm.protocol.view import View
+from zswarm.wire.base import Malformed, Message, Payload
+from zswarm.wire.link import LinkDown, LinkUp, Received
+from zswarm.wire.member import Member
+
+
+@dataclass(slots=True)
+class Tick:
+    """`wake_at` has come."""
+
+
+@dataclass(slots=True)
+class Depart:
+    """This peer is closing. Its last actions say so to the others."""
+
+
+@dataclass(slots=True)
+class ViewChanged:
+    """A peer came or went, or changed its card."""
+
+
+class Peer:
+    def __init__(
+        self,
+        card: Member,
+        *,
+        peer_timeout: float,
+        rng: random.Random,
+        now: float,
+        sign: Callable[[Member], Member] = lambda card: card,
+        verify: Callable[[Member], bool] = lambda card: True,
+    ) -> None:
+        self.view = View(sign(card))
+        ctx = self.ctx = Context(self.view, peer_timeout, rng)
+        # Protocol time starts late enough that "never heard" reads as "long ago".
+        self._offset = now - 100 * peer_timeout
+        ctx.real, ctx.now = now, now - self._offset
+        ctx.wake_at = ctx.now
+        self.records = Records(ctx)
+        self.membership = Membership(ctx, self.records, sign, verify)
+        self.detector = Detector(ctx, self.membership, self.records)
+        self.joining = Joining(ctx, self.membership)
+        roll_calls = RollCalls(ctx, self.membership)
+        self.rounds = Rounds(ctx)
+        self.steps = Steps(ctx, self.membership, roll_calls, self.rounds)
+        self.donor, self.joiner = Donor(ctx), Joiner(ctx)
+        self._machines: list[Machine] = [
+            self.records,
+            self.membership,
+            self.detector,
+            self.joining,
+            roll_calls,
+            self.rounds,
+            self.steps,
+            Lobby(ctx, self.membership, roll_calls),
+            Mail(ctx),
+            self.donor,
+            self.joiner,
+        ]
+        self._messages: dict[type, MessageHandler] = {}
+        self._events: dict[type, CommandHandler] = {
+            Received: self._on_received,
+            LinkUp: self._on_link_up,
+            LinkDown: self._on_link_down,
+            Tick: self._on_tick,
+            Depart: self._on_depart,
+        }
+        for machine in self._machines:
+            self._messages.update(machine.messages)
+            self._events.update(machine.commands)
+        self._seen_version = self.view.version
+        self._departed = False
+
+    @property
+    def wake_at(self) -> float:
+        """When to hand in a `Tick`, on the caller's clock."""
+        return self.ctx.wake_at + self._offset
+
+    def advance(self, now: float) -> None:
+        ctx = self.ctx
+        late = now - self._offset - ctx.wake_at
+        if late > ctx.beat / 4:  # we were stalled, and that time counts against nobody
+            self._offset += late
+            ctx.counters["stalls"] += 1
+        ctx.real, ctx.now = now, now - self._offset
+
+    def handle(self, event: object, now: float) -> list[Any]:
+        ctx = self.ctx
+        self.advance(now)
+        try:
+            self._events[type(event)](event)
+        except Malformed:
+            ctx.counters["malformed"] += 1
+        if ctx.to_self or self.view.version != self._seen_version:
+            self._settle()
+        actions, ctx.actions = ctx.actions, []
+        return actions
+
+    def _settle(self) -> None:
+        """Let the machines hear of deaths, of the new view and from each other, in that order."""
+        ctx, lost = self.ctx, self.membership.lost
+        while not self._departed:
+            if lost:
+                peer, reason = lost.pop(0)
+                for machine in self._machines:
+                    machine.peer_lost(peer, reason)
+            elif self.view.version != self._seen_version:
+                self._seen_version = self.view.version
+                for machine in self._machines:
+                    machine.view_changed()
+                ctx.emit(ViewChanged())
+            elif ctx.to_self:
+                self._dispatch(ctx.me, *ctx.to_self.popleft())
+            else:
+                return
+
+    def _dispatch(self, sender: str, message: Message, payload: Payload) -> None:
+        try:
+            self._messages[type(message)](sender, message, payload)
+        except Malformed as error:
+            self.ctx.counters["malformed"] += 1
+            if self.ctx.counters["malformed"].bit_count() == 1:  # ever more rarely
+                self.ctx.note(f"dropped a message from {self.view.label(sender)}: {error}")
+
+    def _on_received(self, event: Received) -> None:
+        view, sender = self.view, event.peer
+        if sender == self.ctx.me:
+            raise Malformed("a message in our own name")
+        if sender in view.dead:
+            self.membership.revive(sender)
+        view.heard[sender] = self.ctx.now
+        self._dispatch(sender, event.message, event.payload)
+
+    def _on_link_up(self, event: LinkUp) -> None:
+        self.membership.learn(event.member)
+        self.detector.link_made(event.member.id)
+
+    def _on_link_down(self, event: LinkDown) -> None:
+        self.detector.link_failed(event)
+        if event.peer not in self.view.dead:
+            for machine in self._machines:
+                machine.link_down(event.peer, event.lane, event.reason)
+
+    def _on_tick(self, _: Tick) -> None:
+        self.ctx.wake_at = math.inf
+        for machine in self._machines:
+            machine.tick()
+
+    def _on_depart(self, _: Depart) -> None:
+        self._departed = True
+        for machine in reversed(self._machines):
+            machine.leave()

@@ -1,0 +1,1 @@
+"""How a group reaches one result, or none."""

@@ -1,0 +1,317 @@
+"""Each call of step(): seek a group, take part in its round, and regroup if that fails."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from zswarm.protocol import overlay
+from zswarm.protocol.calls import (
+    MATCHMAKING_SECONDS,
+    CancelStep,
+    Close,
+    Failure,
+    Open,
+    Opened,
+    StartStep,
+    StepDone,
+    StepFailed,
+)
+from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.matchmaking.explain import Explanation, explain, lacks_reducer, outvoted
+from zswarm.protocol.matchmaking.search import Memory, Search
+from zswarm.protocol.membership import Membership
+from zswarm.protocol.rollcall import RollCalls
+from zswarm.protocol.round.member import Ending, Round, check_plan
+from zswarm.protocol.round.meter import Bandwidth
+from zswarm.protocol.round.rounds import Rounds
+from zswarm.text import printable
+from zswarm.wire import limits
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.link import Lane
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Abort, Begin, Cause, Waiting, unpack_gathers
+
+MAX_ATTEMPTS = 32
+_ANNOUNCE_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Step:
+    call: StartStep
+    started: float
+    deadline: float
+    search: Search = field(init=False)  # the latest one
+    round: Round | None = None
+    gathers: tuple[bytes, ...] = ()
+    setbacks: list[str] = field(default_factory=list)
+    broken_links: Counter[str] = field(default_factory=Counter)
+    excused: list[str] = field(default_factory=list)
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    ending: tuple[Failure, str] | None = None  # set when this peer ends the round on purpose
+
+
+class Steps(Machine):
+    def __init__(
+        self, ctx: Context, membership: Membership, roll_calls: RollCalls, rounds: Rounds
+    ) -> None:
+        super().__init__(ctx)
+        self._membership = membership
+        self._roll_calls = roll_calls
+        self._rounds = rounds
+        self._tickets = 0
+        self._memories: dict[str, Memory] = {}
+        self.steps: dict[str, Step] = {}
+        self.bandwidth = Bandwidth()
+        rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
+        self.messages = {Begin: self._on_begin, Waiting: self._on_waiting}
+        self.commands = {
+            Open: self._on_open,
+            Close: self._on_close,
+            StartStep: self._on_start,
+            CancelStep: self._on_cancel,
+        }
+
+    def explain(self, prefix: str) -> Explanation | None:
+        """What a pending step is waiting for."""
+        ctx, step = self.ctx, self.steps.get(prefix)
+        if step is None:
+            return None
+        if step.round is not None:
+            return Explanation(f"a round of {prefix!r} is {self._waits_for(step.round)}.", [], "")
+        search, waited = step.search, ctx.real - step.started
+        return explain(ctx.view, prefix, search.wish, search.host, search.waiting, waited, ctx.now)
+
+    def _waits_for(self, round_: Round) -> str:
+        if round_.held or round_.scatter is None:
+            return "waiting for the others to confirm" if round_.held else "starting"
+        waits = round_.scatter.awaited() | round_.scatter.owed()
+        names = [
+            self.ctx.view.label(round_.peers[seat]) for seat in sorted(waits, key=waits.__getitem__)
+        ]
+        return f"waiting for data from {', '.join(names[:8])}" if names else "reducing"
+
+    # Calls
+
+    def _on_open(self, command: Open) -> None:
+        ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
+        self._memories[prefix] = Memory()
+        self._membership.publish(offers=(*view.me.offers, command.offer))
+        hosts = sorted(p for p in view.offers[prefix] if p != ctx.me and p not in view.clients)
+        seconds = _ANNOUNCE_SECONDS + 8 * max(view.round_trip.values(), default=0.0)
+        self._roll_calls.start(
+            hosts if overlay.is_small(view) else hosts[:2],
+            min(seconds, ctx.peer_timeout),
+            lambda: ctx.emit(Opened(prefix)),
+        )
+
+    def _on_close(self, command: Close) -> None:
+        if (step := self.steps.get(command.prefix)) is not None:
+            self._stop(step, "cancelled", "was closed")
+        if self._memories.pop(command.prefix, None) is not None:
+            offers = self.ctx.view.me.offers
+            self._membership.publish(offers=tuple(o for o in offers if o.prefix != command.prefix))
+
+    def _on_start(self, call: StartStep) -> None:
+        deadline = math.inf if call.timeout is None else self.ctx.real + call.timeout
+        step = self.steps[call.prefix] = Step(call, self.ctx.real, deadline)
+        self._seek(step)
+
+    def _on_cancel(self, command: CancelStep) -> None:
+        step = self.steps.get(command.prefix)
+        if step is not None and not (step.round is not None and step.round.held):
+            self._stop(step, "cancelled", "cancelled its step")
+
+    def leave(self) -> None:
+        for step in list(self.steps.values()):
+            self._stop(step, "cancelled", "left the swarm")
+
+    def _stop(self, step: Step, failure: Failure, deed: str) -> None:
+        if step.round is None:
+            self._fail(step, failure, f"this peer {deed}")
+        elif step.round.commit.ready:
+            step.round.give_up()
+        else:
+            step.ending = failure, self._waits_for(step.round)
+            step.round.abort("left", step.round.me, deed)
+
+    def _fail(self, step: Step, failure: Failure, text: str | Explanation, chunk: int = 0) -> None:
+        step.search.stop()
+        del self.steps[step.call.prefix]
+        self.ctx.emit(StepFailed(step.call.prefix, failure, text, step.setbacks, chunk))
+
+    # Seeking
+
+    def _ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets
+
+    def _seek(self, step: Step) -> None:
+        call = step.call
+        wish = call.wish
+        if step.excused:
+            wish = replace(wish, excuse=tuple(step.excused[-limits.MAX_GROUP :]))
+        if not wish.declared:
+            wish = replace(wish, bandwidth=self.bandwidth.value)
+        step.round = None
+        step.search = Search(self.ctx, call.prefix, wish, self._memories[call.prefix], self._ticket)
+        if self._may_go_on(step):
+            step.search.update()
+
+    def _may_go_on(self, step: Step) -> bool:
+        """End a search that has no more time or no hope."""
+        ctx, view, search = self.ctx, self.ctx.view, step.search
+        prefix, wish = step.call.prefix, search.wish
+        patient = not ctx.due(search.patient_until)
+        timeless = step.call.timeout is None and not wish.helper
+        failure: Failure
+        if not step.call.lenient and outvoted(view, prefix, wish, patient):
+            failure = "schema"
+        elif (
+            ctx.overdue(step.deadline)
+            or (timeless and ctx.due(search.started + max(MATCHMAKING_SECONDS, wish.patience + 5)))
+            or (wish.exact and any(peer in view.dead for peer in wish.expect or ()))
+            or (not patient and not step.call.lenient and lacks_reducer(view, prefix))
+        ):
+            failure = "no group"
+        else:
+            return True
+        why = self.explain(prefix)
+        assert why is not None
+        self._fail(step, failure, why)
+        return False
+
+    def tick(self) -> None:
+        for step in list(self.steps.values()):
+            round_ = step.round
+            if round_ is None:
+                if self._may_go_on(step):
+                    step.search.tick()
+            else:
+                # Walking out this late would waste the round, or leave its outcome unknown.
+                grace = self.ctx.peer_timeout * (3 if round_.commit.ready else int(round_.held))
+                if self.ctx.overdue(step.deadline + grace):
+                    self._stop(step, "timeout", "ran out of time")
+
+    def view_changed(self) -> None:
+        for step in list(self.steps.values()):
+            if step.round is None and self._may_go_on(step):
+                step.search.update()
+
+    def peer_lost(self, peer: str, reason: str) -> None:
+        for memory in self._memories.values():
+            memory.forget(peer)
+
+    def link_down(self, peer: str, lane: Lane, reason: str) -> None:
+        for step in self.steps.values():
+            if step.round is None and step.search.host == peer:
+                step.search.repeat_soon()
+
+    def _on_waiting(self, sender: str, waiting: Waiting, _: Payload) -> None:
+        step = self.steps.get(waiting.prefix)
+        if step is not None and step.round is None and step.search.holds(sender, waiting.ticket):
+            step.search.on_waiting(waiting)
+
+    def _on_begin(self, sender: str, begin: Begin, payload: Payload) -> None:
+        ctx = self.ctx
+        check_plan(begin)
+        gathers = unpack_gathers(payload, len(begin.seats))
+        index = next((i for i, seat in enumerate(begin.seats) if seat.peer == ctx.me), None)
+        if index is None or begin.round.rpartition(".")[0] != sender:
+            raise Malformed("a round that is not its sender's to begin, or not ours to join")
+        if begin.round in self._rounds.active or begin.round in self._rounds.outcomes:
+            return
+        step, seat = self.steps.get(begin.prefix), begin.seats[index]
+        if step is None or step.round is not None or not step.search.holds(sender, seat.ticket):
+            cause: Cause = "left" if step is None else "unknown"
+            self._rounds.decline(begin, Abort(begin.round, cause, index, "had stopped waiting"))
+            return
+        wish = step.call.wish
+        if (
+            (seat.mode is Mode.AUX) != wish.auxiliary
+            or seat.weight != (0 if wish.auxiliary else wish.weight)
+            or (wish.schema and begin.schema != wish.schema)
+        ):
+            raise Malformed("a seat that we did not ask for")
+        step.search.stop(seated=True)
+        step.gathers = gathers
+        step.round = self._rounds.create(begin, lambda _, ending: self._on_ended(step, ending))
+        self._rounds.start(step.round)
+
+    # The end of a round
+
+    def _on_ended(self, step: Step, ending: Ending) -> None:
+        round_ = step.round
+        assert round_ is not None
+        if round_.scatter is not None:
+            step.bytes_sent += round_.scatter.bytes_sent
+            step.bytes_received += round_.scatter.bytes_received
+        if ending.committed:
+            self._succeed(step, round_)
+        elif ending.unknown or not isinstance(ending.answer, Abort):
+            text = "this peer was cut off during the commit, so the outcome is unknown"
+            self._fail(step, "unknown", text)
+        elif step.ending is not None:
+            self._fail(step, *step.ending)
+        else:
+            self._regroup(step, round_, ending.answer, ending.suspects)
+
+    def _succeed(self, step: Step, round_: Round) -> None:
+        ctx, begin, prefix = self.ctx, round_.begin, step.call.prefix
+        transfer = round_.held_at - round_.began_at
+        if round_.scatter is not None:
+            average = round_.scatter.bytes_received / max(transfer, 1e-3)
+            self.bandwidth.add(round_.scatter.meter.bandwidth(average))
+        self._memories[prefix].committed(begin)
+        del self.steps[prefix]
+        ctx.emit(
+            StepDone(
+                prefix,
+                begin,
+                step.gathers,
+                attempts=len(step.setbacks) + 1,
+                bytes_sent=step.bytes_sent,
+                bytes_received=step.bytes_received,
+                outliers={round_.peers[seat]: factor for seat, factor in round_.outliers},
+                phases={
+                    "matchmaking": round_.began_at - step.started,
+                    "transfer": transfer,
+                    "commit": ctx.real - round_.held_at,
+                },
+                slowest=None if round_.slowest is None else round_.peers[round_.slowest],
+                setbacks=step.setbacks,
+            )
+        )
+
+    def _regroup(self, step: Step, round_: Round, abort: Abort, suspects: list[str]) -> None:
+        ctx, prefix = self.ctx, step.call.prefix
+        peer = None if abort.seat is None else round_.peers[abort.seat]
+        who = "a member" if peer is None else ctx.view.label(peer)
+        step.setbacks.append(f"{who} {printable(abort.reason)}")
+        ctx.counters["rounds_aborted"] += 1
+        ctx.note(f"a round of {prefix!r} failed: {step.setbacks[-1]}")
+        if peer == ctx.me and abort.cause == "nonfinite":
+            self._fail(step, "nonfinite", step.setbacks.pop(), abort.chunk)
+            return
+        if peer is not None and abort.cause in ("left", "nonfinite"):
+            step.excused.append(peer)
+        if peer is not None and peer != ctx.me and abort.cause == "link":
+            step.broken_links[peer] += 1
+            if step.broken_links[peer] >= 3:
+                suspects.append(peer)
+        if abort.cause == "stalled" and (suspects or peer == ctx.me) and round_.begin.bulk:
+            self.bandwidth.back_off()
+        for suspect in dict.fromkeys(suspects):
+            if suspect in ctx.view.live:
+                self._memories[prefix].shun(suspect, ctx.now, ctx.peer_timeout)
+        own_failure = peer == ctx.me and abort.cause == "left"
+        if own_failure or step.call.wish.exact or len(step.setbacks) >= MAX_ATTEMPTS:
+            self._fail(step, "round", step.setbacks.pop())
+        elif ctx.overdue(step.deadline):
+            self._fail(step, "timeout", "about to regroup")
+        else:
+            self._seek(step)

@@ -1,0 +1,41 @@
+"""Futures whose cancel() stops work that has already begun."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+_SETTLE_SECONDS = 1.0
+
+
+class Cancellable(concurrent.futures.Future[T]):
+    """`try_cancel` returns True only if the work has stopped and will set no outcome."""
+
+    def __init__(self, try_cancel: Callable[[], bool]) -> None:
+        super().__init__()
+        self._try_cancel = try_cancel
+        self._announce = threading.Lock()
+
+    def cancel(self) -> bool:
+        if not self.done() and self._try_cancel():
+            self.mark_cancelled()
+        return self.cancelled()
+
+    def mark_cancelled(self) -> None:
+        if super().cancel() and self._announce.acquire(blocking=False):
+            self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait()
+
+
+def wait_interruptibly(future: concurrent.futures.Future[T]) -> T:
+    """The result. Ctrl-C cancels the work, or if it is too late lets it finish briefly."""
+    try:
+        return future.result()
+    except (KeyboardInterrupt, SystemExit):
+        if not future.cancel():
+            concurrent.futures.wait([future], _SETTLE_SECONDS)
+        raise
+    finally:
+        del future  # an error's traceback would otherwise keep itself alive through this frame

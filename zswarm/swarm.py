@@ -1,0 +1,328 @@
+"""`Swarm`: membership, records and messages."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from zswarm import arguments
+from zswarm.errors import ConfigError, RemoteError, ZswarmError, ZswarmTimeout
+from zswarm.net.secret import Secret, read_key_file
+from zswarm.protocol.digest import fingerprint
+from zswarm.protocol.joining import Enter
+from zswarm.protocol.membership import Store
+from zswarm.protocol.peer import Peer
+from zswarm.runtime.engine import Engine
+from zswarm.runtime.lookout import Lookout
+from zswarm.runtime.mailroom import Handler, Mailroom
+from zswarm.runtime.siting import choose_siting, require_admission
+from zswarm.runtime.switchboard import REPORT_TOPIC, SCHEMA_TOPIC, Switchboard
+from zswarm.wire import limits
+from zswarm.wire.address import parse_addresses
+from zswarm.wire.base import Malformed
+from zswarm.wire.member import Offer, Role
+from zswarm.wire.values import decode_value, encode_value
+
+_FLUSH_SECONDS = 0.5
+_open_swarms: set[Swarm] = set()
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class PeerInfo:
+    """Another live peer. `name` is that peer's own text: escape it before you show it.
+
+    Attributes:
+        address: None for a client.
+        role: "peer", "node" for a meeting point, or "observer".
+        round_trip: In seconds, if we have talked to it.
+        offers: Its averagers, each with `prefix`, `schema`, `auxiliary` and `helper`.
+    """
+
+    peer_id: str
+    name: str
+    address: str | None
+    role: Role = "peer"
+    round_trip: float | None = None
+    offers: tuple[Offer, ...] = ()
+
+    @property
+    def client_mode(self) -> bool:
+        return self.address is None
+
+
+class Swarm:
+    """This process's place in a swarm. Returns once an initial peer has sent its member list.
+
+    Args:
+        initial_peers: Addresses of any peers, as a list or one string. None founds a swarm.
+        listen: Where to listen. By default a free port: on loopback, or on all interfaces if an
+            initial peer is on another machine.
+        announce: The address that others should dial, behind a port forward.
+        client_mode: Never listen.
+        name: How errors and the dashboard call this peer. By default host name and process id.
+        secret: A key from `zswarm keygen`, a passphrase, or the `pathlib.Path` of a key file.
+        insecure: Allow going beyond loopback without a secret.
+        shared_memory: False forces TCP between peers of one machine.
+        peer_timeout: The seconds of silence after which a peer counts as dead.
+        join_timeout: For how many seconds the initial peers are tried.
+        role: "node" or "observer" tells the others that this peer will never train.
+    """
+
+    def __init__(
+        self,
+        initial_peers: str | Iterable[str] | None = (),
+        *,
+        listen: str | int | None = None,
+        announce: str | None = None,
+        client_mode: bool = False,
+        name: str | None = None,
+        secret: str | bytes | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        shared_memory: bool = True,
+        peer_timeout: float = 10.0,
+        join_timeout: float = 30.0,
+        role: Role = "peer",
+    ) -> None:
+        peers = parse_addresses(initial_peers, argument="initial_peers")
+        if name is None:
+            name = f"{socket.gethostname().partition('.')[0][:40]}-{os.getpid()}"
+        self.name = arguments.name("name", name)
+        self.peer_timeout = arguments.amount("peer_timeout", peer_timeout, zero=False, highest=1e6)
+        join_timeout = arguments.timeout("join_timeout", join_timeout) or arguments.seconds(
+            "join_timeout", join_timeout, zero=False
+        )
+        if role not in ("peer", "node", "observer"):
+            raise arguments.refuse("role", "'peer', 'node' or 'observer'", role)
+        shared_memory = arguments.flag("shared_memory", shared_memory)
+        if isinstance(secret, os.PathLike):
+            secret = read_key_file(secret)
+        key = None if secret is None else Secret(secret)
+        self._admitted = arguments.flag("insecure", insecure) or key is not None
+        client = arguments.flag("client_mode", client_mode)
+        siting = choose_siting(peers, listen, announce, client, self._admitted)
+
+        self.engine = Engine(
+            name=self.name,
+            role=role,
+            listen=siting.listen,
+            announce=siting.announce,
+            secret=key,
+            shared_memory=shared_memory,
+            peer_timeout=self.peer_timeout,
+        )
+        self.peer_id: str = self.engine.peer_id
+        self.seed: int = fingerprint(self.peer_id) % 2**31
+        self._closing = threading.RLock()
+        self._closed = False
+        self._dependents: list[Closable] = []
+        self._lookout = self.engine.service(Lookout)
+        self._mailroom = self.engine.service(Mailroom)
+        self._board = self.engine.service(Switchboard)
+        _open_swarms.add(self)
+        try:
+            self.engine.reactor.start()
+            self._lookout.join(Enter(tuple(map(str, peers)), siting.dial_back), join_timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def address(self) -> str | None:
+        """`tcp://host:port`, to give to others. None for a client."""
+        return self.engine.peer.view.me.address
+
+    @property
+    def client_mode(self) -> bool:
+        """Also True for a peer that wanted to listen, but that nobody could reach."""
+        return self.address is None
+
+    def label(self, peer_id: str) -> str:
+        """A peer's name, safe to print."""
+        return self.engine.peer.view.label(peer_id)
+
+    def peers(self) -> list[PeerInfo]:
+        """The live others, in the order of their ids."""
+
+        def collect(peer: Peer) -> list[PeerInfo]:
+            view = peer.view
+            return [
+                PeerInfo(m.id, m.name, m.address, m.role, view.round_trip.get(m.id), m.offers)
+                for m in view.live.values()
+                if m.id != self.peer_id
+            ]
+
+        return sorted(self.engine.query(collect), key=lambda info: info.peer_id)
+
+    def wait_for_peers(self, n: int, timeout: float | None = 60.0) -> list[PeerInfo]:
+        """Wait until `n` others are live, observers aside, and return them."""
+        n = arguments.whole("n", n, 0, limits.MAX_MEMBERS)
+        timeout = arguments.timeout("timeout", timeout)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        view = self.engine.peer.view
+        while True:
+            version = view.version
+            found = [info for info in self.peers() if info.role != "observer"]
+            if len(found) >= n:
+                return found
+            left = None if deadline is None else deadline - time.monotonic()
+            if not self._lookout.wait(lambda seen=version: view.version != seen, left):  # type: ignore[misc]
+                names = ", ".join(self.label(info.peer_id) for info in found[:20])
+                raise ZswarmTimeout(
+                    f"{n} other peers wanted, {len(found)} live after {timeout:g} s"
+                    f"{': ' + names if names else ''}. Check the initial_peers of the missing "
+                    "ones, or raise timeout."
+                )
+
+    def connect(self, initial_peers: str | Iterable[str]) -> None:
+        """Add initial peers, and merge with their swarm once they answer. Does not wait."""
+        peers = parse_addresses(initial_peers, argument="initial_peers")
+        require_admission(peers, self._admitted)
+        self.engine.check()
+        self.engine.post(Enter(tuple(map(str, peers))))
+
+    def store(self, key: str, value: Any, ttl: float = 60.0, subkey: str | None = None) -> None:
+        """Set a small record that all peers see, for `ttl` seconds. The latest write wins."""
+        record = Store(
+            arguments.name("key", key),
+            None if subkey is None else arguments.name("subkey", subkey, empty=True),
+            encode_value(value),
+            arguments.amount("ttl", ttl, zero=False, highest=limits.MAX_RECORD_TTL),
+        )
+        if len(record.value) > limits.MAX_RECORD_BYTES:
+            raise ConfigError(
+                f"value takes {len(record.value)} bytes, and a record holds at most "
+                f"{limits.MAX_RECORD_BYTES}: use send() or request()"
+            )
+
+        def write(_: Peer) -> bool:
+            refused = self._lookout.refused_stores
+            self.engine.dispatch(record)
+            return self._lookout.refused_stores == refused
+
+        if not self.engine.query(write):
+            raise ZswarmError("the swarm's records are full: store fewer, or with a shorter ttl")
+
+    def get(self, key: str) -> Any:
+        """The value, `{subkey: value}`, or None. A local look-up."""
+        key = arguments.name("key", key)
+        records = self.engine.query(lambda peer: peer.records.read(key))
+        records.sort(key=lambda record: (record.version, record.writer))
+        values: dict[str | None, Any] = {}
+        for record in records:
+            with contextlib.suppress(Malformed):
+                values[record.subkey] = decode_value(record.value)
+        if not values or next(reversed(values)) is None:  # the kind that was written last counts
+            return values.get(None)
+        values.pop(None, None)
+        return values
+
+    def watch(self, key: str, callback: Callable[[], object]) -> Callable[[], None]:
+        """Call back when a record of `key` changes or any peer comes, goes or changes.
+
+        The callback runs on the I/O thread and must not block. Returns the function that ends this.
+        """
+        if not callable(callback):
+            raise arguments.refuse("callback", "a function", callback)
+        return self._lookout.watch(arguments.name("key", key), callback)
+
+    def on(self, topic: str, handler: Handler | None) -> None:
+        """Serve a topic with `handler(sender_id, value) -> reply`. None removes the handler.
+
+        Handlers run off the I/O thread: one sender's sends in order, and requests side by side.
+        """
+        if arguments.name("topic", topic) in (SCHEMA_TOPIC, REPORT_TOPIC):
+            raise ConfigError(f"topic {topic!r} is zswarm's own: choose another")
+        if handler is None:
+            self._mailroom.handlers.pop(topic, None)
+        elif callable(handler):
+            self.engine.check()
+            self._mailroom.handlers[topic] = handler
+        else:
+            raise arguments.refuse("handler", "a function of (sender_id, value)", handler)
+
+    def send(self, peer_id: str, topic: str, value: Any) -> None:
+        """Deliver a value at most once. Waits only while that peer is far behind.
+
+        A failure after the return is logged and counted; use request() to be sure.
+        """
+        self._mailroom.send(self._live(peer_id), arguments.name("topic", topic), value)
+
+    def request(self, peer_id: str, topic: str, value: Any, timeout: float | None = 30.0) -> Any:
+        """Return the reply of that peer's handler. Its error, or its death, is a `RemoteError`."""
+        topic, timeout = arguments.name("topic", topic), arguments.timeout("timeout", timeout)
+        if self.engine.reactor.on_thread():
+            raise ZswarmError("request() would block the I/O thread: call it from another")
+        return self._mailroom.request(self._live(peer_id), topic, value, timeout)
+
+    def _live(self, peer_id: str) -> str:
+        if not isinstance(peer_id, str):
+            raise arguments.refuse("peer_id", "the peer_id of one of swarm.peers()", peer_id)
+        self.engine.check()
+        live = self.engine.peer.view.live
+        # Only the I/O thread can tell a missing card from one that is being replaced.
+        if peer_id in live or self.engine.query(lambda _: peer_id in live):
+            return peer_id
+        if self._lookout.wait(lambda: peer_id in live, self._grace(peer_id)):
+            return peer_id
+        raise RemoteError(f"{self.label(peer_id)} is not a live peer; see swarm.peers()")
+
+    def _grace(self, peer_id: str) -> float:
+        """A peer that has only just joined may be known to our caller before it is to us."""
+        known = peer_id in self.engine.peer.view.dead or self.engine.reactor.on_thread()
+        return 0.0 if known else min(1.0, self.peer_timeout)
+
+    def stats(self) -> dict[str, int]:
+        """Counters since the start: bytes, messages, malformed ones, rounds, lost peers."""
+        return self._board.stats()
+
+    def attach(self, dependent: Closable) -> Callable[[], None]:
+        """Close `dependent` before this swarm closes. Returns the function that undoes this."""
+        self._dependents.append(dependent)
+
+        def detach() -> None:
+            with contextlib.suppress(ValueError):
+                self._dependents.remove(dependent)
+
+        return detach
+
+    def close(self) -> None:
+        """Leave the swarm, and close the averagers on it."""
+        if self.engine.reactor.forked:
+            return
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                for dependent in reversed(list(self._dependents)):
+                    dependent.close()
+                self._mailroom.flush(_FLUSH_SECONDS)
+            finally:
+                self.engine.close()
+                _open_swarms.discard(self)
+
+    def __enter__(self) -> Swarm:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Swarm {self.name!r} {self.peer_id} at {self.address or 'no address'}>"
+
+
+@atexit.register
+def _close_all() -> None:
+    for swarm in list(_open_swarms):
+        swarm.close()
