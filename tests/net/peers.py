@@ -1,5 +1,6 @@
 """Real transports on loopback, with the events that they deliver."""
 
+import contextlib
 import queue
 import threading
 from concurrent.futures import Future
@@ -76,6 +77,17 @@ class Peer:
 
     def send(self, other, number=0, payload=None, lane=Lane.CONTROL):
         self.perform(Send(other.id, Credit(number, 0), payload, lane))
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Keep the I/O thread from doing anything."""
+        stopped, thaw = threading.Event(), threading.Event()
+        self.reactor.call(lambda: (stopped.set(), thaw.wait(PATIENCE)))
+        assert stopped.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            thaw.set()
 
     def expect(self, kind):
         for event in self.passed:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import zmq
 
 from zswarm.net.dealer import Dealer
-from zswarm.net.link import Link
+from zswarm.net.link import Link, unreported
 from zswarm.net.probe import FOREIGN, HUNG_UP, Probe
 from zswarm.net.reactor import Timer
 from zswarm.net.session import Session
@@ -33,7 +33,6 @@ from zswarm.wire.greeting import (
 from zswarm.wire.link import Lane
 
 _PROBE_AFTER = 0.5
-_TRIES = 3  # handshakes that a live listener must break off before we blame the secret
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,12 +92,13 @@ class Attempt:
         self._link: Dealer | None = None
         self._probe: Probe | None = None
         self._timer: Timer | None = None
-        self._tries = 0
+        self._suspicion: Failure | None = None
         self._connect()
 
     def accept(self) -> Link:
         link, self._link = self._link, None
         assert link is not None
+        link.on_broken = unreported
         link.tell(Proof(self._session.proof))
         link.establish(self.member, self._session)
         link.address = str(self.address)
@@ -123,7 +123,6 @@ class Attempt:
 
     def _connect(self) -> None:
         station = self._station
-        self._tries += 1
         station.counters.dials += 1
         try:
             self._link = link = Dealer(station, self._target, self._lane)
@@ -181,14 +180,18 @@ class Attempt:
             self._fail(_NOT_ZSWARM)
         elif finding not in (ours, HUNG_UP):
             self._fail(_ONLY_THERE if ours == "NULL" else _ONLY_HERE)
-        elif self._tries < _TRIES:
-            # It may have been starting or ending just then.
-            self._tries -= not self._link.connected and finding == ours
-            self._connect()
-        elif finding == HUNG_UP or self._link.speaks_zmtp:
-            self._fail(_HUNG_UP)
+        elif finding == HUNG_UP or self._link.speaks_zmtp or not self._link.connected:
+            self._suspect(_HUNG_UP)
         else:
-            self._fail(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
+            self._suspect(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
+
+    def _suspect(self, failure: Failure) -> None:
+        """A peer that starts or ends just then looks the same, but not twice in a row."""
+        if failure is self._suspicion:
+            self._fail(failure)
+        else:
+            self._suspicion = failure
+            self._connect()
 
     def _stop_probing(self) -> None:
         if self._timer is not None:

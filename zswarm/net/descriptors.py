@@ -49,6 +49,12 @@ class Descriptor:
                 return int(name[1])
         return None
 
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's socket, but keep its number occupied."""
+        if Descriptor.of(self.number) == self:
+            with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), self.number, inheritable=False)
+
     def shut_down(self) -> None:
         """End the connection. ZeroMQ then frees what it had queued for it."""
         with contextlib.suppress(OSError), self._borrow() as sock:

@@ -47,7 +47,7 @@ class Dial:
         addresses: list[Address],
         lane: Lane,
         expected: str | None,
-        won: Callable[[Attempt], None],
+        won: Callable[[Attempt], object],
         lost: Callable[[Failures], None],
         *,
         timeout: float,

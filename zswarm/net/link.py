@@ -9,7 +9,7 @@ import zmq
 
 from zswarm.net.reactor import Source
 from zswarm.net.session import Session, Tagger
-from zswarm.net.sockets import LAST, MORE, Socket, send
+from zswarm.net.sockets import LAST, MORE, Socket, lend, send
 from zswarm.net.station import Station
 from zswarm.wire.base import Payload
 from zswarm.wire.greeting import Note, encode_note
@@ -18,6 +18,7 @@ from zswarm.wire.member import Member
 
 CLOSED = "the connection was closed"
 NO_PAYLOAD = -1  # as a size
+_LEND_FROM = 65536  # smaller payloads are quicker to copy
 
 
 class Link(abc.ABC):
@@ -38,6 +39,7 @@ class Link(abc.ABC):
         self.address = ""  # the listener's, as the dialler knew it
         self.host = ""  # the IP address of the other end
         self.since = 0.0
+        self.redialled = False  # the dialler had no link to us on this lane
         self.sent = self.received = 0
         self.activity, self.quiet_sweeps = 0, 0
         self.tagger: Tagger | None = None
@@ -60,13 +62,15 @@ class Link(abc.ABC):
         counters = station.counters
         station.reactor.touched.add(self.source)
         try:
+            if size >= _LEND_FROM:
+                payload = lend(payload)  # before the first frame: a message is all or nothing
             if self.route is not None:
                 send(sock, self.route, MORE)
             if payload is None:
                 send(sock, header, LAST)
             else:
                 send(sock, header, MORE)
-                send(sock, payload, LAST, False)
+                send(sock, payload, LAST)
                 counters.bytes_sent += size
         except zmq.ZMQError as error:
             self.unwritable(full=error.errno == zmq.EAGAIN)
@@ -89,3 +93,7 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def close(self, linger: float = 0.0) -> None:
         """Close without a report. What is not out after `linger` seconds is dropped."""
+
+
+def unreported(link: Link, reason: str) -> None:
+    """The `on_broken` of a connection that nobody relies on yet."""

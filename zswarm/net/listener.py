@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from zswarm.errors import JoinError
 from zswarm.net import sockets
 from zswarm.net.descriptors import Descriptor
 from zswarm.net.gate import Gate
-from zswarm.net.link import CLOSED, Link
+from zswarm.net.link import CLOSED, Link, unreported
 from zswarm.net.reactor import Timer
 from zswarm.net.resolve import resolve
 from zswarm.net.session import Session
@@ -58,6 +59,8 @@ class Accepted(Link):
             self.listener.release(self, linger)
 
     def unwritable(self, full: bool) -> None:
+        if self.challenge is None and not self.peer:
+            return  # a refusal, which nobody depends on
         if full:
             super().unwritable(full)
         else:
@@ -71,6 +74,7 @@ class Listener:
         self.connections: dict[int, _Connection] = {}
         self._ungreeted: dict[_Connection, Timer] = {}
         self._links: dict[bytes, Accepted] = {}
+        self._released: dict[bytes, None] = {}  # their late messages are no fault
         self._ended: list[Accepted] = []
         self._ended_at = 0.0
         self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, station.reactor.now)
@@ -83,7 +87,7 @@ class Listener:
         self.socket = sockets.open_socket(station.context, zmq.ROUTER, ":" in hosts[0])
         self.socket.set(zmq.ROUTER_MANDATORY, True)
         self.socket.set(zmq.BACKLOG, limits.MAX_UNGREETED)
-        self._gate = station.secret and Gate(station, station.secret, self.socket)
+        self._gate = Gate(station, station.secret, self.socket) if station.secret else None
         self._monitor = Monitor(station.reactor, self.socket, _WATCHED, self._on_event)
         self.source = sockets.watch(station.reactor, self.socket, self._drain, Lane.CONTROL)
         try:
@@ -110,9 +114,12 @@ class Listener:
         connection = link.connection
         del self._links[link.route]
         connection.links.remove(link)
+        self._released[link.route] = None
+        if len(self._released) > limits.MAX_UNGREETED:
+            del self._released[next(iter(self._released))]
         if linger:
             self._expire(connection, linger)
-        elif not connection.links:
+        elif link.peer:
             connection.shut_down()
 
     def ended(self, links: list[Accepted]) -> None:
@@ -174,7 +181,9 @@ class Listener:
             len(self.connections) > limits.MAX_CONNECTIONS
         ):
             self.station.counters.throttled += 1
-            self._drop(next(iter(self._ungreeted)))
+            oldest = next(iter(self._ungreeted))
+            self._keep(oldest)
+            self.station.reactor.call(functools.partial(self._drop, oldest))
 
     def _expire(self, connection: _Connection, seconds: float) -> None:
         self._keep(connection)
@@ -197,14 +206,19 @@ class Listener:
         frame = recv(self.socket, LAST, False)
         if frame.more:
             sockets.read_payload(self.socket)
+        if route in self._released:
+            return
+        try:
+            fd, host = frame.get(_SRCFD), frame.get("Peer-Address").removeprefix("::ffff:")
+        except zmq.ZMQError:
+            station.malformed("a stranger", "not ZMTP 3")
+            return
         # ZeroMQ reports an end before it reuses the descriptor, so this brings us up to date.
         self._monitor.drain()
-        connection = self.connections.get(frame.get(_SRCFD))
-        if connection is None:
+        if (connection := self.connections.get(fd)) is None:
             return
-        host = frame.get("Peer-Address").removeprefix("::ffff:")
         link = Accepted(self, route, connection)
-        link.host, link.on_message, link.on_broken = host, self._on_proof, _unreported
+        link.host, link.on_message, link.on_broken = host, self._on_proof, unreported
         try:
             if frame.more or len(frame) > limits.MAX_GREETING_BYTES:
                 raise Malformed("an oversized greeting")
@@ -213,32 +227,28 @@ class Listener:
                 raise Malformed("a message before the greeting")
             self._on_hello(link, hello, frame.bytes)
         except OtherVersion:
-            self._reject(link, Reject("another protocol version"))  # its preamble names ours
+            link.tell(Reject("another protocol version"))  # its preamble names ours
         except Malformed as error:
             station.malformed(host, error)
 
     def _on_hello(self, link: Accepted, hello: Hello, raw: bytes) -> None:
         station = self.station
         if hello.expected not in (None, station.identity.peer_id):
-            self._reject(link, Reject("another peer listens there now", other_peer=True))
+            link.tell(Reject("another peer listens there now", other_peer=True))
         elif station.closing:
-            self._reject(link, Reject("the peer is leaving the swarm"))
+            link.tell(Reject("the peer is leaving the swarm"))
         elif not self._greetings.allows():
             station.counters.throttled += 1
-            self._reject(link, Reject("the peer gets too many greetings; try again shortly"))
+            link.tell(Reject("the peer gets too many greetings; try again shortly"))
         else:
             nonce = secrets.token_bytes(16)
             session = Session(station.identity, hello.card, raw, nonce, dialling=False)
             link.lane, link.address = hello.lane, hello.dialled
-            link.challenge = hello.card, session
+            link.challenge, link.redialled = (hello.card, session), hello.expected is not None
             assert link.route is not None
             self._links[link.route] = link
             link.connection.links.append(link)
             link.tell(Welcome(station.card(), nonce, session.proof))
-
-    def _reject(self, link: Accepted, note: Reject) -> None:
-        link.unwritable = _ignored  # type: ignore[method-assign]
-        link.tell(note)
 
     def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
         assert isinstance(link, Accepted) and link.challenge is not None
@@ -251,19 +261,12 @@ class Listener:
         except Malformed as error:
             self.station.malformed(link.host, error)
             link.close()
+            link.connection.shut_down()
             return
         link.challenge = None
         link.establish(card, session)
         self._keep(link.connection)
         self._adopt(link)
-
-
-def _unreported(link: Link, reason: str) -> None:
-    """A connection that ends before its greeting does concerns nobody."""
-
-
-def _ignored(full: bool) -> None:
-    """A refusal that cannot be sent needs no second try."""
 
 
 def _cannot_listen(listen: Address, error: zmq.ZMQError) -> str:

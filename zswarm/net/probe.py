@@ -6,7 +6,7 @@ import errno
 import socket
 from collections.abc import Callable
 
-from zswarm.net.reactor import Reactor, Source
+from zswarm.net.reactor import Reactor, Source, Timer
 from zswarm.wire.address import Address
 
 # The start of a ZMTP 3 greeting. The line ends in its padding make text servers show themselves.
@@ -27,6 +27,7 @@ class Probe:
         self._reactor, self._done = reactor, done
         self._sock: socket.socket | None = None
         self._source: Source | None = None
+        self._timer: Timer | None = None
         self._heard = b""
         try:
             self._sock = socket.socket(socket.AF_INET6 if ":" in target.host else socket.AF_INET)
@@ -38,7 +39,6 @@ class Probe:
             failure = error
             self._timer = reactor.call_later(0, lambda: self._finish(failure))
         else:
-            self._timer = None
             self._source = reactor.watch(self._sock.fileno(), self._connected, writing=True)
 
     def close(self) -> None:

@@ -59,6 +59,7 @@ class Reactor:
 
     def __init__(self, name: str, on_crash: Callable[[BaseException], None]) -> None:
         self.touched: set[Source] = set()
+        self.turn = 0
         self._on_crash = on_crash
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -190,6 +191,7 @@ class Reactor:
                 timeout = min(timers[0][0] - now(), _LONGEST_SLEEP) if timers else _LONGEST_SLEEP
             ready = select(timeout)
             self._asleep = False
+            self.turn += 1
             for key, _ in ready:
                 if key.data not in due:
                     due.append(key.data)

@@ -52,7 +52,8 @@ class Relay:
         routes.on_removed.append(self._on_removed)
 
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
-        card, heard = self._routes.card(peer), self._heard[lane].get(peer)
+        card = self._routes.card(peer)
+        heard = self._heard[lane].get(peer) or self._heard[1 - lane].get(peer)
         relays = [*(card.relays if card else ()), *(heard[:1] if heard else ())]
         key = card.key if card else heard[1] if heard else b""
         current, failed = self._through[lane].get(peer), self._failed.get(peer)
@@ -77,10 +78,8 @@ class Relay:
 
     def forget(self, peer: str) -> None:
         """We have dropped the peer: those who depended on it must hear of that."""
-        self._failed.pop(peer, None)
+        self._drop_paths(peer)
         for lane in Lane:
-            self._through[lane].pop(peer, None)
-            self._heard[lane].pop(peer, None)
             self._on_lost(peer, lane, "it was dropped from the swarm")
 
     def on_forward(self, link: Link, note: Forward, payload: Payload) -> None:
@@ -136,9 +135,13 @@ class Relay:
         if len(self._envelopes) > limits.MAX_MEMBERS:
             oldest = next(iter(self._envelopes))
             del self._envelopes[oldest]
-            peer = peer_id_of(oldest)
-            for table in (*self._through, *self._heard, self._failed):
-                table.pop(peer, None)
+            self._drop_paths(peer_id_of(oldest))
+
+    def _drop_paths(self, peer: str) -> None:
+        self._failed.pop(peer, None)
+        for lane in Lane:
+            self._through[lane].pop(peer, None)
+            self._heard[lane].pop(peer, None)
 
     def _cut(self, peer: str, lane: Lane, relay: str, reason: str) -> None:
         sending = self._through[lane].get(peer) == relay

@@ -11,7 +11,7 @@ import zmq
 
 from zswarm.net.attempt import Attempt
 from zswarm.net.dial import Dial, Failures, describe, dialable
-from zswarm.net.link import Link
+from zswarm.net.link import CLOSED, Link
 from zswarm.net.reactor import Timer
 from zswarm.net.station import Station
 from zswarm.wire import limits
@@ -23,6 +23,8 @@ from zswarm.wire.member import Member
 
 IDLE_SECONDS = 60.0
 _SWEEPS = 4
+_CROSSING_SECONDS = limits.MAX_GREETING_SECONDS
+_SUMMON_AFTER = 0.5
 _V = TypeVar("_V")
 
 
@@ -32,6 +34,7 @@ class Wait:
 
     timer: Timer | None = None
     dial: Dial | None = None
+    idle: Link | None = None  # the link whose closing we wait for
     queue: list[tuple[bytes, Payload, int]] = field(default_factory=list)
     size: int = 0
 
@@ -53,7 +56,7 @@ class Routes:
         self.on_adopted: list[Callable[[Link], None]] = []
         self.on_removed: list[Callable[[Link], None]] = []
         self.on_lost: list[Callable[[str, Lane, str], None]] = []
-        self._retiring: set[Link] = set()
+        self._retiring: dict[Link, Timer] = {}
         self._cards: dict[str, Member] = {}
         self._reached: dict[str, str] = {}
         station.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
@@ -75,16 +78,17 @@ class Routes:
                 dial = Dial(
                     station, addresses, lane, peer, self.accept, lost, timeout=timeout, known=first
                 )
-                self.waits[lane][peer] = Wait(dial=dial)
+                summon = functools.partial(self._summon, peer, lane)
+                self.waits[lane][peer] = Wait(
+                    station.reactor.call_later(_SUMMON_AFTER, summon), dial
+                )
                 return True
         if not clients:
             return False
-        other = self.chosen[1 - lane].get(peer)
-        if other is None and (card is None or station.identity.peer_id not in card.relays):
+        counts_on_us = card is not None and station.identity.peer_id in card.relays
+        if not (self._summon(peer, lane) or counts_on_us):
             return False
         self._await(peer, lane, "it cannot be dialled, and did not dial this peer in time")
-        if other is not None:
-            other.tell(Summon(lane))
         return True
 
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
@@ -109,6 +113,10 @@ class Routes:
     def adopt(self, link: Link) -> None:
         """Take over a link that has just been greeted."""
         link.on_message, link.on_broken = self._on_message, self._broken
+        stillborn, old = not link.open, self.chosen[link.lane].get(link.peer)
+        # Two peers may dial each other at once. Any older link is one that the dialler has lost.
+        if old is not None and link.redialled and link.since > old.since + _CROSSING_SECONDS:
+            old.fail("the peer lost this connection and dialled again")
         _remember(self._cards, link.peer, link.member)
         self.links.setdefault(link.peer, []).append(link)
         self.count += 1
@@ -117,6 +125,8 @@ class Routes:
             self._choose(link)
         for callback in self.on_adopted:
             callback(link)
+        if stillborn:
+            self._broken(link, CLOSED)
 
     def disconnect(self, peer: str) -> None:
         for lane in Lane:
@@ -156,14 +166,17 @@ class Routes:
     def on_idle_answer(self, link: Link, note: IdleAnswer, payload: Payload) -> None:
         if link not in self._retiring:
             raise Malformed("an answer to no question")
-        self._retiring.remove(link)
+        self._retiring.pop(link).cancel()
         peer, lane = link.peer, link.lane
         if note.agreed:
             link.close()
             self._remove(link)
         self._fall_back(peer, lane)
-        wait = self._end_wait(peer, lane)
-        if wait is not None and wait.queue:
+        wait = self.waits[lane].get(peer)
+        if wait is None or wait.idle is not link:
+            return
+        self._end_wait(peer, lane)
+        if wait.queue:
             if not self.reach(peer, lane):
                 self.lose(peer, lane, "its idle connection was closed, and it has no address")
             for message in wait.queue:
@@ -187,17 +200,29 @@ class Routes:
             del self.links[link.peer]
         if self.chosen[link.lane].get(link.peer) is link:
             del self.chosen[link.lane][link.peer]
-        self._retiring.discard(link)
+        if link in self._retiring:
+            self._retiring.pop(link).cancel()
         self.count -= 1
         for callback in self.on_removed:
             callback(link)
 
     def _broken(self, link: Link, reason: str) -> None:
-        if link in self._retiring:
+        wait = self.waits[link.lane].get(link.peer)
+        if wait is not None and wait.idle is link:
             self._end_wait(link.peer, link.lane)
         self._remove(link)
         self._fall_back(link.peer, link.lane)
         self.lose(link.peer, link.lane, reason)
+
+    def _summon(self, peer: str, lane: Lane) -> bool:
+        """Ask a peer that has dialled us on the other lane to dial us on this one too."""
+        links = self.links.get(peer, ())
+        link = next(
+            (link for link in links if link.route is not None and link.lane is not lane), None
+        )
+        if link is not None:
+            link.tell(Summon(lane))
+        return link is not None
 
     def _await(self, peer: str, lane: Lane, reason: str) -> None:
         expire = functools.partial(self._give_up, peer, lane, reason)
@@ -222,7 +247,14 @@ class Routes:
             return reached or (self.on_loopback and address.is_loopback)
 
         refused = any(failure.refused and telling(at) for at, failure in failures.items())
-        self._give_up(peer, lane, describe(failures), refused)
+        wait = self.waits[lane][peer]
+        unsummoned = wait.timer is not None and wait.timer.fn is not None
+        if unsummoned and not refused and self._summon(peer, lane):
+            self._end_wait(peer, lane)
+            self._await(peer, lane, describe(failures))
+            self.waits[lane][peer].queue, self.waits[lane][peer].size = wait.queue, wait.size
+        else:
+            self._give_up(peer, lane, describe(failures), refused)
 
     def _sweep(self) -> None:
         self._station.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
@@ -231,17 +263,20 @@ class Routes:
             activity = link.sent + link.received
             link.quiet_sweeps = link.quiet_sweeps + 1 if activity == link.activity else 0
             link.activity = activity
-            if link.route is not None or link.quiet_sweeps < _SWEEPS or not link.open:
-                continue
-            chosen = self.chosen[link.lane].get(link.peer) is link
-            if link in self._retiring:
-                link.fail("it did not answer on an idle connection")
-            elif not (chosen and link.lane is Lane.CONTROL and link.peer in relays):
-                self._retiring.add(link)
-                if chosen:
-                    del self.chosen[link.lane][link.peer]
-                    self._await(link.peer, link.lane, "it did not answer on an idle connection")
-                link.tell(Idle(link.received))
+            if link.route is None and link.quiet_sweeps >= _SWEEPS and link not in self._retiring:
+                self._retire(link, relays)
+
+    def _retire(self, link: Link, relays: tuple[str, ...]) -> None:
+        chosen = self.chosen[link.lane].get(link.peer) is link
+        if not link.open or (chosen and link.lane is Lane.CONTROL and link.peer in relays):
+            return
+        unanswered = functools.partial(link.fail, "it did not answer on an idle connection")
+        reactor = self._station.reactor
+        self._retiring[link] = reactor.call_later(self._station.dial_timeout, unanswered)
+        if chosen:
+            del self.chosen[link.lane][link.peer]
+            self.waits[link.lane][link.peer] = Wait(idle=link)
+        link.tell(Idle(link.received))
 
 
 def _remember(table: dict[str, _V], peer: str, value: _V) -> None:

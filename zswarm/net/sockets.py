@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import os
 import struct
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 import zmq.backend
+import zmq.utils.garbage  # now, so that its exit handler runs after those that close our sockets
 
 from zswarm.net.reactor import Reactor, Source
 from zswarm.wire import limits
+from zswarm.wire.base import Payload
 
 # The hot path calls the backend with plain ints: pyzmq's wrappers and flags cost more than a send.
 _backend: Any = zmq.backend.Socket
+_frame: Any = zmq.backend.Frame
 send, recv, option = _backend.send, _backend.recv, _backend.get
 EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 LAST, MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -27,6 +32,7 @@ Context = zmq.Context[Socket]
 
 _EVENT = struct.Struct("=HI")
 _names = itertools.count()
+_lending = threading.Lock()
 
 
 def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
@@ -37,7 +43,27 @@ def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
     sock.set(zmq.RCVHWM, limits.MAX_UNREAD_MESSAGES)
     sock.set(zmq.MAXMSGSIZE, limits.MAX_PAYLOAD_BYTES + 64)  # CURVE adds 33 bytes
     sock.set(zmq.HANDSHAKE_IVL, int(limits.MAX_GREETING_SECONDS * 1000))
+    # Keeps a router's mapping for a quiet link, and ends links to machines that have vanished.
+    sock.set(zmq.TCP_KEEPALIVE, 1)
+    sock.set(zmq.TCP_KEEPALIVE_IDLE, 25)
+    sock.set(zmq.TCP_KEEPALIVE_INTVL, 15)
     return sock
+
+
+def lend(payload: Payload) -> object:
+    """A frame that refers to the payload instead of copying it."""
+    # pyzmq sets up the return of such frames on first use, and not safely from two threads.
+    with _lending:
+        return _frame(payload, copy=False)
+
+
+def _renew_lock() -> None:
+    global _lending
+    _lending = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def watch(reactor: Reactor, sock: Socket, drain: Callable[[], bool | None], rank: int) -> Source:

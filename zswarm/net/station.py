@@ -47,18 +47,24 @@ class Station:
     counters: Counters = field(default_factory=Counters)
     events: deque[NetworkEvent] = field(default_factory=deque)
     closing: bool = False
+    _flush_due: bool = False
 
     def emit(self, event: NetworkEvent) -> None:
         """Deliver an event later, when neither we nor the receiver are halfway through a change."""
-        if not self.events:
-            self.reactor.call(self.flush_events)
         self.events.append(event)
+        if not self._flush_due:
+            self._flush_due = True
+            self.reactor.call(self._flush)
 
     def flush_events(self) -> None:
-        while self.events:
-            event = self.events.popleft()
-            if not self.closing:
-                self.deliver(event)
+        # Not the events that these give rise to: the sockets get their turn in between.
+        for _ in range(len(self.events)):
+            if self.events and not self.closing:
+                self.deliver(self.events.popleft())
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        self.flush_events()
 
     def malformed(self, sender: str, problem: object) -> None:
         self.counters.malformed += 1

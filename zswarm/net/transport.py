@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 
 from zswarm.errors import JoinError
+from zswarm.net.ballast import HOLD_FROM, Ballast
+from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.greeter import Greeter
 from zswarm.net.identity import Identity
@@ -19,6 +23,7 @@ from zswarm.net.relay import Relay
 from zswarm.net.resolve import Resolver, interface_hosts
 from zswarm.net.routes import Routes
 from zswarm.net.secret import Secret
+from zswarm.net.shared import SHARE_FROM, SharedReader, SharedSender
 from zswarm.net.station import Station
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import Address
@@ -76,6 +81,9 @@ class Transport:
         self._chosen = routes.chosen
         self._relay = relay = Relay(station, routes)
         self._greeter = greeter = Greeter(station, routes)
+        self._sharing = sharing = SharedSender(station, routes, shared_memory)
+        self._reading = reading = SharedReader(station, routes, shared_memory)
+        self._ballast = Ballast(reactor)
         self._notes: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
             greeting.Summon: routes.on_summon,
             greeting.Idle: routes.on_idle,
@@ -86,7 +94,13 @@ class Transport:
             greeting.Forwarded: relay.on_forwarded,
             greeting.Taken: relay.on_taken,
             greeting.Unrelayed: relay.on_unrelayed,
+            greeting.SegmentOffer: reading.on_offer,
+            greeting.SegmentGone: reading.on_gone,
+            greeting.Stored: reading.on_stored,
+            greeting.SegmentAnswer: sharing.on_answer,
+            greeting.Released: sharing.on_released,
         }
+        _transports.add(self)
         reactor.at_exit(self._close_sockets)
         if listen is not None:
             try:
@@ -108,7 +122,8 @@ class Transport:
             if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
                 self._station.emit(LinkDown(peer, lane, "a message was too large to send"))
             elif (link := self._chosen[lane].get(peer)) is not None:
-                link.send(header, payload, size)
+                if size < SHARE_FROM or not self._sharing.send(link, header, action.payload):
+                    link.send(header, payload, size)
             elif self._routes.reach(peer, lane):
                 self._routes.send(peer, lane, header, payload, size)
             else:
@@ -172,6 +187,8 @@ class Transport:
             size = len(frame)
             counters.bytes_received += size
             payload = memoryview(frame if size > _SMALL_FRAME else bytearray(frame))  # type: ignore
+            if size >= HOLD_FROM:
+                self._ballast.consider(frame)
         if link.checker is not None:
             checked = link.checker.strip(header, size)
             if checked is None:
@@ -213,9 +230,13 @@ class Transport:
 
     def _close_sockets(self) -> None:
         self._station.closing = True
+        _transports.discard(self)
         linger = max(0.0, self._flush_until - self._reactor.now())
         try:
             self._greeter.close()
+            self._sharing.close()
+            self._reading.close()
+            self._ballast.release()
             self._routes.close(linger)
             if self._listener is not None:
                 self._listener.close(linger)
@@ -228,3 +249,25 @@ class Transport:
             self._routes.count = 0
         finally:
             self._station.context.destroy(linger=0)
+
+    def _disown_sockets(self) -> None:
+        links = (link for links in self._routes.links.values() for link in links)
+        descriptors = [link.descriptor for link in links if isinstance(link, Dealer)]
+        if (listener := self._listener) is not None:
+            descriptors += (
+                listener.listening,
+                *(c.descriptor for c in listener.connections.values()),
+            )
+        for descriptor in filter(None, descriptors):
+            descriptor.disown()
+
+
+def _after_fork() -> None:
+    """A child's copies would keep our port and connections open after we end."""
+    for transport in _transports:
+        transport._disown_sockets()
+
+
+_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

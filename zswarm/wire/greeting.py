@@ -123,7 +123,7 @@ class Unrelayed(Note, frozen=True):
 
 
 class SegmentOffer(Note, frozen=True):
-    """If you can open this segment, payloads may travel through it."""
+    """If you can open this segment, payloads may travel through it. It replaces any earlier one."""
 
     handle: Annotated[str, Meta(max_length=64)]
     network: Annotated[str, Meta(max_length=64)]  # the sender's network namespace
@@ -133,23 +133,29 @@ class SegmentAnswer(Note, frozen=True):
     opened: bool
 
 
+class SegmentGone(Note, frozen=True):
+    """No more payloads will come through the segment offered last."""
+
+
 class Stored(Note, frozen=True):
     """A message whose payload lies in the sender's segment."""
 
+    ticket: Count
     offset: Count
     size: Count
     message: bytes
 
 
 class Released(Note, frozen=True):
-    """The payloads at these offsets will not be read again."""
+    """These payloads will not be read again."""
 
-    offsets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
+    tickets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
 
 
 NOTES = (
     *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, Summon, DialBack, DialledBack),
-    *(Forward, Forwarded, Taken, Unrelayed, SegmentOffer, SegmentAnswer, Stored, Released),
+    *(Forward, Forwarded, Taken, Unrelayed),
+    *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 
 _decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(

@@ -44,5 +44,5 @@ MAX_UNREAD_MESSAGES = 256  # from one connection; then TCP holds the sender back
 MAX_WAITING_BYTES = 256 * MIB  # for one dial in progress
 MAX_RELAY_BYTES = 64 * MIB  # that a relay holds for one peer and lane
 MAX_RELAY_TOTAL_BYTES = 512 * MIB  # and for all together
-MAX_SEGMENT_BYTES = 16 * MIB  # shared memory for the payloads of one connection and direction
-MAX_SEGMENT_SLOTS = 256
+MAX_SEGMENT_BYTES = 32 * MIB  # shared memory for the payloads that one peer sends
+MAX_SEGMENT_SLOTS = 512  # payloads in it that one receiver holds
