@@ -1,0 +1,79 @@
+"""`zswarm node`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from zswarm.cli.exits import until_stopped
+from zswarm.cli.options import Entry, entering, listening, option, seconds
+
+if TYPE_CHECKING:
+    from zswarm.swarm import Swarm
+
+
+@click.command()
+@listening
+@option(
+    "--aux",
+    multiple=True,
+    metavar="PREFIX",
+    help="Also reduce for this prefix or run id, and for all under PREFIX/. May be repeated.",
+)
+@option("--name", help="How others call this node. By default host name and process id.")
+@seconds("--peer-timeout", 10.0, "The silence after which a peer counts as dead.")
+@seconds("--join-timeout", 30.0, "For how long --peers are tried.")
+@entering(peers_required=False)
+def node(
+    entry: Entry,
+    listen: str | None,
+    announce: str | None,
+    aux: tuple[str, ...],
+    name: str | None,
+    peer_timeout: float,
+    join_timeout: float,
+) -> None:
+    """Run a meeting point for a swarm.
+
+    The first line of standard output is its address. It runs until Ctrl-C or SIGTERM.
+
+    \b
+    Examples:
+      zswarm node
+      zswarm node --listen :31337 --secret-file swarm.key --dashboard 8080
+      zswarm node --listen :31337 --secret-file swarm.key --aux my-run
+    """
+    with until_stopped(), contextlib.ExitStack() as stack:
+        if aux:  # loading torch takes seconds, in which a member would answer pings late
+            from zswarm.cli.auxiliary import assisting
+        swarm = stack.enter_context(
+            entry.join(
+                role="node",
+                listen=listen,
+                announce=announce,
+                name=name,
+                peer_timeout=peer_timeout,
+                join_timeout=join_timeout,
+            )
+        )
+        if aux:
+            stack.enter_context(assisting(swarm, aux))
+        lines = _invitation(swarm, entry)
+        click.echo("\n".join(lines))
+        while True:
+            time.sleep(1.0)
+            swarm.engine.check()
+
+
+def _invitation(swarm: Swarm, entry: Entry) -> list[str]:
+    # A node that nobody can reach goes on as a client, so others must use the way that it came.
+    address = swarm.address or str(entry.peers[0])
+    admission = ", insecure=True" if entry.insecure else ""
+    if entry.secret_file:
+        admission = f", secret=Path({entry.secret_file!r})"
+    elif entry.secret:
+        admission = ', secret=os.environ["ZSWARM_SECRET"]'
+    return [address, f'Join with: swarm = zswarm.Swarm("{address}"{admission})']

@@ -1,0 +1,127 @@
+"""The flags that several commands share, and their environment twins."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from zswarm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from zswarm.swarm import Swarm
+    from zswarm.wire.address import Address
+
+F = TypeVar("F", bound=Callable[..., Any])
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
+    """A click option with a twin: --secret-file is also ZSWARM_SECRET_FILE."""
+    twin = "ZSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
+    settings.setdefault("show_default", "default" in settings)
+    return click.option(flag, *names, envvar=twin, show_envvar=True, **settings)
+
+
+def amount(flag: str, default: float, most: float, metavar: str, help: str) -> Callable[[F], F]:
+    """A number above zero. click.FloatRange would let NaN through."""
+
+    def check(context: click.Context, parameter: click.Parameter, value: float) -> float:
+        if math.isnan(value) or not 0 < value <= most:
+            raise click.BadParameter(f"must be above 0 and at most {most:g}, not {value:g}")
+        return value
+
+    return option(flag, type=float, default=default, metavar=metavar, callback=check, help=help)
+
+
+def seconds(flag: str, default: float, help: str) -> Callable[[F], F]:
+    return amount(flag, default, 1e6, "SECONDS", help)
+
+
+def listening(command: F) -> F:
+    command = option(
+        "--announce", metavar="ADDR", help="The address that others dial, behind a port forward."
+    )(command)
+    return option(
+        "--listen",
+        metavar="ADDR",
+        help="Where to listen; :PORT is all interfaces. By default a free port, on loopback "
+        "unless a peer is on another machine.",
+    )(command)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How to get into the swarm."""
+
+    peers: tuple[Address, ...]
+    secret: str | None = field(repr=False)
+    secret_file: str | None
+    insecure: bool
+
+    def join(self, **options: Any) -> Swarm:
+        from zswarm.swarm import Swarm
+
+        peers = [str(address) for address in self.peers]
+        return Swarm(peers, secret=self.secret, insecure=self.insecure, **options)
+
+
+def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the flags of an `Entry`, which the command gets as its first argument."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @option(
+            "--peers",
+            multiple=True,
+            required=peers_required,
+            metavar="ADDRS",
+            help="Addresses of any peers of the swarm, as host:port with commas between.",
+        )
+        @option(
+            "--secret-file",
+            metavar="FILE",
+            help="The swarm's key or passphrase. Without it, ZSWARM_SECRET may hold the text.",
+        )
+        @option("--insecure", is_flag=True, help="Go beyond this machine without a secret.")
+        @option(
+            "--log-level",
+            type=click.Choice(LOG_LEVELS, case_sensitive=False),
+            default="warning",
+            help="How much to log to standard error.",
+        )
+        @functools.wraps(command)
+        def run(
+            peers: tuple[str, ...],
+            secret_file: str | None,
+            insecure: bool,
+            log_level: str,
+            **rest: Any,
+        ) -> None:
+            from zswarm.wire.address import parse_addresses
+
+            _start_logging(log_level)
+            addresses = parse_addresses(peers, argument="--peers")
+            if peers_required and not addresses:
+                raise ConfigError("--peers is empty: give the address of any peer, as host:port")
+            command(Entry(addresses, _secret(secret_file), secret_file or None, insecure), **rest)
+
+        return run
+
+    return decorate
+
+
+def _secret(path: str | None) -> str | None:
+    from zswarm.net.secret import read_key_file
+
+    return read_key_file(path) if path else os.environ.get("ZSWARM_SECRET") or None
+
+
+def _start_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("zswarm").setLevel(level.upper())
