@@ -91,7 +91,7 @@ class Run:
         self, system: str, actor: str, host: netlab.Host | None, /, **arguments: Any
     ) -> Worker:
         """Start `actor`, a "module:Class", in the environment that has `system`."""
-        python, imports = sys.executable, _IMPORTS
+        python, imports = sys.executable, (*_IMPORTS, "zswarm.averager", "zswarm.swarm")
         if system == "hivemind":
             if host is None or (found := find_hivemind()) is None:
                 raise Unavailable("hivemind needs its own environment and a network namespace")
