@@ -1,0 +1,103 @@
+"""zswarm.DiLoCo: training that communicates once in many steps."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zswarm import arguments
+from zswarm.errors import ConfigError
+from zswarm.optim.base import SwarmOptimizer
+from zswarm.optim.options import Options
+from zswarm.optim.outer import Outer
+from zswarm.optim.replica import Replica
+from zswarm.optim.site import Site
+
+if TYPE_CHECKING:
+    from zswarm.swarm import Swarm
+    from zswarm.tensors.compression import Compression
+
+MAX_FRAGMENTS = 32
+
+
+class DiLoCo(SwarmOptimizer):
+    """Each peer takes local steps; every `sync_every` of them, all take one outer step.
+
+    The other arguments are those of `Optimizer`. See docs/training.md.
+
+    Args:
+        optimizer: A ready torch optimizer, which takes the local steps.
+        sync_every: The local steps of the fastest peer in a global step.
+        outer_lr, outer_momentum: Of the Nesterov step on the mean pseudo-gradient.
+        fragments: The model syncs in this many parts, in turn.
+        overlap_steps: The local steps that may pass while a round is in flight.
+        batch_size_per_step: Weighs this peer. Without any batch size, steps are counted.
+        scheduler: Is stepped once a local step.
+    """
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        optimizer: torch.optim.Optimizer,
+        *,
+        run_id: str,
+        sync_every: int,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        fragments: int = 1,
+        overlap_steps: int = 0,
+        batch_size_per_step: int | None = None,
+        model: torch.nn.Module | None = None,
+        scheduler: Any = None,
+        min_group_size: int = 1,
+        max_group_size: int = 32,
+        timeout: float | None = None,
+        patience: float | None = None,
+        compression: Compression = "none",
+        reduction: str = "mean",
+        allow_state_sharing: bool = True,
+        check_frozen: bool = True,
+        process_group: Any = None,
+    ) -> None:
+        options = Options(
+            run_id,
+            min_group_size,
+            max_group_size,
+            timeout,
+            patience,
+            compression,
+            reduction,
+            allow_state_sharing,
+            check_frozen,
+        )
+        self.sync_every = arguments.whole("sync_every", sync_every, 1, 10**9)
+        fragments = arguments.whole("fragments", fragments, 1, min(MAX_FRAGMENTS, self.sync_every))
+        overlap_steps = arguments.whole(
+            "overlap_steps", overlap_steps, 0, self.sync_every // fragments
+        )
+        outer_lr = arguments.amount("outer_lr", outer_lr, zero=False)
+        outer_momentum = arguments.amount("outer_momentum", outer_momentum)
+        if outer_momentum >= 1:
+            raise ConfigError(f"outer_momentum must be below 1, not {outer_momentum}")
+        replica = Replica(optimizer, model)
+        site = Site(process_group, replica.sharded)
+        if site.sharded and overlap_steps:
+            raise ConfigError(
+                "overlap_steps must be 0 under FSDP, whose ranks can only sync inside step()"
+            )
+        self._outer = Outer(
+            replica, self.sync_every, outer_lr, outer_momentum, fragments, overlap_steps
+        )
+        super().__init__(swarm, self._outer, options, site, scheduler, batch_size_per_step)
+
+    @contextlib.contextmanager
+    def global_weights(self) -> Iterator[None]:
+        """Let the model hold the run's one set of weights for a while, to evaluate or export it.
+
+        Outside this block it also holds this peer's local steps since each fragment's round.
+        """
+        with self._calls, self._outer.anchored():
+            yield

@@ -1,0 +1,55 @@
+"""The arguments that both optimizers take, and their checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from zswarm import arguments
+from zswarm.tensors.compression import Compression
+from zswarm.wire import limits
+
+DEFAULT_TIMEOUT = 600.0
+MAX_RUN_ID = 128
+MAX_BATCH = 2**48
+
+
+def batch_size(argument: str, value: Any, lowest: int = 1) -> int:
+    if hasattr(value, "numel") and value.numel() == 1:
+        value = value.item()  # such as attention_mask.sum()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return arguments.whole(argument, value, lowest, MAX_BATCH)
+
+
+def timeout(value: Any) -> float | None:
+    if arguments.timeout("timeout", value) == 0:
+        raise arguments.refuse("timeout", "None or above 0", value)
+    return arguments.timeout("timeout", value)
+
+
+@dataclass
+class Options:
+    run_id: str
+    min_group_size: int
+    max_group_size: int
+    timeout: float | None
+    patience: float | None
+    compression: Compression
+    reduction: str
+    allow_state_sharing: bool
+    check_frozen: bool
+
+    def __post_init__(self) -> None:
+        run_id = self.run_id
+        if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_RUN_ID and run_id.isprintable()):
+            raise arguments.refuse("run_id", f"1 to {MAX_RUN_ID} printable characters", run_id)
+        least, most = self.min_group_size, self.max_group_size
+        self.min_group_size = arguments.whole("min_group_size", least, 1, limits.MAX_MEMBERS)
+        # Newcomers and auxiliary peers come on top of a planned group.
+        self.max_group_size = arguments.whole("max_group_size", most, 2, limits.MAX_GROUP // 2)
+        self.timeout = timeout(self.timeout)
+        if self.patience is not None:
+            self.patience = arguments.amount("patience", self.patience, highest=1e6)
+        arguments.flag("allow_state_sharing", self.allow_state_sharing)
+        arguments.flag("check_frozen", self.check_frozen)

@@ -1,0 +1,160 @@
+"""Hyperparameters, and the scheduler that only zswarm may step."""
+
+from __future__ import annotations
+
+import logging
+import numbers
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zswarm.errors import ConfigError
+from zswarm.optim.plain import plain, restore
+from zswarm.optim.summary import Hyper
+from zswarm.text import printable
+
+logger = logging.getLogger("zswarm.optim")
+
+Groups = list[dict[str, Any]]
+
+# Keys of a parameter group that belong to a machine, not to the run.
+LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def _number(value: Any) -> int | float | tuple[float, ...] | None:
+    if type(value) in (int, float):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return float(value)
+    if isinstance(value, tuple | list) and 0 < len(value) <= 8:
+        parts = tuple(_number(item) for item in value)
+        if all(isinstance(part, int | float) for part in parts):
+            return parts  # type: ignore[return-value]
+    return None
+
+
+def read_hyper(groups: Groups) -> Hyper:
+    hyper: Hyper = {}
+    for key in {key: None for group in groups for key in group if key not in LOCAL_KEYS}:
+        column = [_number(group.get(key)) for group in groups]
+        if len(set(column)) > 1:
+            hyper[key] = column
+        elif column[0] is not None:
+            hyper[key] = column[:1]
+    return hyper
+
+
+def write_hyper(groups: Groups, hyper: Hyper) -> None:
+    for key, column in hyper.items():
+        values = column * len(groups) if len(column) == 1 else column
+        for group, value in zip(groups, values, strict=False):
+            own = None if key in LOCAL_KEYS else _number(group.get(key))
+            if own is None or value is None or own == value:
+                continue
+            if isinstance(own, tuple) != isinstance(value, tuple):
+                continue
+            if isinstance(group[key], Tensor):
+                group[key].fill_(value)
+            else:
+                group[key] = value
+
+
+class Schedule:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self.scheduler: Any = None
+        self._kind: Any = None
+        # Frameworks make the scheduler after the optimizer, which may have joined a run by then.
+        self._kept: dict[str, Any] | None = None
+
+    def attach(self, scheduler: Any) -> None:
+        if callable(scheduler) and not hasattr(scheduler, "step"):
+            scheduler = scheduler(self._optimizer)
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate's wrapper
+        if scheduler is self.scheduler:
+            return
+        if scheduler is not None:
+            self._check(scheduler)
+        self.release()
+        self.scheduler = scheduler
+        if scheduler is None:
+            return
+        self._kind = type(scheduler)
+        scheduler.__class__ = _guarded(self._kind)
+        self.load(self._kept)
+
+    def _check(self, scheduler: Any) -> None:
+        if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+            raise ConfigError(
+                "scheduler must be a learning rate scheduler, or a function that makes one from "
+                f"the optimizer, not a {type(scheduler).__name__}"
+            )
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise ConfigError(
+                "scheduler is a ReduceLROnPlateau, which needs a metric that zswarm does not "
+                "have. Leave scheduler out, and step it yourself."
+            )
+        groups = getattr(getattr(scheduler, "optimizer", self._optimizer), "param_groups", None)
+        if groups is not self._optimizer.param_groups:
+            raise ConfigError("scheduler was made for another optimizer than the one given")
+
+    def release(self) -> None:
+        if self.scheduler is not None:
+            self.scheduler.__class__ = self._kind
+
+    def step(self) -> None:
+        if self.scheduler is None:
+            if self._kept is not None:
+                self._kept = {**self._kept, "missed": self._kept["missed"] + 1}
+        elif getattr(self.scheduler, "last_epoch", 0) == 0:
+            with warnings.catch_warnings():
+                # A joiner's first scheduler step may come before its first optimizer step.
+                warnings.filterwarnings("ignore", ".*lr_scheduler.step", UserWarning)
+                self._kind.step(self.scheduler)
+        else:
+            self._kind.step(self.scheduler)
+
+    def save(self) -> Any:
+        if self.scheduler is None:
+            return self._kept
+        return {"kind": self._kind.__name__, "state": plain(self.scheduler.state_dict())}
+
+    def load(self, saved: Any) -> None:
+        self._kept = None
+        if saved is None:
+            return
+        if self.scheduler is None:
+            self._kept = {"hyper": read_hyper(self._optimizer.param_groups), "missed": 0, **saved}
+        elif saved["kind"] != self._kind.__name__:
+            logger.warning(
+                "the loaded state has a %s scheduler, so this peer's %s keeps its own position",
+                printable(saved["kind"], 80),
+                self._kind.__name__,
+            )
+        else:
+            own = self.scheduler.state_dict()
+            known = {key: value for key, value in saved["state"].items() if key in own}
+            self.scheduler.load_state_dict({**own, **restore(known, own)})
+            write_hyper(self._optimizer.param_groups, saved.get("hyper", {}))
+            for _ in range(saved.get("missed", 0)):
+                self.step()
+
+
+def _guarded(kind: Any) -> type:
+    """A subclass whose step() does nothing. An instance attribute would land in state_dict()."""
+    warned = False
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal warned
+        if not warned:
+            warned = True
+            warnings.warn(
+                "zswarm steps this scheduler itself, so scheduler.step() has no effect",
+                stacklevel=2,
+            )
+
+    return type(kind.__name__, (kind,), {"step": step, "__slots__": ()})
