@@ -121,8 +121,8 @@ def test_bytes_that_are_not_zeromq_do_no_harm(start, secret):
         for _ in range(10):
             with connect(a) as sock:
                 sock.sendall(opening + rng.randbytes(300))
-                sock.shutdown(socket.SHUT_WR)
-                with contextlib.suppress(ConnectionResetError):
+                with contextlib.suppress(OSError):  # it may have hung up on us already
+                    sock.shutdown(socket.SHUT_WR)
                     read_to_the_end(sock)
     b.send(a, 1)
     assert a.numbers(1) == [1]

@@ -122,3 +122,19 @@ def test_a_client_keeps_only_its_idle_link_to_its_relay(start, monkeypatch):
     other.expect(Received)
     eventually(lambda: other.stat("connections") == 0)
     assert relay.stat("connections") == 1
+
+
+def test_a_new_direct_link_does_not_overtake_relayed_messages(start):
+    relay = start()
+    a, b = start(), client(start, relay)
+    a.send(b, 0)
+    assert b.numbers(1) == [0]
+    with relay.frozen():
+        a.send(b, 1)
+        b.send(a)
+        a.expect(Received)
+        a.send(b, 2)
+    assert b.numbers(2) == [1, 2]
+    with relay.frozen():
+        a.send(b, 3)
+        assert b.numbers(1) == [3]

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +172,35 @@ def test_a_payload_outside_the_segment_is_dropped(start, raw):
     member.tell(Stored(0, limits.MAX_SEGMENT_BYTES - 16, 17, encode(Credit(0, 0))))
     eventually(lambda: a.stat("malformed"))
     assert not a.seen(Received)
+
+
+SENDER = """
+import sys
+from tests.net.peers import Peer
+from zswarm.wire.link import Greet, Greeted, Lane, Received
+
+peer = Peer({}, shared_memory=True)
+peer.perform(Greet(sys.argv[1]))
+other = peer.expect(Greeted).member
+while True:
+    peer.send(other, 0, b"x" * 2**20, Lane.BULK)
+    peer.expect(Received)
+"""
+
+
+def test_a_killed_sender_leaves_only_the_payloads_still_in_use(start):
+    before, a = mapped(), start(shared_memory=True)
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([sys.executable, "-c", SENDER, a.address], cwd=root) as process:
+        try:
+            event = a.expect(Received)
+            while not a.stat("shared_bytes_received"):
+                a.perform(Send(event.peer, Credit(0, 0), None, Lane.BULK))
+                event = a.expect(Received)
+        finally:
+            process.kill()
+    assert {a.expect(LinkDown).lane for _ in Lane} == set(Lane)
+    assert event.payload == b"x" * MIB
+    assert mapped() - before
+    del event
+    eventually(lambda: mapped() <= before)

@@ -2,8 +2,11 @@ import contextlib
 import gc
 import os
 import socket
+import subprocess
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -351,3 +354,21 @@ def test_a_forked_child_neither_closes_our_sockets_nor_keeps_them_open(start):
         assert a.expect(LinkDown).peer == b.id
         start(listen=address_of(b))
     os.waitpid(child, 0)
+
+
+NEVER_CLOSES = """
+from tests.net.peers import Peer
+from zswarm.wire.link import Lane
+
+directory = {}
+a, b = Peer(directory), Peer(directory)
+for _ in range(50):
+    a.send(b, 0, bytes(2**22), Lane.BULK)
+b.numbers(1)
+"""
+
+
+def test_a_process_may_exit_with_payloads_in_flight():
+    command, root = [sys.executable, "-c", NEVER_CLOSES], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -235,8 +235,6 @@ class Listener:
         station = self.station
         if hello.expected not in (None, station.identity.peer_id):
             link.tell(Reject("another peer listens there now", other_peer=True))
-        elif station.closing:
-            link.tell(Reject("the peer is leaving the swarm"))
         elif not self._greetings.allows():
             station.counters.throttled += 1
             link.tell(Reject("the peer gets too many greetings; try again shortly"))

@@ -17,7 +17,15 @@ from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.codec import decode
-from zswarm.wire.greeting import Forward, Forwarded, Taken, Unrelayed, encode_note
+from zswarm.wire.greeting import (
+    CatchUp,
+    CaughtUp,
+    Forward,
+    Forwarded,
+    Taken,
+    Unrelayed,
+    encode_note,
+)
 from zswarm.wire.link import Lane, LinkDown, Received
 
 _ACKNOWLEDGE_BYTES = 64 * limits.KIB
@@ -44,10 +52,13 @@ class Relay:
         # By lane, then by peer.
         self._through: tuple[dict[str, str], ...] = ({}, {})  # the relay that we send through
         self._heard: tuple[dict[str, tuple[str, bytes]], ...] = ({}, {})  # its relay and key
+        self._latest: tuple[dict[str, int], ...] = ({}, {})  # the number that we sent last
+        self._expected: dict[tuple[str, Lane], tuple[Link, int]] = {}  # see `CatchUp`
         self._failed: dict[str, str] = {}  # the relay that let us down last
         self._accounts: tuple[dict[str, _Account], ...] = ({}, {})
         self._held = 0
         self._taken: dict[Link, int] = {}
+        routes.overtakes = self._overtakes
         routes.on_lost.append(self._on_lost)
         routes.on_removed.append(self._on_removed)
 
@@ -73,7 +84,7 @@ class Relay:
         except Malformed as error:
             self._station.emit(LinkDown(peer, lane, f"its card has {error}"))
             return
-        self._through[lane][peer] = relay
+        self._through[lane][peer], self._latest[lane][peer] = relay, number
         self._routes.send(relay, lane, encode_note(Forward(peer, number, sealed)), payload, size)
 
     def forget(self, peer: str) -> None:
@@ -113,6 +124,8 @@ class Relay:
         self._keep(note.key, envelopes)  # only now, so that forgeries push nobody out
         peer = peer_id_of(note.key)
         self._heard[link.lane][peer] = link.peer, note.key
+        if self._expected:
+            self._confirm(peer, link.lane)
         return Received(peer, message, payload)
 
     def on_taken(self, link: Link, note: Taken, payload: Payload) -> None:
@@ -123,6 +136,27 @@ class Relay:
 
     def on_unrelayed(self, link: Link, note: Unrelayed, payload: Payload) -> None:
         self._cut(note.peer, link.lane, link.peer, note.reason)
+
+    def on_catch_up(self, link: Link, note: CatchUp, payload: Payload) -> None:
+        self._expected[link.peer, link.lane] = link, note.number
+        self._confirm(link.peer, link.lane)
+
+    def on_caught_up(self, link: Link, note: CaughtUp, payload: Payload) -> None:
+        self._routes.resume(link.peer, link.lane)
+
+    def _overtakes(self, link: Link) -> bool:
+        number = self._latest[link.lane].pop(link.peer, None)
+        if number is not None:
+            link.tell(CatchUp(number))
+        return number is not None
+
+    def _confirm(self, peer: str, lane: Lane) -> None:
+        if (expected := self._expected.get((peer, lane))) is not None:
+            link, number = expected
+            envelopes = self._envelopes.get(link.member.key)
+            if envelopes is not None and envelopes.latest[lane] >= number:
+                del self._expected[peer, lane]
+                link.tell(CaughtUp())
 
     def _envelopes_for(self, key: bytes) -> Envelopes:
         envelopes = self._envelopes.get(key) or Envelopes(self._station.identity, key)
@@ -141,6 +175,7 @@ class Relay:
         self._failed.pop(peer, None)
         for lane in Lane:
             self._through[lane].pop(peer, None)
+            self._latest[lane].pop(peer, None)
             self._heard[lane].pop(peer, None)
 
     def _cut(self, peer: str, lane: Lane, relay: str, reason: str) -> None:
@@ -148,22 +183,28 @@ class Relay:
         hearing = self._heard[lane].get(peer, ("",))[0] == relay
         if sending:
             del self._through[lane][peer]
+            self._latest[lane].pop(peer, None)
             self._failed[peer] = relay
         if hearing:
             del self._heard[lane][peer]
         if sending or hearing:
             why = f"through its relay {relay}: {printable(reason)}"
             self._station.emit(LinkDown(peer, lane, why))
+        if sending:
+            self._routes.resume(peer, lane)
 
     def _on_lost(self, lost: str, lane: Lane, reason: str) -> None:
         for peer in [*self._through[lane], *self._heard[lane]]:
             self._cut(peer, lane, lost, reason)
         for partner in self._close_account(lost, lane):
-            if (link := self._routes.chosen[lane].get(partner)) is not None:
+            links = (link for link in self._routes.links.get(partner, ()) if link.lane is lane)
+            if (link := self._routes.chosen[lane].get(partner) or next(links, None)) is not None:
                 link.tell(Unrelayed(lost, reason[: limits.MAX_TEXT]))
 
     def _on_removed(self, link: Link) -> None:
         self._taken.pop(link, None)
+        if self._expected.get((link.peer, link.lane), (None,))[0] is link:
+            del self._expected[link.peer, link.lane]
         # Later: if the link broke, `_on_lost` comes first and still needs the account.
         self._station.reactor.call(lambda: self._settle(link.peer, link.lane))
 

@@ -34,7 +34,7 @@ class Wait:
 
     timer: Timer | None = None
     dial: Dial | None = None
-    idle: Link | None = None  # the link whose closing we wait for
+    link: Link | None = None  # one that is up, but must first give an answer
     queue: list[tuple[bytes, Payload, int]] = field(default_factory=list)
     size: int = 0
 
@@ -56,6 +56,8 @@ class Routes:
         self.on_adopted: list[Callable[[Link], None]] = []
         self.on_removed: list[Callable[[Link], None]] = []
         self.on_lost: list[Callable[[str, Lane, str], None]] = []
+        # Whether a new link has to wait for `resume`, so as not to overtake another path.
+        self.overtakes: Callable[[Link], bool] = lambda link: False
         self._retiring: dict[Link, Timer] = {}
         self._cards: dict[str, Member] = {}
         self._reached: dict[str, str] = {}
@@ -86,7 +88,7 @@ class Routes:
         if not clients:
             return False
         counts_on_us = card is not None and station.identity.peer_id in card.relays
-        if not (self._summon(peer, lane) or counts_on_us):
+        if not (self._line_to(peer, lane) or counts_on_us):
             return False
         self._await(peer, lane, "it cannot be dialled, and did not dial this peer in time")
         return True
@@ -121,8 +123,7 @@ class Routes:
         self.links.setdefault(link.peer, []).append(link)
         self.count += 1
         self._station.emit(LinkUp(link.member, link.lane))
-        if link.peer not in self.chosen[link.lane]:
-            self._choose(link)
+        self._choose_oldest(link.peer, link.lane)
         for callback in self.on_adopted:
             callback(link)
         if stillborn:
@@ -156,12 +157,12 @@ class Routes:
     def on_idle(self, link: Link, note: Idle, payload: Payload) -> None:
         if link.route is None:
             raise Malformed("only the dialler closes an idle connection")
-        agreed = note.received == link.sent
+        agreed = note.received == link.sent and not self._awaited(link)
         link.tell(IdleAnswer(agreed))
         if agreed and link.open:
             link.close(limits.MAX_GREETING_SECONDS)
             self._remove(link)
-            self._fall_back(link.peer, link.lane)
+            self._choose_oldest(link.peer, link.lane)
 
     def on_idle_answer(self, link: Link, note: IdleAnswer, payload: Payload) -> None:
         if link not in self._retiring:
@@ -171,27 +172,41 @@ class Routes:
         if note.agreed:
             link.close()
             self._remove(link)
-        self._fall_back(peer, lane)
-        wait = self.waits[lane].get(peer)
-        if wait is None or wait.idle is not link:
-            return
-        self._end_wait(peer, lane)
-        if wait.queue:
+        self._choose_oldest(peer, lane)
+        wait = self._end_wait(peer, lane) if self._awaited(link) else None
+        if wait is not None and wait.queue:
             if not self.reach(peer, lane):
                 self.lose(peer, lane, "its idle connection was closed, and it has no address")
             for message in wait.queue:
                 self.send(peer, lane, *message)
 
-    def _choose(self, link: Link) -> None:
-        self.chosen[link.lane][link.peer] = link
-        if (wait := self._end_wait(link.peer, link.lane)) is not None:
+    def resume(self, peer: str, lane: Lane) -> None:
+        wait = self.waits[lane].get(peer)
+        if wait is not None and wait.link is not None and wait.link not in self._retiring:
+            self._choose(wait.link, patient=False)
+
+    def _choose(self, link: Link, patient: bool = True) -> None:
+        peer, lane = link.peer, link.lane
+        wait = self._end_wait(peer, lane) or Wait()
+        if patient and self.overtakes(link) and link.open:
+            resume = functools.partial(self.resume, peer, lane)
+            timer = self._station.reactor.call_later(self._station.dial_timeout, resume)
+            self.waits[lane][peer] = Wait(timer, None, link, wait.queue, wait.size)
+        elif link in self.links.get(peer, ()):
+            self.chosen[lane][peer] = link
             for message in wait.queue:
                 link.send(*message)
 
-    def _fall_back(self, peer: str, lane: Lane) -> None:
-        for link in list(self.links.get(peer, ())):
-            if peer not in self.chosen[lane] and link.lane is lane and link not in self._retiring:
-                self._choose(link)
+    def _awaited(self, link: Link) -> bool:
+        wait = self.waits[link.lane].get(link.peer)
+        return wait is not None and wait.link is link
+
+    def _choose_oldest(self, peer: str, lane: Lane) -> None:
+        for link in self.links.get(peer, ()):
+            if link.lane is lane and link not in self._retiring:
+                if peer not in self.chosen[lane] and not self._awaited(link):
+                    self._choose(link)
+                return
 
     def _remove(self, link: Link) -> None:
         links = self.links[link.peer]
@@ -207,27 +222,37 @@ class Routes:
             callback(link)
 
     def _broken(self, link: Link, reason: str) -> None:
-        wait = self.waits[link.lane].get(link.peer)
-        if wait is not None and wait.idle is link:
+        if self._awaited(link):
             self._end_wait(link.peer, link.lane)
         self._remove(link)
-        self._fall_back(link.peer, link.lane)
+        self._choose_oldest(link.peer, link.lane)
         self.lose(link.peer, link.lane, reason)
 
-    def _summon(self, peer: str, lane: Lane) -> bool:
-        """Ask a peer that has dialled us on the other lane to dial us on this one too."""
+    def _line_to(self, peer: str, lane: Lane) -> Link | None:
+        """A link that the peer has dialled on the other lane: it can be asked to dial again."""
         links = self.links.get(peer, ())
-        link = next(
-            (link for link in links if link.route is not None and link.lane is not lane), None
-        )
-        if link is not None:
-            link.tell(Summon(lane))
-        return link is not None
+        return next((link for link in links if link.route and link.lane is not lane), None)
 
-    def _await(self, peer: str, lane: Lane, reason: str) -> None:
-        expire = functools.partial(self._give_up, peer, lane, reason)
-        timer = self._station.reactor.call_later(self._station.dial_timeout, expire)
-        self.waits[lane][peer] = Wait(timer=timer)
+    def _summon(self, peer: str, lane: Lane) -> None:
+        if (link := self._line_to(peer, lane)) is not None:
+            link.tell(Summon(lane))
+
+    def _await(self, peer: str, lane: Lane, reason: str) -> Wait:
+        """Wait for the peer to dial us."""
+        reactor = self._station.reactor
+        deadline = reactor.now() + self._station.dial_timeout
+        self.waits[lane][peer] = wait = Wait()
+
+        def remind() -> None:
+            # It ignores a summons while it still believes in a link that we have closed.
+            if reactor.now() >= deadline:
+                self._give_up(peer, lane, reason)
+            else:
+                wait.timer = reactor.call_at(min(deadline, reactor.now() + _SUMMON_AFTER), remind)
+                self._summon(peer, lane)
+
+        wait.timer = reactor.call_later(0, remind)
+        return wait
 
     def _end_wait(self, peer: str, lane: Lane) -> Wait | None:
         wait = self.waits[lane].pop(peer, None)
@@ -249,10 +274,10 @@ class Routes:
         refused = any(failure.refused and telling(at) for at, failure in failures.items())
         wait = self.waits[lane][peer]
         unsummoned = wait.timer is not None and wait.timer.fn is not None
-        if unsummoned and not refused and self._summon(peer, lane):
+        if unsummoned and not refused and self._line_to(peer, lane):
             self._end_wait(peer, lane)
-            self._await(peer, lane, describe(failures))
-            self.waits[lane][peer].queue, self.waits[lane][peer].size = wait.queue, wait.size
+            renewed = self._await(peer, lane, describe(failures))
+            renewed.queue, renewed.size = wait.queue, wait.size
         else:
             self._give_up(peer, lane, describe(failures), refused)
 
@@ -268,14 +293,15 @@ class Routes:
 
     def _retire(self, link: Link, relays: tuple[str, ...]) -> None:
         chosen = self.chosen[link.lane].get(link.peer) is link
-        if not link.open or (chosen and link.lane is Lane.CONTROL and link.peer in relays):
+        needed = chosen and link.lane is Lane.CONTROL and link.peer in relays
+        if needed or not link.open or self._awaited(link):
             return
         unanswered = functools.partial(link.fail, "it did not answer on an idle connection")
         reactor = self._station.reactor
         self._retiring[link] = reactor.call_later(self._station.dial_timeout, unanswered)
         if chosen:
             del self.chosen[link.lane][link.peer]
-            self.waits[link.lane][link.peer] = Wait(idle=link)
+            self.waits[link.lane][link.peer] = Wait(link=link)
         link.tell(Idle(link.received))
 
 

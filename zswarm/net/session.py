@@ -77,18 +77,18 @@ class Envelopes:
         shared = identity.agree(key)
         self._sending = AESGCM(_derive(shared, b"relay" + identity.key + key))
         self._receiving = AESGCM(_derive(shared, b"relay" + key + identity.key))
-        self._latest = [0, 0]  # by lane
+        self.latest = [0, 0]  # the number opened last, by lane
 
     def seal(self, number: int, lane: int, header: bytes, payload: Payload) -> bytes:
         return self._sending.encrypt(_NONCE.pack(number, lane, payload is None), header, payload)
 
     def open(self, number: int, lane: int, sealed: bytes, payload: Payload) -> bytes:
-        if number <= self._latest[lane]:
+        if number <= self.latest[lane]:
             raise Malformed("a relayed message that came twice, or late")
         nonce = _NONCE.pack(number, lane, payload is None)
         try:
             header = self._receiving.decrypt(nonce, sealed, payload)
         except InvalidTag:
             raise Malformed("a relayed message that its sender did not seal") from None
-        self._latest[lane] = number
+        self.latest[lane] = number
         return header

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import os
 import weakref
@@ -94,6 +95,8 @@ class Transport:
             greeting.Forwarded: relay.on_forwarded,
             greeting.Taken: relay.on_taken,
             greeting.Unrelayed: relay.on_unrelayed,
+            greeting.CatchUp: relay.on_catch_up,
+            greeting.CaughtUp: relay.on_caught_up,
             greeting.SegmentOffer: reading.on_offer,
             greeting.SegmentGone: reading.on_gone,
             greeting.Stored: reading.on_stored,
@@ -266,6 +269,13 @@ def _after_fork() -> None:
     """A child's copies would keep our port and connections open after we end."""
     for transport in _transports:
         transport._disown_sockets()
+
+
+@atexit.register
+def _close_all() -> None:
+    """ZeroMQ's threads outlive the interpreter, and would crash on the payloads that it frees."""
+    for transport in list(_transports):
+        transport.close(0)
 
 
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()

@@ -122,6 +122,16 @@ class Unrelayed(Note, frozen=True):
     reason: Text
 
 
+class CatchUp(Note, frozen=True):
+    """Tell me once my relayed messages up to this number are in: I would not overtake them."""
+
+    number: Count
+
+
+class CaughtUp(Note, frozen=True):
+    pass
+
+
 class SegmentOffer(Note, frozen=True):
     """If you can open this segment, payloads may travel through it. It replaces any earlier one."""
 
@@ -154,7 +164,7 @@ class Released(Note, frozen=True):
 
 NOTES = (
     *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, Summon, DialBack, DialledBack),
-    *(Forward, Forwarded, Taken, Unrelayed),
+    *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 
