@@ -142,7 +142,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if self._rank.conductor is not None and not self._rank.closed:
             self._rank.conductor.seat.board.amend(sharing=sharing)
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
     ) -> Any:
         """Count the gradients of one batch, and take part in a global step if one is due.

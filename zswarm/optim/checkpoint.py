@@ -103,9 +103,14 @@ def check_tensors(what: str, saved: Any, names: Sequence[str], own: Sequence[Ten
 
 
 def check_inner(replica: Replica, state: Any) -> None:
-    if not isinstance(state, Mapping) or not all(k in state for k in ("state", "param_groups")):
-        raise ConfigError("state is not an optimizer's state_dict(): it lacks 'param_groups'")
-    theirs = [len(group["params"]) for group in state["param_groups"]]
+    try:
+        theirs = [len(group["params"]) for group in state["param_groups"]]
+        if not isinstance(state["state"], Mapping):
+            raise TypeError("state")
+    except (KeyError, TypeError, IndexError):
+        raise ConfigError(
+            "this is not an optimizer's state_dict(), which has 'state' and 'param_groups'"
+        ) from None
     mine = [len(group["params"]) for group in replica.optimizer.param_groups]
     if theirs != mine:
         raise ConfigError(

@@ -36,7 +36,7 @@ class Site:
         self._orders: dict[str, Callable[..., Any]] = {"pulse": lambda: None, "fail": _fail}
         self._last_order = time.monotonic()
         if self.size > 1:
-            self._root = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]  # type: ignore[arg-type]
+            self._root = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
             self._device = _device(str(dist.get_backend(process_group)))
 
     def obey(self, **orders: Callable[..., Any]) -> None:
