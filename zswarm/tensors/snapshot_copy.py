@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,6 +29,8 @@ class SnapshotCopy:
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         self._memory = mmap.mmap(-1, manifest.size, **private)
         _advise(self._memory, "MADV_HUGEPAGE", 0, manifest.size)
+        # Neighbouring chunks share a huge page, which two threads at once would each clear.
+        self._copying = threading.Lock()
 
     def store(self, index: int, payload: Any, packed: bool) -> bool:
         """Keep a chunk that came over the network, if it matches its hash."""
@@ -39,7 +42,8 @@ class SnapshotCopy:
         chunk = np.frombuffer(data, np.uint8)
         if len(chunk) != length or not self._matches(index, chunk):
             return False
-        np.copyto(self._bytes(start, length), chunk)
+        with self._copying:
+            np.copyto(self._bytes(start, length), chunk)
         return True
 
     def copy_from(self, handle: str, indices: Iterable[int]) -> Iterator[bool]:
