@@ -126,7 +126,7 @@ class Attempt:
         station.counters.dials += 1
         try:
             self._link = link = Dealer(station, self._target, self._lane)
-        except zmq.ZMQError as error:
+        except (zmq.ZMQError, OSError) as error:
             failure = _os_failure(error.errno)
             self._timer = station.reactor.call_later(0, lambda: self._fail(failure))
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import socket
 
 import zmq
 
@@ -23,7 +24,7 @@ _NEVER_MS = 10**9
 
 class Dealer(Link):
     def __init__(self, station: Station, target: Address, lane: Lane) -> None:
-        """Start to connect to an IP address. Raises `zmq.ZMQError` when out of descriptors."""
+        """Start to connect to an IP address. Raises `ZMQError` or `OSError` without descriptors."""
         sock = sockets.open_socket(station.context, zmq.DEALER, ":" in target.host)
         try:
             self._monitor = Monitor(station.reactor, sock, _WATCHED, self._on_event)
@@ -43,8 +44,9 @@ class Dealer(Link):
             sock.set(zmq.CURVE_PUBLICKEY, secret.client_public)
             sock.set(zmq.CURVE_SECRETKEY, secret.client_private)
         try:
+            socket.socket().close()  # ZeroMQ would not say so if it lacked this last descriptor
             sock.connect(str(target))
-        except zmq.ZMQError:
+        except (zmq.ZMQError, OSError):
             self.close()
             raise
 
