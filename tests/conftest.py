@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -16,6 +17,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.averaging")
 
 
 def pytest_runtest_setup(item):
@@ -28,3 +30,25 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def team(stack):
+    from tests.averaging import Team  # not above: torch must see the settings of threads first
+
+    return Team(stack)
+
+
+@pytest.fixture(scope="module")
+def swarms():
+    """Four listeners and then two clients, shared by the tests of a module."""
+    from zswarm.testing import local_swarm
+
+    with local_swarm(6, clients=[4, 5]) as started:
+        yield started

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import threading
 import time
@@ -18,7 +17,7 @@ from zswarm.results import GroupRules, RoundResult
 from zswarm.runtime.custody import Custody
 from zswarm.runtime.futures import wait_interruptibly
 from zswarm.runtime.state import LoadedState, Progress, StateExchange
-from zswarm.runtime.stepper import Stepper
+from zswarm.runtime.stepper import Call, Stepper
 from zswarm.runtime.switchboard import Switchboard
 from zswarm.swarm import Swarm
 from zswarm.tensors.compression import Compression
@@ -34,8 +33,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from torch import Tensor
-
-_COMMIT_SECONDS = 1.0  # how long close() waits for a commit that has begun
 
 
 class Averager:
@@ -94,14 +91,14 @@ class Averager:
             wish = replace(wish, schema=schema.digest, elements=schema.elements, wire_bytes=size)
         self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
 
-        self._board = swarm.engine.service(Switchboard)
+        swarm.engine.check_may_block("Averager()")
+        board = swarm.engine.service(Switchboard)
         self._custody = Custody(prefix, self._tensors)
         offer = Offer(prefix, wish.schema, auxiliary, helper)
-        self._stepper = Stepper(self._board, offer, self._custody, self._workspace)
-        self._last: Future[RoundResult] | None = None
+        self._stepper = Stepper(board, offer, self._custody, self._workspace)
         self._closing = threading.RLock()
         self._closed = False
-        self._board.open(self._stepper)
+        board.open(self._stepper)
         source = None if auxiliary else self._custody
         self._state = StateExchange(swarm.engine, prefix, source, sharing=allow_state_sharing)
         self._detach = swarm.attach(self)
@@ -161,23 +158,26 @@ class Averager:
         """
         started = time.monotonic()
         weight, timeout = arguments.amount("weight", weight), arguments.timeout("timeout", timeout)
-        arguments.flag("wait", wait)
+        if arguments.flag("wait", wait):
+            self.swarm.engine.check_may_block("step()")
         gathered = _encode_gather(gather)
         wish = self._wish if rules is None else _with_rules(self._wish, rules, self.swarm.peer_id)
         self.swarm.engine.check()
-        self._custody.begin_round(timeout)
+        pending = Call(started, background=not wait)
         try:
+            self._custody.begin_round(pending, timeout)
             if self._workspace is not None:
                 self._workspace.check()
             if timeout is not None:
                 timeout = max(0.0, timeout - (time.monotonic() - started))
             wish = replace(wish, weight=weight, gather=gathered, rounds=self._stepper.rounds)
             call = StartStep(self.prefix, wish, timeout, lenient=rules is not None or wish.helper)
-            self._last = self._stepper.start(call, started, background=not wait)
+            if wait:
+                return wait_interruptibly(self._stepper.start(call, pending))
+            return self._stepper.start(call, pending)
         except BaseException:
-            self._stepper.abandon_call()
+            self._stepper.abandon(pending)
             raise
-        return wait_interruptibly(self._last) if wait else self._last
 
     def waiting_for(self) -> str:
         """Why the pending step has not ended, peer by peer. Empty if there is none."""
@@ -250,19 +250,15 @@ class Averager:
         """End any step or download, withdraw from the prefix, and free the buffers."""
         if self.swarm.engine.reactor.forked:
             return
+        self.swarm.engine.check_may_block("close()")
         with self._closing:
             if self._closed:
                 return
-            self._closed = self._stepper.closed = True
-            last, self._last = self._last, None
-            pending = [] if last is None else [last]
-            if self._stepper.committing():
-                concurrent.futures.wait(pending, _COMMIT_SECONDS)
-            self._board.close(self._stepper)
-            self._state.close()
-            concurrent.futures.wait(pending)  # by now at most the copy into the tensors is left
-            self._stepper.arithmetic.release()
-            self._detach()
+            self._closed = True
+            with contextlib.ExitStack() as stack:  # Ctrl-C in one part does not skip the others
+                stack.callback(self._detach)
+                stack.callback(self._state.close)
+                self._stepper.close()
 
     def __enter__(self) -> Averager:
         return self

@@ -21,9 +21,9 @@ from zswarm.protocol.membership import Store
 from zswarm.protocol.peer import Peer
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.lookout import Lookout
-from zswarm.runtime.mailroom import Handler, Mailroom
+from zswarm.runtime.mailroom import OWN_TOPICS, Handler, Mailroom
 from zswarm.runtime.siting import choose_siting, require_admission
-from zswarm.runtime.switchboard import REPORT_TOPIC, SCHEMA_TOPIC, Switchboard
+from zswarm.runtime.switchboard import Switchboard
 from zswarm.wire import limits
 from zswarm.wire.address import parse_addresses
 from zswarm.wire.base import Malformed
@@ -168,6 +168,7 @@ class Swarm:
         """Wait until `n` others are live, observers aside, and return them."""
         n = arguments.whole("n", n, 0, limits.MAX_MEMBERS)
         timeout = arguments.timeout("timeout", timeout)
+        self.engine.check_may_block("wait_for_peers()")
         deadline = None if timeout is None else time.monotonic() + timeout
         view = self.engine.peer.view
         while True:
@@ -241,7 +242,7 @@ class Swarm:
 
         Handlers run off the I/O thread: one sender's sends in order, and requests side by side.
         """
-        if arguments.name("topic", topic) in (SCHEMA_TOPIC, REPORT_TOPIC):
+        if arguments.name("topic", topic) in OWN_TOPICS:
             raise ConfigError(f"topic {topic!r} is zswarm's own: choose another")
         if handler is None:
             self._mailroom.handlers.pop(topic, None)
@@ -261,8 +262,7 @@ class Swarm:
     def request(self, peer_id: str, topic: str, value: Any, timeout: float | None = 30.0) -> Any:
         """Return the reply of that peer's handler. Its error, or its death, is a `RemoteError`."""
         topic, timeout = arguments.name("topic", topic), arguments.timeout("timeout", timeout)
-        if self.engine.reactor.on_thread():
-            raise ZswarmError("request() would block the I/O thread: call it from another")
+        self.engine.check_may_block("request()")
         return self._mailroom.request(self._live(peer_id), topic, value, timeout)
 
     def _live(self, peer_id: str) -> str:
@@ -300,17 +300,17 @@ class Swarm:
         """Leave the swarm, and close the averagers on it."""
         if self.engine.reactor.forked:
             return
+        self.engine.check_may_block("close()")
         with self._closing:
             if self._closed:
                 return
             self._closed = True
-            try:
-                for dependent in reversed(list(self._dependents)):
-                    dependent.close()
-                self._mailroom.flush(_FLUSH_SECONDS)
-            finally:
-                self.engine.close()
-                _open_swarms.discard(self)
+            with contextlib.ExitStack() as stack:  # last first, and each even if another raises
+                stack.callback(_open_swarms.discard, self)
+                stack.callback(self.engine.close)
+                stack.callback(self._mailroom.flush, _FLUSH_SECONDS)
+                for dependent in list(self._dependents):
+                    stack.callback(dependent.close)
 
     def __enter__(self) -> Swarm:
         return self

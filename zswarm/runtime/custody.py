@@ -25,9 +25,12 @@ class Custody:
     def __init__(self, prefix: str, tensors: TensorSet | None) -> None:
         self._prefix = prefix
         self._tensors = tensors
-        self._turn = threading.Condition()
-        self._in_round = False
+        # Taken directly: Ctrl-C can strike inside a Condition's own `with`, and leave it locked.
+        self._lock = threading.RLock()
+        self._turn = threading.Condition(self._lock)
+        self._round: object = None  # the step that has the tensors
         self._editor: int | None = None
+        self._queued: set[int] = set()  # editors go first, or a loop of steps would starve them
         self._metadata: Any = None
         self._version = (0, 0)
         self.writing = threading.RLock()  # held by whoever writes or takes a snapshot
@@ -36,46 +39,52 @@ class Custody:
     def editing_here(self) -> bool:
         return self._editor == threading.get_ident()
 
-    def begin_round(self, timeout: float | None) -> None:
-        with self._turn:
+    def begin_round(self, step: object, timeout: float | None) -> None:
+        with self._lock:
             if self.editing_here:
                 raise ZswarmError("step() was called inside get_tensors(): leave that block first")
-            if self._editor is not None and not self._turn.wait_for(
-                lambda: self._editor is None, timeout
+            if (self._editor is not None or self._queued) and not self._turn.wait_for(
+                lambda: self._round is not None or (self._editor is None and not self._queued),
+                timeout,
             ):
                 raise ZswarmTimeout(f"another thread has held get_tensors() for {timeout:g} s")
-            if self._in_round:
+            if self._round is not None:
                 raise ZswarmError(
                     f"a step of {self._prefix!r} is still under way: wait for it or cancel it"
                 )
-            self._in_round = True
+            self._round = step
 
     def committed(self, rounds: int) -> None:
         """Call while `writing`."""
         self._version = (rounds, self._version[1] + 1)
 
-    def end_round(self) -> None:
-        with self._turn:
-            self._in_round = False
-            self._turn.notify_all()
+    def end_round(self, step: object) -> None:
+        """Has no effect unless that step has the tensors."""
+        with self._lock:
+            if self._round is step:
+                self._round = None
+                self._turn.notify_all()
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
         if self.editing_here:
             yield
             return
+        me = threading.get_ident()
         try:
-            with self._turn:
-                self._turn.wait_for(lambda: not self._in_round and self._editor is None)
-                self._editor = threading.get_ident()
+            with self._lock:
+                self._queued.add(me)
+                self._turn.wait_for(lambda: self._round is None and self._editor is None)
+                self._editor = me
             with self.writing:
                 try:
                     yield
                 finally:
                     self._edited()
         finally:
-            with self._turn:
-                if self.editing_here:
+            with self._lock:
+                self._queued.discard(me)
+                if self._editor == me:
                     self._editor = None
                 self._turn.notify_all()
 

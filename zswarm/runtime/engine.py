@@ -30,7 +30,7 @@ logger = logging.getLogger("zswarm")
 T = TypeVar("T")
 S = TypeVar("S", bound="Service")
 _FLUSH_SECONDS = 0.5
-_HANDLER_THREADS = 32
+_BLOCKING_THREADS = 32
 _TICK = Tick()
 
 
@@ -65,7 +65,8 @@ class Engine:
         self._timer_at = math.inf
         self._follow_dials = announce is None
         self._workers = Pool("zswarm-work", min(os.cpu_count() or 1, 4), self._on_worker_error)
-        self._callers = Pool("zswarm-call", _HANDLER_THREADS, self._on_worker_error)
+        self._callers = Pool("zswarm-call", _BLOCKING_THREADS, self._on_worker_error)
+        self._servers = Pool("zswarm-handler", _BLOCKING_THREADS, self._on_worker_error)
         self.reactor = Reactor("zswarm-io", self._on_crash)
         self.transport = Transport(
             self.reactor,
@@ -80,7 +81,7 @@ class Engine:
             deliver=self.dispatch,
         )
         address, *alternates = self.transport.addresses or (None,)
-        card = Member(self.peer_id, identity.key, name, address, 0, role, tuple(alternates[:8]))  # type: ignore[arg-type]
+        card = Member(self.peer_id, identity.key, name, address, 0, role, tuple(alternates[:8]))
         self.peer: Peer = Peer(
             card,
             peer_timeout=peer_timeout,
@@ -116,8 +117,12 @@ class Engine:
         self._workers.submit(task)
 
     def spawn(self, task: Task) -> None:
-        """Run something that may block, such as a user's handler."""
+        """Run something that may block, such as the end of a step."""
         self._callers.submit(task)
+
+    def serve(self, task: Task) -> None:
+        """Run a user's handler. However many of those are stuck, steps still end."""
+        self._servers.submit(task)
 
     def query(self, fn: Callable[[Peer], T]) -> T:
         """Run `fn` on the I/O thread, after all that was posted, and return its value."""
@@ -149,6 +154,15 @@ class Engine:
             raise ZswarmError("a swarm cannot be used in a forked child: make a new Swarm there")
         if self._error is not None:
             raise ZswarmError(*self._error.args) from self._error.__cause__
+
+    def check_may_block(self, call: str) -> None:
+        if self.reactor.on_thread():
+            raise ZswarmError(f"{call} would block the I/O thread: call it from another")
+
+    @property
+    def has_events(self) -> bool:
+        """Whether a `dispatch` from within another has yet to take effect."""
+        return bool(self._events)
 
     def dispatch(self, event: object) -> None:
         """`post`, on the I/O thread. Events that an action's handler causes follow that batch."""
@@ -185,6 +199,7 @@ class Engine:
         self._stop(ZswarmError("this swarm is closed"))
         self._workers.close(timeout=10.0)  # a commit in progress must end whole
         self._callers.close(timeout=0.2)
+        self._servers.close(timeout=0.2)
 
     def _on_worker_error(self, error: BaseException) -> None:
         def crash() -> None:

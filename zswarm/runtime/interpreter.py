@@ -36,3 +36,16 @@ def relax() -> None:
         # The interpreter truncates to microseconds, so a bare restore could creep downward.
         if _rounds == 0 and _ours != _usual and sys.getswitchinterval() == _ours:
             sys.setswitchinterval(_usual + 1e-7)
+
+
+def _after_fork() -> None:
+    """A forked child, such as a data loader's worker, has no round that would ever relax it."""
+    global _lock, _rounds
+    _lock = threading.Lock()
+    if _rounds:
+        _rounds = 1
+        relax()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

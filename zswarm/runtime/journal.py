@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from zswarm.results import RoundResult
@@ -29,7 +30,7 @@ class Journal:
         now = time.monotonic()
         with self._lock:
             self.counters["rounds"] += 1
-            self._rounds.append((now, prefix, result, slowest))
+            self._rounds.append((now, prefix, replace(result, gathered={}), slowest))
             self._failures.extend((now, prefix, text) for text in result.setbacks)
             for peer, factor in result.outliers.items():
                 self.counters["outliers"] += 1

@@ -31,6 +31,11 @@ class Lookout:
         engine.on(RecordChanged, lambda change: self._on_change(change.key))
         engine.on(StoreRefused, self._on_refused)
 
+    @property
+    def unreachable(self) -> str:
+        """Why this peer, which wanted to listen, goes on as a client."""
+        return self._joined.unreachable if self._joined else ""
+
     def join(self, enter: Enter, timeout: float) -> None:
         self._engine.post(enter)
         patience = timeout if enter.addresses else None

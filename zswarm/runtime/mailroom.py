@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import logging
@@ -24,6 +25,9 @@ from zswarm.wire.values import decode_value, encode_value
 logger = logging.getLogger("zswarm")
 
 Handler = Callable[[str, Any], Any]
+SCHEMA_TOPIC = "zswarm/schema"  # a digest -> that schema, encoded
+REPORT_TOPIC = "zswarm/report"  # -> what this peer is doing
+OWN_TOPICS = (SCHEMA_TOPIC, REPORT_TOPIC)
 _BACKLOG_BYTES = 64 * limits.MIB  # for one peer; beyond it send() waits
 _LETTER_COST = 4 * limits.KIB  # so that a flood of tiny values is bounded too
 
@@ -54,7 +58,7 @@ class Mailroom:
     def send(self, peer: str, topic: str, value: Any) -> None:
         data = _encode(value)
         with self._changed:
-            patience = 30 * self._engine.peer_timeout
+            patience = 0 if self._engine.reactor.on_thread() else 30 * self._engine.peer_timeout
             if not self._changed.wait_for(
                 lambda: self._backlog.get(peer, 0) < _BACKLOG_BYTES, patience
             ):
@@ -81,6 +85,10 @@ class Mailroom:
         except Malformed as error:
             self.malformed += 1
             raise RemoteError(f"a bad reply from {who}: {printable(str(error))}") from None
+
+    def backlog(self, peer: str) -> int:
+        """The bytes that this peer has yet to take."""
+        return self._backlog.get(peer, 0)
 
     def flush(self, timeout: float) -> None:
         with self._changed:
@@ -141,14 +149,15 @@ class Mailroom:
             error = f"it has no handler for this topic; call swarm.on({arrived.topic!r}, ...) there"
             self._engine.dispatch(Handled(arrived.peer, arrived.letter, error))
         elif arrived.kind == "request":
-            self._engine.spawn(functools.partial(self._handle, arrived))
+            start = self._engine.spawn if arrived.topic in OWN_TOPICS else self._engine.serve
+            start(functools.partial(self._handle, arrived))
         else:
             key = (arrived.peer, arrived.topic)
             with self._changed:
                 idle = key not in self._lines
                 self._lines.setdefault(key, deque()).append(arrived)
             if idle:
-                self._engine.spawn(functools.partial(self._handle_line, key))
+                self._engine.serve(functools.partial(self._handle_line, key))
 
     def _handle_line(self, key: tuple[str, str]) -> None:
         while True:
@@ -177,15 +186,17 @@ class Mailroom:
         except Malformed as error:
             self.malformed += 1
             return f"the value is malformed: {error}"
-        except ImportError as error:
-            return f"it cannot read the value: {error}"
+        except (ImportError, MemoryError) as error:
+            return f"it cannot read the value: {error!r}"
         try:
             reply = handler(arrived.peer, value)
             if arrived.kind == "request":
                 self._post(arrived.peer, "reply", arrived.topic, _encode(reply), arrived.letter)
         except BaseException as error:  # even SystemExit: the caller must hear of it
             logger.debug("the handler for %r raised", arrived.topic, exc_info=True)
-            text = f"its handler raised {type(error).__name__}: {error}"
+            text = f"its handler raised {type(error).__name__}"
+            with contextlib.suppress(Exception):  # its __str__ is the user's code too
+                text += f": {error}"
             return text.encode(errors="backslashreplace").decode()
         return ""
 

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 import threading
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from zswarm.errors import (
-    NoGroupError,
-    NonFiniteError,
-    OutcomeUnknownError,
-    RoundError,
-    RoundTimeout,
-    SchemaMismatchError,
-    ZswarmError,
-)
+from zswarm.errors import ZswarmError
 from zswarm.net.reactor import Timer
 from zswarm.protocol.calls import CancelStep, StartStep, StepDone, StepFailed
-from zswarm.protocol.matchmaking.explain import OTHER_MODEL, Explanation
 from zswarm.protocol.peer import Peer
 from zswarm.protocol.round.member import moves_data
 from zswarm.results import RoundResult
@@ -27,6 +19,7 @@ from zswarm.runtime import interpreter
 from zswarm.runtime.arithmetic import Arithmetic
 from zswarm.runtime.custody import Custody
 from zswarm.runtime.futures import Cancellable
+from zswarm.runtime.step_errors import step_error
 from zswarm.wire.base import Malformed
 from zswarm.wire.member import Mode, Offer
 from zswarm.wire.rounds import Begin
@@ -39,15 +32,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger("zswarm")
 
 _WARN_AFTER = 5.0  # seconds beyond matchmaking_time
-_SCHEMA_SECONDS = 1.0
+_COMMIT_SECONDS = 1.0  # how long close() waits for a commit that has begun
 _QUICK_COMMIT_BYTES = 256 * 1024
 
 
 @dataclass(slots=True)
-class _Pending:
-    future: Cancellable[RoundResult]
+class Call:
+    """One call of step()."""
+
     started: float
     background: bool
+    begun: bool = False  # the machines have heard of it
     hurried: bool = False
     cancelling: bool = False
     cancelled: bool = False
@@ -62,37 +57,54 @@ class Stepper:
         self._engine = board.engine
         self._custody = custody
         self._lock = threading.RLock()
-        self._pending: _Pending | None = None  # whoever takes it out must settle it
+        self._pending: Call | None = None  # whoever takes it out must settle it
+        self._future: Cancellable[RoundResult] | None = None  # until that has happened
+        self._closed = False
         self.offer = offer
         self.schema = None if workspace is None else workspace.schema
         self.arithmetic = Arithmetic(board.engine, workspace, board.fetch_schema)
         self.opened = threading.Event()
-        self.closed = False
         self.last_step: float | None = None
 
     @property
     def rounds(self) -> int:
         return self._custody.version()[0]
 
-    def start(self, call: StartStep, started: float, background: bool) -> Cancellable[RoundResult]:
+    def start(self, call: StartStep, pending: Call) -> Cancellable[RoundResult]:
         """The caller has begun a round with the custody. Settling the future ends it."""
         future: Cancellable[RoundResult] = Cancellable(lambda: self._try_cancel(pending))
-        pending = _Pending(future, started, background)
         with self._lock:
             self._engine.check()
-            if self.closed:
+            if self._closed:
                 raise ZswarmError(f"the averager of {self.offer.prefix!r} is closed")
-            self._pending, self.last_step = pending, started
+            self._future, self._pending, self.last_step = future, pending, pending.started
             self._engine.reactor.call(lambda: self._on_start(call, pending))
         return future
 
+    def abandon(self, pending: Call) -> None:
+        """The call raised, at whatever point. Leave no step behind that can still be stopped."""
+        if self._pending is pending:
+            self._try_cancel(pending)
+        elif not pending.begun:
+            self._custody.end_round(pending)
+
+    def close(self) -> None:
+        """Withdraw from the prefix. Returns once nothing will touch the tensors any more."""
+        with self._lock:
+            self._closed = True
+            unsettled = [] if (future := self._future) is None else [future]
+        if self._committing():
+            concurrent.futures.wait(unsettled, _COMMIT_SECONDS)
+        self._board.close(self)
+        concurrent.futures.wait(unsettled)  # by now at most the copy into the tensors is left
+        self.arithmetic.release()
+
     def stop(self, error: BaseException) -> None:
-        self.closed = True
         self.opened.set()
         if (pending := self._take()) is not None:
             self._settle(pending, error)
 
-    def committing(self) -> bool:
+    def _committing(self) -> bool:
         """Whether the pending step is past cancelling."""
 
         def holds(peer: Peer) -> bool:
@@ -104,16 +116,12 @@ class Stepper:
         except ZswarmError:
             return False
 
-    def abandon_call(self) -> None:
-        """The caller was interrupted before it had the future."""
-        if (pending := self._pending) is not None:
-            pending.future.cancel()
-        else:
-            self._custody.end_round()
-
     # On the I/O thread
 
-    def _on_start(self, call: StartStep, pending: _Pending) -> None:
+    def _on_start(self, call: StartStep, pending: Call) -> None:
+        if self._pending is not pending:
+            return
+        pending.begun = True
         if not call.lenient:
             delay = call.wish.patience + _WARN_AFTER
             pending.warning = self._engine.reactor.call_later(delay, self._warn)
@@ -124,12 +132,16 @@ class Stepper:
         if prefix in steps.steps and steps.steps[prefix].round is None:
             logger.warning("still waiting: %s", steps.explain(prefix))
 
-    def _try_cancel(self, pending: _Pending) -> bool:
+    def _try_cancel(self, pending: Call) -> bool:
         def cancel(_: Peer) -> None:
             if self._pending is pending:
                 pending.cancelling = True
-                self._engine.dispatch(CancelStep(self.offer.prefix))
-                pending.cancelling = pending.cancelling and self._pending is pending
+                if pending.begun:
+                    self._engine.dispatch(CancelStep(self.offer.prefix))
+                else:
+                    self.on_failed(StepFailed(self.offer.prefix, "cancelled", ""))
+                # Unless the event is still queued, a step that is left has refused.
+                pending.cancelling = self._engine.has_events
 
         try:
             self._engine.query(cancel)
@@ -165,34 +177,38 @@ class Stepper:
             return
         if failed.failure == "cancelled" and pending.cancelling:
             pending.cancelled = True
-            self._finish(pending)
-            self._engine.spawn(pending.future.mark_cancelled)
+            self._engine.spawn(self._finish(pending).mark_cancelled)
         else:
             self._engine.spawn(lambda: self._fail(pending, failed))
 
     # On any thread
 
-    def _take(self) -> _Pending | None:
+    def _take(self) -> Call | None:
         with self._lock:
             pending, self._pending = self._pending, None
         if pending is not None and pending.warning is not None:
             pending.warning.cancel()
         return pending
 
-    def _finish(self, pending: _Pending) -> None:
+    def _finish(self, pending: Call) -> Cancellable[RoundResult]:
+        """Free the tensors for the next call, and return the future to settle."""
         if pending.hurried:
             interpreter.relax()
+        # An error's traceback holds the caller's frames, so no settled future is kept.
+        future, self._future = self._future, None
+        assert future is not None
         self.last_step = time.monotonic()
-        self._custody.end_round()
+        self._custody.end_round(pending)
+        return future
 
-    def _settle(self, pending: _Pending, outcome: RoundResult | BaseException) -> None:
-        self._finish(pending)
+    def _settle(self, pending: Call, outcome: RoundResult | BaseException) -> None:
+        future = self._finish(pending)
         if isinstance(outcome, BaseException):
-            pending.future.set_exception(outcome)
+            future.set_exception(outcome)
         else:
-            pending.future.set_result(outcome)
+            future.set_result(outcome)
 
-    def _commit(self, pending: _Pending, done: StepDone) -> None:
+    def _commit(self, pending: Call, done: StepDone) -> None:
         seats = done.begin.seats
         try:
             gathered = {s.peer: self._read(g) for s, g in zip(seats, done.gathers, strict=True)}
@@ -229,66 +245,11 @@ class Stepper:
             self._board.mailroom.malformed += 1
             return None
 
-    def _fail(self, pending: _Pending, failed: StepFailed) -> None:
+    def _fail(self, pending: Call, failed: StepFailed) -> None:
         try:
-            error: BaseException = self._error(failed)
+            error: BaseException = step_error(failed, self.schema, self.arithmetic, self._board)
         except Exception as unexpected:
             error = unexpected
         if failed.failure != "cancelled":
             self._board.journal.failed(failed.prefix, [*failed.setbacks, str(error)])
         self._settle(pending, error)
-
-    def _error(self, failed: StepFailed) -> ZswarmError:
-        prefix, text = self.offer.prefix, failed.text
-        earlier = "".join(f"\nAn earlier attempt failed: {why}." for why in failed.setbacks[-3:])
-        if isinstance(text, Explanation):
-            difference = self._name_differences(text)
-            if failed.failure == "schema":
-                text.headline = f"the model of {prefix!r} differs from the others'{difference}."
-            kind = SchemaMismatchError if failed.failure == "schema" else NoGroupError
-            return kind(f"{text}{earlier}")
-        if failed.failure == "cancelled":
-            return ZswarmError(f"the step of {prefix!r} has ended: {text}")
-        if failed.failure == "unknown":
-            return OutcomeUnknownError(
-                f"a round of {prefix!r} failed: {text}. The tensors are untouched, but the others "
-                "may have averaged them in. Call load_state_from_peers() to catch up."
-            )
-        if failed.failure == "timeout":
-            return RoundTimeout(
-                f"the step of {prefix!r} ran out of time while its round was {text}. The tensors "
-                f"are untouched. Raise timeout, or pass None to go on while data moves.{earlier}"
-            )
-        if failed.failure == "nonfinite":
-            current = self.arithmetic.current
-            known = current is not None and failed.chunk < len(current.sizes)
-            name = current.nonfinite_name(failed.chunk) if current and known else None
-            if name is not None and self.schema is not None:
-                entry = next(entry for entry in self.schema.entries if entry.name == name)
-                return NonFiniteError(
-                    f"{self.schema.label(entry)} holds NaN or infinity, so the group of {prefix!r} "
-                    "went on without this peer. Repair it, or call load_state_from_peers()."
-                )
-        error = RoundError(
-            f"a round of {prefix!r} failed: {text}. The tensors are untouched.{earlier}"
-        )
-        error.__cause__, self.arithmetic.error = self.arithmetic.error, None
-        return error
-
-    def _name_differences(self, why: Explanation) -> str:
-        """Fill in how the other models differ, and return the commonest difference."""
-        offers = self._engine.query(lambda p: dict(p.view.offers.get(self.offer.prefix, {})))
-        parties: dict[str, list[str]] = {}
-        for peer, _, text in why.rows:
-            if text == OTHER_MODEL and peer in offers:
-                parties.setdefault(offers[peer].schema, []).append(peer)
-        found: dict[str, str] = {}
-        for digest, peers in sorted(parties.items(), key=lambda party: -len(party[1]))[:3]:
-            try:
-                theirs = self._board.fetch_schema(peers[:3], digest, _SCHEMA_SECONDS)
-            except ZswarmError:
-                continue
-            if self.schema is not None and (difference := self.schema.difference(theirs)):
-                found.update(dict.fromkeys(peers, f": {difference}"))
-        why.rows = [(peer, label, text + found.get(peer, "")) for peer, label, text in why.rows]
-        return next(iter(found.values()), "")

@@ -13,15 +13,14 @@ from zswarm.protocol.peer import Peer
 from zswarm.protocol.round.work import Abandon, Encode, Prepare, Reduce, Stage
 from zswarm.runtime.arithmetic import Arithmetic, Work
 from zswarm.runtime.engine import Engine
+from zswarm.runtime.gauge import GAUGE_TOPIC, Gauge
 from zswarm.runtime.journal import Journal
-from zswarm.runtime.mailroom import Mailroom
+from zswarm.runtime.mailroom import REPORT_TOPIC, SCHEMA_TOPIC, Mailroom
 from zswarm.runtime.stepper import Stepper
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed
 from zswarm.wire.schema import Schema
 
-SCHEMA_TOPIC = "zswarm/schema"  # a digest -> that schema, encoded
-REPORT_TOPIC = "zswarm/report"  # -> what this peer is doing
 _KEPT_SCHEMAS = 4
 
 
@@ -38,6 +37,8 @@ class Switchboard:
         self._started = time.monotonic()
         self.mailroom.handlers[SCHEMA_TOPIC] = self._give_schema
         self.mailroom.handlers[REPORT_TOPIC] = lambda sender, value: self.report()
+        self.gauge = Gauge(self.mailroom)
+        self.mailroom.handlers[GAUGE_TOPIC] = self.gauge.answer
         engine.on(Opened, self._on_opened)
         engine.on(Prepare, self._on_prepare)
         engine.on(Encode, self._on_work)
