@@ -90,7 +90,7 @@ class Membership(Machine):
             raise Malformed(f"a forged card for {member.id}")
         arrived = member.id not in view.live
         view.put(member)
-        if arrived:
+        if arrived and member.role != "observer":
             self.ctx.note(f"{view.label(member.id)} joined")
         if not overlay.is_small(view):
             self._spread(member)
@@ -107,8 +107,9 @@ class Membership(Machine):
             del view.dead[next(iter(view.dead))]
         for table in (view.heard, view.watched_since, view.round_trip):
             table.pop(peer, None)
-        ctx.counters["peers_lost"] += 1
-        ctx.note(f"{view.label(peer)} is gone: {reason}")
+        if member.role != "observer":
+            ctx.counters["peers_lost"] += 1
+            ctx.note(f"{view.label(peer)} is gone: {reason}")
         ctx.emit(Disconnect(peer))
         self.lost.append((peer, reason))
         if not overlay.is_small(view):

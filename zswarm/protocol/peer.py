@@ -99,7 +99,7 @@ class Peer:
 
     def advance(self, now: float) -> None:
         ctx = self.ctx
-        late = now - self._offset - ctx.wake_at
+        late = now - self._offset - max(ctx.wake_at, ctx.now)
         if late > ctx.beat / 4:  # we were stalled, and that time counts against nobody
             self._offset += late
             ctx.counters["stalls"] += 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -64,7 +64,7 @@ class Steps(Machine):
         self._roll_calls = roll_calls
         self._rounds = rounds
         self._tickets = 0
-        self._memories: dict[str, Memory] = {}
+        self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self.steps: dict[str, Step] = {}
         self.bandwidth = Bandwidth()
         rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
@@ -99,7 +99,6 @@ class Steps(Machine):
 
     def _on_open(self, command: Open) -> None:
         ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
-        self._memories[prefix] = Memory()
         self._membership.publish(offers=(*view.me.offers, command.offer))
         hosts = sorted(p for p in view.offers[prefix] if p != ctx.me and p not in view.clients)
         seconds = _ANNOUNCE_SECONDS + 8 * max(view.round_trip.values(), default=0.0)
@@ -112,9 +111,9 @@ class Steps(Machine):
     def _on_close(self, command: Close) -> None:
         if (step := self.steps.get(command.prefix)) is not None:
             self._stop(step, "cancelled", "was closed")
-        if self._memories.pop(command.prefix, None) is not None:
-            offers = self.ctx.view.me.offers
-            self._membership.publish(offers=tuple(o for o in offers if o.prefix != command.prefix))
+        self._memories.pop(command.prefix, None)
+        offers = self.ctx.view.me.offers
+        self._membership.publish(offers=tuple(o for o in offers if o.prefix != command.prefix))
 
     def _on_start(self, call: StartStep) -> None:
         deadline = math.inf if call.timeout is None else self.ctx.real + call.timeout
@@ -199,7 +198,11 @@ class Steps(Machine):
 
     def view_changed(self) -> None:
         for step in list(self.steps.values()):
-            if step.round is None and self._may_go_on(step):
+            if step.round is not None:
+                continue
+            if not overlay.is_small(self.ctx.view) and step.search.host in self.ctx.view.live:
+                step.search.repeat_soon()  # changes come in floods there
+            elif self._may_go_on(step):
                 step.search.update()
 
     def peer_lost(self, peer: str, reason: str) -> None:
@@ -250,6 +253,9 @@ class Steps(Machine):
         if round_.scatter is not None:
             step.bytes_sent += round_.scatter.bytes_sent
             step.bytes_received += round_.scatter.bytes_received
+            seconds = (round_.held_at if round_.held else self.ctx.real) - round_.began_at
+            average = round_.scatter.bytes_received / max(seconds, 1e-3)
+            self.bandwidth.add(round_.scatter.meter.bandwidth(average))
         if ending.committed:
             self._succeed(step, round_)
         elif ending.unknown or not isinstance(ending.answer, Abort):
@@ -262,10 +268,6 @@ class Steps(Machine):
 
     def _succeed(self, step: Step, round_: Round) -> None:
         ctx, begin, prefix = self.ctx, round_.begin, step.call.prefix
-        transfer = round_.held_at - round_.began_at
-        if round_.scatter is not None:
-            average = round_.scatter.bytes_received / max(transfer, 1e-3)
-            self.bandwidth.add(round_.scatter.meter.bandwidth(average))
         self._memories[prefix].committed(begin)
         del self.steps[prefix]
         ctx.emit(
@@ -279,7 +281,7 @@ class Steps(Machine):
                 outliers={round_.peers[seat]: factor for seat, factor in round_.outliers},
                 phases={
                     "matchmaking": round_.began_at - step.started,
-                    "transfer": transfer,
+                    "transfer": round_.held_at - round_.began_at,
                     "commit": ctx.real - round_.held_at,
                 },
                 slowest=None if round_.slowest is None else round_.peers[round_.slowest],
@@ -297,6 +299,7 @@ class Steps(Machine):
         if peer == ctx.me and abort.cause == "nonfinite":
             self._fail(step, "nonfinite", step.setbacks.pop(), abort.chunk)
             return
+        self._memories[prefix].missed += [p for p in round_.peers if p in ctx.view.dead]
         if peer is not None and abort.cause in ("left", "nonfinite"):
             step.excused.append(peer)
         if peer is not None and peer != ctx.me and abort.cause == "link":

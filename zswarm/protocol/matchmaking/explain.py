@@ -88,7 +88,7 @@ def explain(
             text = f"gone for {now - grave.at:.0f} s: {printable(grave.death.reason)}"
             rows.append((peer, view.label(peer), text))
 
-    reason = printable(waiting.reason) if waiting else f"no answer from {view.label(host)}"
+    reason = printable(waiting.reason) if waiting else f"no answer yet from {view.label(host)}"
     if lacks_reducer(view, prefix) or reason == NO_REDUCER:
         reason = NO_REDUCER
         remedy = f"Let one peer listen, or run `zswarm node --aux {printable(prefix)}` for them."

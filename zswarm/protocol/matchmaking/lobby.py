@@ -76,8 +76,11 @@ class Lobby(Machine):
 
     def view_changed(self) -> None:
         for prefix, pool in self._pools.items():
-            if pool.seekers:
+            if pool.seekers and overlay.is_small(self.ctx.view):
                 self._review(prefix, pool)
+            elif pool.seekers:  # changes come in floods there
+                pool.review_at = min(pool.review_at, self.ctx.now + _REPORT_SECONDS)
+                self.ctx.wake(pool.review_at)
 
     def _sweep(self, prefix: str, pool: _Pool) -> None:
         ctx = self.ctx
@@ -261,7 +264,8 @@ class Lobby(Machine):
             notes[peer] = "has not said whether it has this prefix"
         rows = tuple(notes.items())[: limits.MAX_GROUP]
         ctx.send(seeker.peer, Waiting(prefix, seeker.ticket, verdict.reason, rows))
-        if seeker.peer != ctx.me and seeker.wish.digest != ctx.view.digest.total:
+        disputed = seeker.wish.expect is None and seeker.wish.digest != ctx.view.digest.total
+        if disputed and seeker.peer != ctx.me:
             self._membership.sync(seeker.peer)
 
 

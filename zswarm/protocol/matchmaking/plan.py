@@ -91,7 +91,7 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
     round_trip = max(wish.round_trip for wish in wishes)
     in_flight = max(min(_WINDOW_BYTES, slowest), 4 * min(max(speeds), 10 * _FAST) * round_trip)
     in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
-    window = max(int(in_flight / partners / chunk_bytes), 2)
+    window = max(int(in_flight / partners / chunk_bytes), 3)
 
     return Begin(
         prefix=prefix,

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.matchmaking import rank
+from zswarm.protocol.view import View
 from zswarm.wire import limits
 from zswarm.wire.rounds import Begin, Join, Leave, Waiting, Wish
 
@@ -20,6 +21,7 @@ class Memory:
         self.last_round = ""
         self.phase = 0
         self.deaf: dict[str, float] = {}  # hosts that did not answer, and until when we skip them
+        self.missed: list[str] = []  # dead to us, though a host may think otherwise
         self._shunned: dict[str, tuple[float, int]] = {}  # until when, and how often so far
 
     def committed(self, begin: Begin) -> None:
@@ -33,9 +35,11 @@ class Memory:
         strikes = self._shunned.get(peer, (0.0, 0))[1]
         self._shunned[peer] = now + peer_timeout * 2 ** min(strikes + 1, 5), strikes + 1
 
-    def shunned(self, now: float) -> tuple[str, ...]:
+    def avoided(self, view: View, now: float) -> tuple[str, ...]:
+        if self.missed:
+            self.missed = [peer for peer in dict.fromkeys(self.missed[-8:]) if peer in view.dead]
         peers = [peer for peer, (until, _) in self._shunned.items() if until > now]
-        return tuple(peers[: limits.MAX_GROUP])
+        return tuple([*self.missed, *peers][: limits.MAX_GROUP])
 
     def forget(self, peer: str) -> None:
         """A peer that returns from the dead starts afresh."""
@@ -85,7 +89,7 @@ class Search:
             cell=dimension,
             phase=memory.phase,
             last_round=memory.last_round,
-            avoid=memory.shunned(ctx.now),
+            avoid=memory.avoided(view, ctx.now),
             round_trip=max(view.round_trip.values(), default=0.0),
             digest=view.digest.total,
         )

@@ -51,8 +51,11 @@ class Commit:
         self._dropped[self._me] |= {seat}
 
     def listens_to(self, seat: int) -> bool:
-        """The fence: an abort from a dropped member does not count."""
         return seat not in self._dropped.get(self._me, ())
+
+    def heeds_abort(self, seat: int) -> bool:
+        """The fence. Others may already have committed on our word that we dropped this member."""
+        return self.listens_to(seat)
 
     def merge(self, table: Table) -> None:
         if any(seat >= self._size or max(gone, default=0) >= self._size for seat, gone in table):

@@ -46,7 +46,7 @@ def check_plan(begin: Begin) -> None:
         raise Malformed("shares that do not add up to one")
     if begin.chunk_elements & (begin.chunk_elements - 1):
         raise Malformed("a chunk size that is no power of two")
-    if begin.window > 2 and begin.window * begin.chunk_elements > limits.MAX_WINDOW_BYTES:
+    if begin.window > 3 and begin.window * begin.chunk_elements > limits.MAX_WINDOW_BYTES:
         raise Malformed("a window over the limit")
 
 
@@ -80,6 +80,7 @@ class Round:
         ctx.wake(self._next_beat)
         for seat in self._others:
             if (grave := ctx.view.dead.get(self.peers[seat])) is not None:
+                grave.retry_at = min(grave.retry_at, ctx.now)  # the host has just heard from it
                 self.on_peer_lost(seat, grave.death.reason)
                 return
         if moves_data(self.begin):
@@ -246,7 +247,7 @@ class Round:
             raise Malformed("an abort that names no member")
         if message.cause == "unknown" and self.commit.ready:
             self._drop(seat)  # it held the result, so it has forgotten an outcome, not aborted
-        elif self.commit.listens_to(seat):
+        elif self.commit.heeds_abort(seat):
             if self.commit.ready or (self.me == 0 and seat != message.seat):
                 self._send([other for other in self._others if other != seat], message)
             suspects = self._suspects() if message.cause == "stalled" else []

@@ -1,0 +1,249 @@
+"""One seeded fault schedule: a swarm steps under faults, and must recover once they stop."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from zswarm.protocol.calls import StepDone
+from zswarm.testing.sim.clock import Violation
+from zswarm.testing.sim.faults import Faults
+from zswarm.testing.sim.process import Machine
+from zswarm.testing.sim.world import SimPeer, World
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Wish
+
+_TIMEOUT = 10.0
+_LINES = 400
+# Small groups reach the rare orderings soonest, and cost least.
+_SIZES = {2: 30, 3: 90, 4: 60, 5: 20, 6: 8, 7: 3, 8: 3} | dict.fromkeys(range(9, 17), 0.5)
+
+
+@dataclass(frozen=True)
+class Report:
+    """A schedule that kept every promise."""
+
+    seed: int
+    peers: int
+    tally: Counter[str]
+    timeline: list[tuple[float, str]]
+
+
+def simulate(seed: int, *, peers: int | None = None) -> Report:
+    """Run one schedule. Raises `Violation`, with the timeline and the command that replays it."""
+    schedule = Schedule(seed, peers)
+    try:
+        schedule.run()
+    except Exception as error:
+        kind = "" if isinstance(error, Violation) else f"{type(error).__name__}: "
+        size = "" if peers is None else f" --peers {peers}"
+        raise Violation(
+            f"seed {seed}: {kind}{error}\n{format_timeline(schedule.timeline()[:_LINES])}\n"
+            f"Replay with: python -m zswarm.testing --seed {seed}{size}"
+        ) from error
+    world = schedule.world
+    world.ledger.tally.update(events=world.clock.events)
+    world.ledger.tally["states loaded"] = sum(peer.state.loaded for peer in world.peers)
+    return Report(seed, schedule.size, world.ledger.tally, schedule.timeline())
+
+
+def format_timeline(timeline: list[tuple[float, str]]) -> str:
+    return "\n".join(f"{at:10.4f}  {text}" for at, text in timeline)
+
+
+class Schedule:
+    def __init__(self, seed: int, size: int | None) -> None:
+        self.world = world = World(seed, peer_timeout=_TIMEOUT)
+        rng = self._rng = world.rng
+        drawn = rng.choices(list(_SIZES), list(_SIZES.values()))[0]
+        self.size = size or drawn
+        world.chunks = rng.choice((1, 2, 3, 4, 8, 24) if self.size < 6 else (1, 4, 8))
+        world.network.encode = seed % 16 == 0
+        self._lockstep = rng.random() < 0.3  # equal clocks, equal delays, and calls at one instant
+        self._loads = rng.random() < 0.3
+        self._steps_left: dict[SimPeer, int] = {}
+        self._busy = 0
+        self._wish = Wish(
+            target=rng.choice((0, self.size, self.size, rng.randint(2, self.size))),
+            patience=rng.choice((0.5, 2.0, 5.0)),
+        )
+
+    def timeline(self) -> list[tuple[float, str]]:
+        lines = list(self.world.clock.timeline)
+        for process in (peer.process for peer in self.world.peers):
+            machine = process.machine
+            lines += [
+                ((at - machine.clock_offset) / machine.clock_rate, f"  {process.name}: {text}")
+                for at, text in process.peer.ctx.log
+            ]
+        return sorted(lines, key=lambda line: line[0])
+
+    def run(self) -> None:
+        world, rng = self.world, self._rng
+        machines = [self._machine(index) for index in range(self.size)]
+        if rng.random() < 0.15:
+            for machine in machines:
+                self._start(machine, [str(machines[0].address)])
+        else:
+            for peer in world.found(machines, self._wish):
+                self._enlist(peer)
+        faults = Faults(world, rng.choice((1, 1, 2, 2, 3, 4)), self._loads, self._restart)
+        self._run_until(lambda: not self._busy, 100 * _TIMEOUT, "a step or a download hangs")
+        faults.stop()
+        self._run_until(lambda: not world.faults_in_force, 10 * _TIMEOUT, "a fault never ends")
+        world.clock.note("the faults have stopped")
+        self._recover()
+        world.ledger.check_agreement()
+        self._check_tidy()
+
+    def _machine(self, index: int) -> Machine:
+        rng = self._rng
+        modes = [Mode.NODE, Mode.AUX, Mode.CLIENT][: 3 if index else 2]
+        mode = rng.choices(modes, (6, 1, 2)[: len(modes)])[0]
+        if self._lockstep:
+            return Machine(f"p{index}", mode)
+        return Machine(
+            f"p{index}",
+            mode,
+            latency=rng.choice((0.0002, 0.002, 0.02, 0.05)) * rng.uniform(0.5, 1.5),
+            bandwidth=rng.choice((5e5, 5e6, 1e8)),
+            clock_offset=rng.uniform(0, 1e5),
+            clock_rate=rng.uniform(0.98, 1.02),
+            work_seconds=rng.choice((0.0, 0.01)),
+        )
+
+    # The workload
+
+    def _start(self, machine: Machine, addresses: list[str]) -> None:
+        peer = self.world.spawn(machine, self._wish)
+        process = peer.process
+
+        def once_joined(tries: int) -> None:
+            if process.joined_at is not None:
+                peer.averager.open()
+                peer.state.share()
+                self._enlist(peer)
+            elif tries:
+                process.later(_TIMEOUT / 20, once_joined, tries - 1)
+            else:
+                self.world.crash(peer)  # as a script does on a JoinError
+
+        self._steps_left[peer] = 1
+        self._count_busy()
+        self.world.join(peer, addresses)
+        process.later(_TIMEOUT / 20, once_joined, 60)
+
+    def _restart(self, victim: SimPeer) -> None:
+        def start() -> None:
+            self.world.faults_in_force -= 1
+            if addresses := [p.process.address for p in self.world.live if p.process.address]:
+                self._start(victim.process.machine, addresses[:3])
+
+        self.world.faults_in_force += 1
+        self.world.clock.after(self._rng.uniform(0, _TIMEOUT / 2), start)
+
+    def _enlist(self, peer: SimPeer) -> None:
+        rng = self._rng
+        self.world.clock.note(f"{peer.process.name} starts as {peer.process.machine.mode.name}")
+        self._steps_left[peer] = 2
+        self._count_busy()
+        peer.averager.on_end = lambda: self._next_step(peer)
+        peer.process.later(self._pause(), self._step, peer)
+        if self._loads and rng.random() < 0.5:
+            timeout = rng.choice((None, None, 0.05, 0.5, _TIMEOUT))
+            peer.process.later(rng.uniform(0, 0.5), peer.state.load, timeout)
+
+    def _pause(self) -> float:
+        return 0.1 if self._lockstep else self._rng.uniform(0, 0.3)
+
+    def _step(self, peer: SimPeer) -> None:
+        rng = self._rng
+        peer.averager.train()
+        if rng.random() < 0.01:
+            peer.averager.values[rng.randrange(self.world.chunks)] = math.inf
+        timeout = rng.choices((1.6 * _TIMEOUT, 4 * _TIMEOUT, rng.uniform(0, 1)), (20, 1, 1))[0]
+        peer.averager.step(rng.choices((1.0, 0.0, rng.uniform(0.1, 9)), (5, 1, 5))[0], timeout)
+
+    def _next_step(self, peer: SimPeer) -> None:
+        peer.averager.train()
+        self._steps_left[peer] -= 1
+        if self._steps_left[peer]:
+            peer.process.later(self._pause(), self._step, peer)
+        self._count_busy()
+
+    def _count_busy(self) -> None:
+        """Once nobody has company left to wait for, waiting longer shows nothing new."""
+        busy = [peer for peer, left in self._steps_left.items() if left and peer.process.running]
+        self._busy = len(busy) + sum(peer.state.loading for peer in self.world.live)
+
+    def _run_until(self, done: Callable[[], object], seconds: float, otherwise: str) -> None:
+        clock = self.world.clock
+        end = clock.now + seconds
+        while not done():
+            if clock.now > end:
+                raise Violation(otherwise)
+            clock.run(_TIMEOUT / 20)
+            self._count_busy()
+            if self._loads:
+                self.world.check_leases()
+
+    # After the faults
+
+    def _recover(self) -> None:
+        """All that live must get into one round again."""
+        world = self.world
+        self._run_until(lambda: not self._busy, 100 * _TIMEOUT, "a step hangs")
+        self._connect_islands()
+        end = world.clock.now + 60 * _TIMEOUT
+        while True:
+            live = world.live
+            if len(live) < 2 or all(peer.process.address is None for peer in live):
+                return
+            for peer in live:
+                averager = peer.averager
+                averager.on_end, averager.wish = self._count_busy, replace(averager.wish, target=0)
+                averager.train()
+                averager.step()
+            self._run_until(
+                lambda: not any(p.averager.stepping for p in world.live),
+                30 * _TIMEOUT,
+                "a step hangs",
+            )
+            ends = [peer.averager.last for peer in live]
+            if all(isinstance(e, StepDone) and len(e.begin.seats) == len(live) for e in ends):
+                return
+            if world.clock.now > end:
+                raise Violation("no group of all live peers formed after the faults had stopped")
+            world.clock.run(_TIMEOUT / 4)
+
+    def _connect_islands(self) -> None:
+        """Peers whose only common acquaintance died cannot find each other, and need not."""
+        live = self.world.live
+        listener = next((peer for peer in live if peer.process.address), None)
+        for peer in live if listener else ():
+            assert listener is not None
+            a, b = peer.process, listener.process
+            if (
+                a.card(b.id) is None
+                and b.card(a.id) is None
+                or (a.address is None and a.card(b.id) is None)
+            ):
+                self.world.join(peer, [str(b.address)])
+
+    def _check_tidy(self) -> None:
+        world = self.world
+
+        def lends() -> bool:
+            return any(peer.state.snapshots for peer in world.live)
+
+        self._run_until(lambda: not lends(), 2 * _TIMEOUT, "a snapshot was left behind")
+        for peer in world.live:
+            machines = peer.process.peer
+            if machines.rounds.active or machines.steps.steps:
+                raise Violation(f"{peer.process.name} still holds a round or a step")
+            if machines.ctx.counters["malformed"]:
+                raise Violation(f"{peer.process.name} took an honest message for a malformed one")

@@ -1,0 +1,211 @@
+"""A simulated swarm: its processes, and the faults that can be done to them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from zswarm.protocol import overlay
+from zswarm.protocol.joining import Enter
+from zswarm.protocol.peer import Tick
+from zswarm.protocol.view import View
+from zswarm.testing.sim.averager import SimAverager
+from zswarm.testing.sim.clock import Clock, Violation
+from zswarm.testing.sim.ledger import Disturbance, Ledger
+from zswarm.testing.sim.network import Network
+from zswarm.testing.sim.process import Machine, Process
+from zswarm.testing.sim.state import SimState
+from zswarm.wire.link import Connect, Lane
+from zswarm.wire.rounds import Wish
+
+
+@dataclass(eq=False)
+class SimPeer:
+    process: Process
+    averager: SimAverager
+    state: SimState
+
+
+class World:
+    """Build one with `found`, act on its peers, and let `clock.run` pass the time."""
+
+    def __init__(self, seed: int, *, peer_timeout: float = 10.0, chunks: int = 4) -> None:
+        self.rng = random.Random(seed)
+        self.peer_timeout = peer_timeout
+        self.chunks = chunks
+        self.clock = Clock()
+        self.network = Network(self.clock, self.rng, dial_timeout=peer_timeout / 2)
+        self.ledger = Ledger(self.clock, peer_timeout)
+        self.peers: list[SimPeer] = []
+        self.by_id: dict[str, SimPeer] = {}
+        self.faults_in_force = 0
+        self._endings: dict[Callable[[], None], None] = {}
+        self._stopped_at: dict[str, float] = {}
+
+    @property
+    def live(self) -> list[SimPeer]:
+        return [peer for peer in self.peers if peer.process.running]
+
+    def spawn(self, machine: Machine, wish: Wish) -> SimPeer:
+        process = Process(self.clock, self.network, self.rng, machine, self.peer_timeout)
+        averager = SimAverager(process, self.ledger, wish, self.chunks)
+        peer = self.by_id[process.id] = SimPeer(process, averager, SimState(averager))
+        self.peers.append(peer)
+        return peer
+
+    def join(self, peer: SimPeer, addresses: Iterable[str]) -> None:
+        peer.process.handle(Enter(tuple(addresses)))
+
+    def found(
+        self, machines: Sequence[Machine], wish: Wish, *, offers: bool = True
+    ) -> list[SimPeer]:
+        """Start peers that already know each other, without the traffic of joining."""
+        peers = [self.spawn(machine, wish) for machine in machines]
+        cards = [
+            replace(p.process.peer.view.me, incarnation=1, offers=(p.averager.offer,) * offers)
+            for p in peers
+        ]
+        known = View(cards[0])
+        for card in cards:
+            known.put(card)
+        for card in [card for card in cards if card.address is None]:
+            known.me = card
+            known.put(replace(card, relays=overlay.choose_relays(known)))
+        for peer in peers:
+            _adopt(peer.process.peer.view, known)
+            peer.process.peer.joining.joined = True
+            peer.state.share()
+            peer.process.later(
+                self.rng.random() * self.peer_timeout / 50, peer.process.handle, Tick()
+            )
+            for relay in peer.process.peer.view.me.relays:
+                self.network.perform(peer.process, Connect(relay, Lane.CONTROL))
+        return peers
+
+    # Faults
+
+    def crash(self, peer: SimPeer, vanish: bool = False) -> None:
+        """`vanish`: as by a power cut, which closes no connection."""
+        self._stop(peer, "vanishes" if vanish else "crashes")
+        peer.process.crash(vanish)
+
+    def leave(self, peer: SimPeer) -> None:
+        if not peer.process.frozen:
+            self._stop(peer, "leaves")
+            peer.process.leave()
+
+    def freeze(self, peer: SimPeer, seconds: float) -> None:
+        process = peer.process
+        if process.running and not process.frozen:
+            self.clock.note(f"! {process.name} freezes for {seconds:.3g}")
+            process.frozen = True
+            self._for(seconds, self.ledger.disturb(process), process.thaw)
+
+    def hang(self, peer: SimPeer, seconds: float) -> None:
+        """It goes on answering pings, but its arithmetic stops."""
+        self.clock.note(f"! {peer.process.name} hangs for {seconds:.3g}")
+        peer.averager.hung = True
+        self._for(seconds, None, lambda: setattr(peer.averager, "hung", False))
+
+    def cut(
+        self, one: SimPeer, other: SimPeer, seconds: float, *, both: bool = True, bulk: bool = False
+    ) -> None:
+        """Hold up what `one` sends to `other`. `bulk` spares the control connection."""
+        a, b = one.process, other.process
+        lane = (Lane.BULK,) if bulk else ()
+        keys = [(a.id, b.id, *lane), (b.id, a.id, *lane)][: 1 + both]
+        what = "bulk" if bulk else "link"
+        self.clock.note(f"! {what} {a.name} {'<' * both}-> {b.name} is cut for {seconds:.3g}")
+        self._hold(keys, seconds, None if bulk else self.ledger.disturb(a, b))
+
+    def _hold(
+        self, keys: Sequence[tuple[object, ...]], seconds: float, disturbance: Disturbance | None
+    ) -> None:
+        self.network.cuts.update(keys)
+
+        def mend() -> None:
+            self.network.cuts.subtract(keys)
+            self.network.mend()
+
+        self._for(seconds, disturbance, mend)
+
+    def lag(self, peer: SimPeer, seconds: float) -> None:
+        """Delay all that it sends. If that is brief, it still counts as connected."""
+        self.clock.note(f"! {peer.process.name} lags for {seconds:.3g}")
+        keys = [(peer.process.id, other.process.id, lane) for other in self.peers for lane in Lane]
+        self._hold(keys, seconds, None)
+
+    def block_dials(self, one: SimPeer, other: SimPeer, seconds: float) -> None:
+        """As a firewall does: only connections that `other` opens work."""
+        a, b = one.process, other.process
+        self.clock.note(f"! {a.name} cannot dial {b.name} for {seconds:.3g}")
+        self.network.undialable[a.id, b.id] += 1
+        for lane in Lane:
+            self.network.reset(a, b, lane)
+        self._for(
+            seconds,
+            self.ledger.disturb(a, b),
+            lambda: self.network.undialable.subtract([(a.id, b.id)]),
+        )
+
+    def reset(self, one: SimPeer, other: SimPeer, lane: Lane) -> None:
+        self.clock.note(f"! {lane.name} {one.process.name} - {other.process.name} resets")
+        self.network.reset(one.process, other.process, lane)
+
+    def _stop(self, peer: SimPeer, how: str) -> None:
+        if peer.process.running:
+            self.clock.note(f"! {peer.process.name} {how}")
+            self.ledger.disturb(peer.process)
+            self._stopped_at[peer.process.id] = self.clock.now
+
+    def heal(self) -> None:
+        """End all lasting faults now, ahead of their time."""
+        for end in list(self._endings):
+            end()
+
+    def _for(
+        self, seconds: float, disturbance: Disturbance | None, undo: Callable[[], object]
+    ) -> None:
+        def end() -> None:
+            if end in self._endings:
+                del self._endings[end]
+                self.faults_in_force -= 1
+                if disturbance is not None:
+                    disturbance.end = self.clock.now
+                undo()
+
+        self._endings[end] = None
+        self.faults_in_force += 1
+        self.clock.after(seconds, end)
+
+    # Checks
+
+    def check_leases(self) -> None:
+        """No lease outlives its joiner by more than it takes to notice."""
+        now = self.clock.now
+        for donor in self.peers:
+            process = donor.process
+            if not process.peer.donor.leases or not process.running:
+                continue
+            process.peer.donor.check()
+            for joiner_id, _ in process.peer.donor.leases:
+                joiner = self.by_id[joiner_id]
+                since = self._stopped_at.get(joiner_id, now)
+                if not joiner.state.loading:
+                    since = min(since, joiner.state.idle_since)
+                # Renewals that a fault held up may still arrive when it ends.
+                faults = (f for f in self.ledger.disturbances if process.id in f.peers)
+                since = max([since, *(fault.end for fault in faults)])
+                if now - since > 1.5 * self.peer_timeout:
+                    raise Violation(f"{process.name} still lends to {joiner.process.name}")
+
+
+def _adopt(view: View, known: View) -> None:
+    view.live, view.clients = dict(known.live), dict(known.clients)
+    view.listeners = list(known.listeners)
+    view.offers = {prefix: dict(offers) for prefix, offers in known.offers.items()}
+    view.digest.buckets, view.digest.total = list(known.digest.buckets), known.digest.total
+    view.me = known.live[view.me.id]
