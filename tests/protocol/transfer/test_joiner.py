@@ -250,8 +250,10 @@ def test_a_reset_link_is_made_good_at_once(rig, joiner):
     rig.run(1)
     rig.lose = lambda sender, action: isinstance(action.message, StateChunk | Release)
     rig.run(0.5)
-    rig.lose = lambda sender, action: isinstance(action.message, Release)
+    rig.lose = lambda sender, action: True
     joiner.act(lambda machine: machine.link_down("a", Lane.BULK, "reset"))
+    rig.lose = lambda sender, action: isinstance(action.message, Release)
+    joiner.act(lambda machine: machine.link_down("a", Lane.CONTROL, "reset"))
     assert isinstance(joiner.finish(), Loaded) and rig.now < 3.7
     rig.lose = lambda sender, action: False
     joiner.act(lambda machine: machine.link_down("a", Lane.CONTROL, "reset"))

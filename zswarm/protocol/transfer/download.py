@@ -8,6 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from zswarm.wire.limits import MIB
+from zswarm.wire.link import Lane
 from zswarm.wire.transfer import Manifest
 
 _PACK_BELOW = 200 * MIB  # bytes a second; on a faster link lz4 costs more than it saves
@@ -28,6 +29,7 @@ class Feed:
     wire_bytes: int = 0
     pack: bool = True
     stalls: int = 0  # since the last arrival
+    broken: set[Lane] = field(default_factory=set)  # the lanes that failed since then
     probe: int | None = None  # asked for after a stall: what it overtakes was lost
     owed: int = 0  # requests that got no chunk yet, those taken back included
 
@@ -42,6 +44,7 @@ class Feed:
         self.owed -= 1
         self.wire_bytes += wire_bytes
         self.heard_at, self.stalls = now, 0
+        self.broken.clear()
         if (request := self.asked.pop(index, None)) is None:
             return
         asked_at, arrivals, earlier_bytes = request

@@ -73,10 +73,11 @@ class Joiner(Machine):
         self._releases.link_down(peer, lane)
         for attempt in self.attempts.values():
             feed = candidate.feed if (candidate := attempt.candidates.get(peer)) else None
-            # Only the first failure is answered at once, or a dead link would make this spin.
-            if attempt.download and feed and feed.asked and not feed.handle and not feed.stalls:
+            # Only a lane's first failure is answered at once, or a dead link would make this spin.
+            if attempt.download and feed and not feed.handle and lane not in feed.broken:
                 attempt.download.take_back(feed)
-                feed.stalls, feed.window = 1, 1
+                feed.broken.add(lane)
+                feed.window = 1
             attempt.pull()
 
     def leave(self) -> None:
