@@ -10,12 +10,14 @@ import click
 
 from zswarm.cli.exits import until_stopped
 from zswarm.cli.options import Entry, entering, listening, option, seconds
+from zswarm.dashboard import serve
 
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
 
 
 @click.command()
+@entering(peers_required=False)
 @listening
 @option(
     "--aux",
@@ -23,15 +25,27 @@ if TYPE_CHECKING:
     metavar="PREFIX",
     help="Also reduce for this prefix or run id, and for all under PREFIX/. May be repeated.",
 )
+@option(
+    "--dashboard",
+    metavar="ADDR",
+    help="Serve the live page and /metrics. A port alone is on loopback.",
+)
+@option(
+    "--dashboard-host",
+    multiple=True,
+    metavar="NAME",
+    help="A further host name under which the dashboard may be asked for. May be repeated.",
+)
 @option("--name", help="How others call this node. By default host name and process id.")
 @seconds("--peer-timeout", 10.0, "The silence after which a peer counts as dead.")
 @seconds("--join-timeout", 30.0, "For how long --peers are tried.")
-@entering(peers_required=False)
 def node(
     entry: Entry,
     listen: str | None,
     announce: str | None,
     aux: tuple[str, ...],
+    dashboard: str | None,
+    dashboard_host: tuple[str, ...],
     name: str | None,
     peer_timeout: float,
     join_timeout: float,
@@ -62,6 +76,9 @@ def node(
         if aux:
             stack.enter_context(assisting(swarm, aux))
         lines = _invitation(swarm, entry)
+        if dashboard:
+            url = stack.enter_context(serve(swarm, dashboard, hosts=dashboard_host))
+            lines.append(f"Dashboard: {url}")
         click.echo("\n".join(lines))
         while True:
             time.sleep(1.0)

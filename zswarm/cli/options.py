@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from zswarm.wire.address import Address
 
 F = TypeVar("F", bound=Callable[..., Any])
+OBSERVER_JOIN_SECONDS = 5.5  # just over one dial's time, so that its reason is known
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -70,6 +72,15 @@ class Entry:
 
         peers = [str(address) for address in self.peers]
         return Swarm(peers, secret=self.secret, insecure=self.insecure, **options)
+
+    def observe(self, client_mode: bool = True, **options: Any) -> Swarm:
+        """Join as a peer that never counts toward a group, over TCP alone."""
+        from zswarm.dashboard.sighting import OBSERVER
+
+        name = f"{OBSERVER}{socket.gethostname().partition('.')[0][:40]}-{os.getpid()}"
+        return self.join(
+            role="observer", client_mode=client_mode, name=name, shared_memory=False, **options
+        )
 
 
 def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:

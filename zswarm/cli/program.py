@@ -8,9 +8,13 @@ from typing import Any
 import click
 
 from zswarm._version import __version__
+from zswarm.cli.bench import bench
+from zswarm.cli.demo import demo
+from zswarm.cli.doctor import doctor
 from zswarm.cli.exits import Exit, exit_code
 from zswarm.cli.keygen import keygen
 from zswarm.cli.node import node
+from zswarm.cli.status import status
 from zswarm.errors import ZswarmError
 
 logger = logging.getLogger("zswarm")
@@ -31,7 +35,7 @@ class _Program(click.Group):
 @click.group(
     "zswarm",
     cls=_Program,
-    commands=[keygen, node],
+    commands=[bench, demo, doctor, keygen, node, status],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="zswarm %(version)s")

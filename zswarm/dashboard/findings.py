@@ -1,0 +1,144 @@
+"""What is wrong with a swarm, and what to change."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from zswarm.dashboard.overview import Event, Finding
+from zswarm.dashboard.sighting import Sighting, listed, quoted
+from zswarm.dashboard.stragglers import LONG_WAIT
+from zswarm.dashboard.timeline import lost_peer
+from zswarm.text import printable
+
+_OF_A_KIND = 4
+_RECENT_SECONDS = 120.0
+
+
+def find_faults(peers: Sequence[Sighting], events: Sequence[Event]) -> list[Finding]:
+    return [
+        *_silent(peers),
+        *_lost(peers, events),
+        *_not_finite(peers),
+        *_without_reducer(peers),
+        *_waiting(peers),
+        *_other_versions(peers),
+    ]
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Problems first. Many of one kind are folded, so that none hides the other kinds."""
+    kinds: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        kinds[finding.kind].append(finding)
+    shown: list[Finding] = []
+    for kind, alike in kinds.items():
+        shown += alike[:_OF_A_KIND]
+        if rest := alike[_OF_A_KIND:]:
+            peers = [peer for finding in rest for peer in finding.peers]
+            shown.append(Finding(kind, rest[0].severity, peers, f"And {len(rest)} more.", ""))
+    return sorted(shown, key=lambda finding: finding.severity != "problem")
+
+
+def waits(peer: Sighting) -> tuple[str, str] | None:
+    """The run or prefix on which this peer has long been waiting, and its own reason."""
+    for record in peer.training:
+        if record.state == "waiting" and record.waiting:
+            return record.run_id, record.waiting
+    for averager in peer.averagers:
+        if averager.state == "waiting" and averager.seconds >= LONG_WAIT:
+            return averager.prefix, averager.waiting
+    return None
+
+
+def _silent(peers: Sequence[Sighting]) -> Iterator[Finding]:
+    for peer in peers:
+        if peer.silence:
+            address = peer.info.address
+            where = f" at {printable(address)}" if address else ""
+            way = "a firewall blocks its port" if address else "its connection is broken"
+            yield Finding(
+                "unreachable",
+                "problem",
+                [peer.id],
+                f"{peer.name}{where} is unreachable: {peer.silence}.",
+                f"See whether its process is frozen or out of memory, or {way}.",
+            )
+
+
+def _lost(peers: Sequence[Sighting], events: Sequence[Event]) -> Iterator[Finding]:
+    accounted = {peer.name for peer in peers}
+    for event in events:
+        name = lost_peer(event.text)
+        if name is not None and name not in accounted and event.age < _RECENT_SECONDS:
+            accounted.add(name)
+            yield Finding(
+                "lost",
+                "warning",
+                [],
+                f"{event.text} ({event.age:.0f} s ago).",
+                "Check its machine, network and log. The others go on, and it may join again.",
+            )
+
+
+def _not_finite(peers: Sequence[Sighting]) -> Iterator[Finding]:
+    for peer in peers:
+        for record in peer.training:
+            if not math.isfinite(loss := record.metrics.get("loss", 0.0)):
+                yield Finding(
+                    "diverged",
+                    "problem",
+                    [peer.id],
+                    f"{peer.name} reports a loss of {loss} in {quoted(record.run_id)}.",
+                    "Check its data and precision, lower the learning rate, or set max_grad_norm.",
+                )
+
+
+def _without_reducer(peers: Sequence[Sighting]) -> Iterator[Finding]:
+    prefixes: dict[str, list[Sighting]] = defaultdict(list)
+    for peer in peers:
+        for offer in peer.info.offers:
+            prefixes[offer.prefix].append(peer)
+    stuck = {
+        next(
+            (r.run_id for r in members[0].training if prefix.startswith(r.run_id)), prefix
+        ): members
+        for prefix, members in prefixes.items()
+        if len(members) > 1 and all(peer.info.client_mode for peer in members)
+    }
+    for prefix, members in stuck.items():
+        yield Finding(
+            "no reducer",
+            "problem",
+            [peer.id for peer in members],
+            f"Nobody can reduce for {quoted(prefix)}: {listed(members)} are all clients.",
+            f"Let one of them listen, or run `zswarm node --aux {printable(prefix)}` on a "
+            "machine that all can reach.",
+        )
+
+
+def _waiting(peers: Sequence[Sighting]) -> Iterator[Finding]:
+    prefixes: dict[str, list[tuple[Sighting, str]]] = defaultdict(list)
+    for peer in sorted(peers, key=lambda peer: peer.name):
+        if peer.report is not None and (wait := waits(peer)) is not None:
+            prefixes[wait[0]].append((peer, wait[1]))
+    for prefix, waiting in prefixes.items():
+        members, (teller, why) = [peer for peer, _ in waiting], waiting[0]
+        cause = f"Waiting on {quoted(prefix)}: {listed(members)}.\n{teller.name} says: {why}"
+        yield Finding("waiting", "warning", [peer.id for peer in members], cause, "")
+
+
+def _other_versions(peers: Sequence[Sighting]) -> Iterator[Finding]:
+    versions = Counter(peer.report.version for peer in peers if peer.report)
+    if len(versions) > 1:
+        usual = versions.most_common(1)[0][0]
+        odd = [peer for peer in peers if peer.report and peer.report.version != usual]
+        others = ", ".join(sorted(set(versions) - {usual})[:_OF_A_KIND])
+        yield Finding(
+            "version",
+            "warning",
+            [peer.id for peer in odd],
+            f"{listed(odd)}: zswarm {others}, while the others run {usual}.",
+            "Install the same release everywhere.",
+        )

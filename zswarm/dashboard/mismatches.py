@@ -1,0 +1,178 @@
+"""Finds peers whose model or run settings differ from the others', and names the difference."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from zswarm.dashboard import answers
+from zswarm.dashboard.overview import Finding
+from zswarm.dashboard.sighting import Sighting, listed, quoted
+from zswarm.runtime.mailroom import SCHEMA_TOPIC
+from zswarm.swarm import Swarm
+from zswarm.text import printable
+from zswarm.wire.schema import Schema
+
+_MOST = 4  # differences that are looked into at once
+_RETRY_SECONDS = 10.0
+_REMEDY = "Give all peers the same model and settings, or each model its own run_id or prefix."
+
+_Parties = dict[str, list[Sighting]]  # by digest
+
+
+class _Standing(Struct, array_like=True):
+    """The start of an optimizer's standing, whose own module needs torch."""
+
+    terms: answers.Name
+    frozen: answers.Name
+    phase: answers.Name
+
+
+@dataclass
+class _Split:
+    prefix: str
+    topic: str
+    compare: Callable[[Any, Any], str | None]
+    digests: tuple[str, str]  # the odd party first
+    parties: tuple[list[Sighting], list[Sighting]]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.topic, *self.digests
+
+
+class Mismatches:
+    def __init__(self, swarm: Swarm, timeout: float) -> None:
+        self._swarm, self._timeout = swarm, timeout
+        self._known: dict[tuple[str, ...], tuple[str | None, float]] = {}
+
+    def find(self, peers: Sequence[Sighting]) -> list[Finding]:
+        splits = list(self._of_runs(peers))
+        runs = tuple(f"{split.prefix}/" for split in splits)
+        splits += (split for split in _of_prefixes(peers) if not split.prefix.startswith(runs))
+        # One model differs under each of a run's prefixes.
+        distinct: dict[frozenset[str], _Split] = {}
+        for split in splits:
+            distinct.setdefault(frozenset(peer.id for peer in split.parties[0]), split)
+        splits = list(distinct.values())[:_MOST]
+        self._learn(splits)
+        findings = [self._finding(split) for split in splits]
+        return findings + self._turned_away({peer for f in findings for peer in f.peers}, peers)
+
+    def _of_runs(self, peers: Sequence[Sighting]) -> Iterator[_Split]:
+        for run_id in sorted({record.run_id for p in peers for record in p.training})[:64]:
+            records = self._get(f"zswarm/run/{run_id}")
+            terms: _Parties = defaultdict(list)
+            frozen: _Parties = defaultdict(list)
+            for peer in peers:
+                standing = _decode(records.get(peer.id), _Standing)
+                if standing is not None and standing.phase != "left":
+                    terms[standing.terms].append(peer)
+                    if standing.frozen:
+                        frozen[standing.frozen].append(peer)
+            parties = terms if len(terms) > 1 else frozen
+            yield from _splits(run_id, f"zswarm/terms/{run_id}", _compare_terms, parties)
+
+    def _get(self, key: str) -> dict[Any, Any]:
+        try:
+            records = self._swarm.get(key)
+        except (ValueError, ImportError):  # a name that no optimizer can have; a tensor
+            return {}
+        return records if isinstance(records, dict) else {}
+
+    def _learn(self, splits: list[_Split]) -> None:
+        now, known = time.monotonic(), self._known
+        self._known = {
+            split.key: known[split.key]
+            for split in splits
+            if split.key in known and (known[split.key][0] or now < known[split.key][1])
+        }
+        new = [split for split in splits if split.key not in self._known]
+        with concurrent.futures.ThreadPoolExecutor(2 * _MOST, "zswarm-survey") as pool:
+            asked = [[pool.submit(self._describe, split, side) for side in (0, 1)] for split in new]
+        for split, (odd, usual) in zip(new, asked, strict=True):
+            try:
+                difference = split.compare(odd.result(), usual.result())
+            except Exception:  # no answer, or one of any shape
+                difference = None
+            self._known[split.key] = difference, now + _RETRY_SECONDS
+
+    def _describe(self, split: _Split, side: int) -> Any:
+        me = self._swarm.peer_id
+        peer = min(split.parties[side], key=lambda peer: (peer.report is None, peer.id == me))
+        return self._swarm.request(peer.id, split.topic, split.digests[side], self._timeout)
+
+    def _finding(self, split: _Split) -> Finding:
+        odd, usual = split.parties
+        cause = f"{listed(odd)}: another model or other settings for {quoted(split.prefix)}"
+        cause += f" than {listed(usual)}."
+        if difference := self._known[split.key][0]:
+            cause += f"\nSeen from {min(peer.name for peer in odd)}, {printable(difference, 600)}."
+        return Finding("mismatch", "problem", [peer.id for peer in odd], cause, _REMEDY)
+
+    def _turned_away(self, named: set[str], peers: Sequence[Sighting]) -> list[Finding]:
+        """Such a peer's script has usually ended by the time somebody looks."""
+        records = answers.read_records(self._get(answers.MISMATCH_KEY), answers.Mismatch)
+        live = {peer.id for peer in peers}
+        return [
+            Finding(
+                "mismatch",
+                "problem" if record.peer in live else "warning",
+                [record.peer],
+                f"{printable(record.name, 60)} was turned away from {quoted(record.prefix)}: "
+                + printable(record.reason.partition("\n")[0], 600),
+                _REMEDY,
+            )
+            for record in records
+            if record.peer not in named
+        ]
+
+
+def _of_prefixes(peers: Sequence[Sighting]) -> Iterator[_Split]:
+    prefixes: dict[str, _Parties] = defaultdict(lambda: defaultdict(list))
+    for peer in peers:
+        for offer in peer.info.offers:
+            if offer.schema:
+                prefixes[offer.prefix][offer.schema].append(peer)
+    for prefix, parties in sorted(prefixes.items()):
+        yield from _splits(prefix, SCHEMA_TOPIC, _compare_schemas, parties)
+
+
+def _splits(
+    prefix: str, topic: str, compare: Callable[[Any, Any], str | None], parties: _Parties
+) -> Iterator[_Split]:
+    def weight(digest: str) -> tuple[int, float, str]:
+        party = parties[digest]
+        return len(party), max(p.report.uptime if p.report else 0.0 for p in party), digest
+
+    ranked = sorted(parties, key=weight, reverse=True)
+    for odd in ranked[1:]:
+        yield _Split(prefix, topic, compare, (odd, ranked[0]), (parties[odd], parties[ranked[0]]))
+
+
+def _decode(data: Any, shape: Any) -> Any:
+    try:
+        return msgspec.msgpack.decode(data, type=shape) if isinstance(data, bytes) else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
+def _compare_schemas(odd: Any, usual: Any) -> str | None:
+    return Schema.decode(odd).difference(Schema.decode(usual))
+
+
+def _compare_terms(odd: Any, usual: Any) -> str | None:
+    sections = (_decode(side, list[list[tuple[str, str]]]) or [] for side in (odd, usual))
+    for ours, theirs in zip(*sections, strict=False):
+        for here, there in itertools.zip_longest(ours, theirs, fillvalue=("", "absent")):
+            if here[1] != there[1]:
+                return f"{here[0] or there[0]} is {here[1]} here, {there[1]} there"
+    return None

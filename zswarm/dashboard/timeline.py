@@ -1,0 +1,101 @@
+"""Merges the members' accounts of the same rounds and events."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from zswarm.dashboard.answers import RoundEntry
+from zswarm.dashboard.overview import Event, Round
+from zswarm.dashboard.sighting import OBSERVER, Sighting
+from zswarm.text import printable
+
+_SAME_MOMENT = 3.0  # seconds within which equal texts from two peers are one event
+_NAMED = 8
+_GOODBYE = "it left"
+
+
+def merge_rounds(peers: Sequence[Sighting]) -> list[Round]:
+    """The newest first."""
+    by_id = {peer.id: peer for peer in peers}
+    accounts: dict[tuple[str, str], dict[str, RoundEntry]] = defaultdict(dict)
+    for peer in peers:
+        for entry in peer.report.rounds if peer.report else ():
+            accounts[entry.prefix, entry.round][peer.id] = entry
+    helpers = {(o.prefix, peer.id) for peer in peers for o in peer.info.offers if o.helper}
+    rounds = []
+    for (prefix, _), entries in accounts.items():
+        helping = {p for p in entries if (prefix, p) in helpers or by_id[p].info.role == "node"}
+        # A helper's matchmaking is all the time since its last round.
+        if waited := {p: e.phases.matchmaking for p, e in entries.items() if p not in helping}:
+            rounds.append(_merge(entries, waited, by_id))
+    return sorted(rounds, key=lambda round_: round_.age)
+
+
+def _merge(
+    entries: dict[str, RoundEntry], waited: dict[str, float], peers: dict[str, Sighting]
+) -> Round:
+    first, last = max(waited, key=waited.__getitem__), min(waited, key=waited.__getitem__)
+    entry = entries[first]
+    merged = Round(
+        printable(entry.round),
+        printable(entry.prefix),
+        entry.age + peers[first].age,
+        len(entry.peers),
+        max(other.attempts for other in entries.values()),
+        entry.phases,
+    )
+    # All leave matchmaking together, so whoever spent the least time in it came last.
+    lag = waited[first] - waited[last]
+    complete = entries.keys() >= set(entry.peers)
+    named = next((e.slowest for e in entries.values() if e.slowest in entry.peers), None)
+    if complete and merged.attempts == 1 and lag > entry.phases.transfer:
+        merged.slowest, merged.slowest_in = last, "matchmaking"
+    elif named is not None and len(entry.peers) > 1:
+        merged.slowest, merged.slowest_in = printable(named), "transfer"
+    if (slowest := merged.slowest) is not None:
+        merged.slowest_name = peers[slowest].name if slowest in peers else slowest[:8]
+    return merged
+
+
+def merge_events(peers: Sequence[Sighting]) -> list[Event]:
+    """The newest first. The comings and goings of observers are left out."""
+    told: list[tuple[float, bool, str, str]] = []
+    for peer in peers:
+        if peer.report is not None:
+            told += (
+                (
+                    entry.age + peer.age,
+                    True,
+                    f"{printable(entry.prefix)}: {entry.reason}",
+                    peer.name,
+                )
+                for entry in peer.report.failures
+            )
+            told += (
+                (event.age + peer.age, lost_peer(event.text) is not None, event.text, peer.name)
+                for event in peer.report.events
+                if not event.text.startswith(OBSERVER) and not _hearsay(event.text, event.age, peer)
+            )
+    latest: dict[str, Event] = {}
+    events: list[Event] = []
+    for age, failure, text, name in sorted(told):
+        same = latest.get(text)
+        if same is None or age - same.age > _SAME_MOMENT:
+            latest[text] = Event(age, failure, text, [name])
+            events.append(latest[text])
+        elif name not in same.seen_by and len(same.seen_by) < _NAMED:
+            same.seen_by.append(name)
+    return events
+
+
+def lost_peer(text: str) -> str | None:
+    """The name in an event that tells of a peer that went without a goodbye."""
+    name, told, reason = text.rpartition(" is gone: ")
+    return name if told and reason != _GOODBYE else None
+
+
+def _hearsay(text: str, age: float, teller: Sighting) -> bool:
+    """To a newcomer, everyone who was there before it has just joined."""
+    assert teller.report is not None
+    return text.endswith(" joined") and teller.report.uptime - age < 1.0
