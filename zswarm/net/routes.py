@@ -242,17 +242,20 @@ class Routes:
         reactor = self._station.reactor
         deadline = reactor.now() + self._station.dial_timeout
         self.waits[lane][peer] = wait = Wait()
-
-        def remind() -> None:
-            # It ignores a summons while it still believes in a link that we have closed.
-            if reactor.now() >= deadline:
-                self._give_up(peer, lane, reason)
-            else:
-                wait.timer = reactor.call_at(min(deadline, reactor.now() + _SUMMON_AFTER), remind)
-                self._summon(peer, lane)
-
+        remind = functools.partial(self._remind, peer, lane, reason, deadline)
         wait.timer = reactor.call_later(0, remind)
         return wait
+
+    def _remind(self, peer: str, lane: Lane, reason: str, deadline: float) -> None:
+        """It ignores a summons while it still believes in a link that we have closed."""
+        reactor = self._station.reactor
+        if reactor.now() >= deadline:
+            self._give_up(peer, lane, reason)
+        else:
+            again = functools.partial(self._remind, peer, lane, reason, deadline)
+            at = min(deadline, reactor.now() + _SUMMON_AFTER)
+            self.waits[lane][peer].timer = reactor.call_at(at, again)
+            self._summon(peer, lane)
 
     def _end_wait(self, peer: str, lane: Lane) -> Wait | None:
         wait = self.waits[lane].pop(peer, None)
