@@ -16,6 +16,8 @@ from zswarm.errors import (
 )
 from zswarm.protocol.calls import StepFailed
 from zswarm.protocol.matchmaking.explain import OTHER_MODEL, Explanation
+from zswarm.protocol.membership import Store
+from zswarm.wire.values import encode_value
 
 if TYPE_CHECKING:
     from zswarm.runtime.arithmetic import Arithmetic
@@ -35,6 +37,7 @@ def step_error(
         difference = "" if schema is None else _name_differences(text, prefix, schema, board)
         if failed.failure == "schema":
             text.headline = f"the model of {prefix!r} differs from the others'{difference}."
+            _leave_word(prefix, text.headline, board)
         kind = SchemaMismatchError if failed.failure == "schema" else NoGroupError
         return kind(f"{text}{earlier}")
     if failed.failure == "cancelled":
@@ -62,6 +65,13 @@ def step_error(
     error = RoundError(f"a round of {prefix!r} failed: {text}. The tensors are untouched.{earlier}")
     error.__cause__, arithmetic.error = arithmetic.error, None
     return error
+
+
+def _leave_word(prefix: str, reason: str, board: Switchboard) -> None:
+    """This peer's script is about to end, and `zswarm status` should still be able to say why."""
+    me = board.engine.peer.view.me
+    note = {"peer": me.id, "name": me.name, "prefix": prefix, "reason": reason}
+    board.engine.post(Store("zswarm/mismatch", me.id, encode_value(note), 120.0))
 
 
 def _name_differences(why: Explanation, prefix: str, ours: Schema, board: Switchboard) -> str:
