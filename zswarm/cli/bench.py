@@ -95,7 +95,7 @@ def bench(
             click.echo(f"Waiting until {machines} machines are here.{way}", err=True)
             trial = Trial(swarm, machines, megabytes, rounds, compression, timeout)
             stack.callback(trial.close)
-            spent = 2 * (link_seconds + _PROBE_SECONDS) * links
+            spent = 6 * (link_seconds + _PROBE_SECONDS) * links
             measured = trial.in_turn(
                 lambda: _measure(swarm, links, link_seconds, trial.machines), spent
             )

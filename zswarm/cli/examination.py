@@ -23,7 +23,6 @@ from zswarm.wire.address import Address, parse_address
 T = TypeVar("T")
 _MOST_ADDRESSES = 32
 _NAME_SECONDS = 3.0
-_MOST_LINKS = 2  # they are measured in turn, as they share this machine's line
 
 
 def examine(entry: Entry, listen: str | None, announce: str | None) -> list[Check]:
@@ -45,7 +44,6 @@ class _Examination:
     ) -> None:
         self._entry, self._listen, self._announce, self._stack = entry, listen, announce, stack
         self._lock, self._line = threading.Lock(), threading.Lock()
-        self._measured = 0
         self.inside: list[Future[list[Check]]] = []  # begun by the first address that lets us in
 
     def of_address(self, address: Address) -> list[Check]:
@@ -73,18 +71,15 @@ class _Examination:
                     lambda: [checks.check_dial_back(entry, self._listen, self._announce)]
                 )
                 self.inside = [dial_back, _start(lambda: _of_swarm(swarm))]
-        version = checks.check_version(str(address), swarm, peer)
-        link = [] if version.verdict == "FAIL" else self._of_link(address, swarm, peer)
-        return [*found, version, *link]
-
-    def _of_link(self, address: Address, swarm: Swarm, peer: str) -> list[Check]:
-        with self._line:
-            self._measured += 1
-            if self._measured > _MOST_LINKS:
-                return [
-                    Check(str(address), "bandwidth", "skip", "`zswarm bench` measures all links")
-                ]
-            return checks.check_link(str(address), swarm, peer)
+        subject = str(address)
+        version = checks.check_version(subject, swarm, peer)
+        if version.verdict == "FAIL":
+            return [*found, version]
+        # Links share this machine's line, and measuring them in turn would take too long.
+        if not self._line.acquire(blocking=False):
+            skipped = Check(subject, "bandwidth", "skip", "`zswarm bench` measures every link")
+            return [*found, version, skipped]
+        return [*found, version, *checks.check_link(subject, swarm, peer)]
 
 
 def _of_swarm(swarm: Swarm) -> list[Check]:

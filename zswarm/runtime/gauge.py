@@ -21,6 +21,7 @@ _FIRST_PROBE = 20 * limits.KIB  # large enough to take the bulk connection
 _IN_FLIGHT = 8
 _MOST_BYTES = 128 * limits.MIB  # each way, in one measurement
 _PINGS = 5
+_RAMP_ROUND_TRIPS = 30  # TCP needs about half of them to fill a long link
 _QUEUE_SECONDS = 0.1  # probes grow until they queue for this long
 
 
@@ -45,7 +46,10 @@ class Gauge:
         return bytes(value)
 
     def measure(self, peer: str, seconds: float, timeout: float) -> LinkSpeed:
-        """Fill the link for `seconds` in each direction. `timeout` bounds each probe."""
+        """Fill the link for `seconds` each way, or up to three times that if it is a long one.
+
+        `timeout` bounds each probe.
+        """
         self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)  # this one may have to dial
         pings: list[float] = []
         while len(pings) < _PINGS and sum(pings) < seconds:
@@ -53,6 +57,8 @@ class Gauge:
             self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)
             pings.append(time.monotonic() - began)
         round_trip = statistics.median(pings)
+        seconds = min(max(seconds, _RAMP_ROUND_TRIPS * round_trip), 3 * seconds)
+        self._mailroom.request(peer, GAUGE_TOPIC, bytes(_FIRST_PROBE), timeout)  # dials for bulk
         upload, download = (
             self._fill(peer, upward, seconds, round_trip, timeout) for upward in (True, False)
         )
@@ -96,7 +102,7 @@ class Gauge:
 
 
 def _steady_rate(began: float, arrivals: list[tuple[float, int]]) -> float:
-    """Bytes a second, without the first third of the time, in which TCP speeds up."""
+    """Bytes a second, without the first half of the time, in which TCP speeds up."""
     end = arrivals[-1][0]
-    start = max((at for at, _ in arrivals if at < began + (end - began) / 3), default=began)
+    start = max((at for at, _ in arrivals if at < began + (end - began) / 2), default=began)
     return sum(size for at, size in arrivals if at > start) / max(end - start, 1e-6)
