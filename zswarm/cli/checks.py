@@ -18,7 +18,7 @@ from zswarm.runtime.mailroom import REPORT_TOPIC
 from zswarm.runtime.switchboard import Switchboard
 from zswarm.swarm import Swarm
 from zswarm.text import printable
-from zswarm.wire.address import Address
+from zswarm.wire.address import Address, parse_address
 
 PORT_SECONDS = 3.0
 
@@ -138,7 +138,8 @@ def check_dial_back(entry: Entry, listen: str | None, announce: str | None) -> C
     """Listen as a script would, and have the swarm try that address."""
     subject, name = "this machine", "dial-back"
     intended = bool(listen or announce)
-    if not intended and all(map(is_local, entry.peers)):
+    bound = parse_address(listen, argument="--listen", listening=True)
+    if not announce and all(map(is_local, (bound, *entry.peers))):
         return Check(subject, name, "skip", "not needed within one machine")
     try:
         with entry.observe(

@@ -75,9 +75,7 @@ class Entry:
 
     def observe(self, client_mode: bool = True, **options: Any) -> Swarm:
         """Join as a peer that never counts toward a group, over TCP alone."""
-        from zswarm.dashboard.sighting import OBSERVER
-
-        name = f"{OBSERVER}{socket.gethostname().partition('.')[0][:40]}-{os.getpid()}"
+        name = f"observer-{socket.gethostname().partition('.')[0][:40]}-{os.getpid()}"
         return self.join(
             role="observer", client_mode=client_mode, name=name, shared_memory=False, **options
         )

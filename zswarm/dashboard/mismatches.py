@@ -121,18 +121,19 @@ class Mismatches:
     def _turned_away(self, named: set[str], peers: Sequence[Sighting]) -> list[Finding]:
         """Such a peer's script has usually ended by the time somebody looks."""
         records = answers.read_records(self._get(answers.MISMATCH_KEY), answers.Mismatch)
-        live = {peer.id for peer in peers}
+        offering = {(peer.id, offer.prefix) for peer in peers for offer in peer.info.offers}
+        offering |= {(peer.id, record.run_id) for peer in peers for record in peer.training}
         return [
             Finding(
                 "mismatch",
-                "problem" if record.peer in live else "warning",
+                "warning",
                 [record.peer],
                 f"{printable(record.name, 60)} was turned away from {quoted(record.prefix)}: "
                 + printable(record.reason.partition("\n")[0], 600),
                 _REMEDY,
             )
             for record in records
-            if record.peer not in named
+            if record.peer not in named and (record.peer, record.prefix) not in offering
         ]
 
 

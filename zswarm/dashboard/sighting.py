@@ -9,8 +9,6 @@ from zswarm.dashboard.answers import AveragerState, Report, Training
 from zswarm.swarm import PeerInfo
 from zswarm.text import printable
 
-OBSERVER = "observer-"  # how the names of our own commands' peers begin
-
 
 @dataclass
 class Sighting:

@@ -108,9 +108,10 @@ class Surveyor:
         return sightings
 
     def _unreachable(self, peer: str) -> bool:
-        answer = self._answers.get(peer)
+        if peer not in self._answers or not self._answers[peer].silence:
+            return False
         grave = self._swarm.engine.query(lambda me: me.view.dead.get(peer))
-        return bool(answer and answer.silence and grave and not grave.death.left)
+        return grave is not None and not grave.death.left
 
     def _canvass(self, peers: list[str]) -> None:
         self._collect()

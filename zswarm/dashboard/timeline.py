@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from zswarm.dashboard.answers import RoundEntry
 from zswarm.dashboard.overview import Event, Round
-from zswarm.dashboard.sighting import OBSERVER, Sighting
+from zswarm.dashboard.sighting import Sighting
 from zswarm.text import printable
 
 _SAME_MOMENT = 3.0  # seconds within which equal texts from two peers are one event
@@ -59,7 +59,7 @@ def _merge(
 
 
 def merge_events(peers: Sequence[Sighting]) -> list[Event]:
-    """The newest first. The comings and goings of observers are left out."""
+    """The newest first."""
     told: list[tuple[float, bool, str, str]] = []
     for peer in peers:
         if peer.report is not None:
@@ -75,7 +75,7 @@ def merge_events(peers: Sequence[Sighting]) -> list[Event]:
             told += (
                 (event.age + peer.age, lost_peer(event.text) is not None, event.text, peer.name)
                 for event in peer.report.events
-                if not event.text.startswith(OBSERVER) and not _hearsay(event.text, event.age, peer)
+                if not _hearsay(event.text, event.age, peer)
             )
     latest: dict[str, Event] = {}
     events: list[Event] = []
