@@ -55,7 +55,7 @@ class Soak:
             self._reports.bind(self._path)
             self._launcher = Launcher(imports=["bench.soak_peer"])
             stack.callback(self._launcher.close)
-            stack.callback(lambda: [peer.worker.kill() for peer in self._peers.values()])
+            stack.callback(self._kill_all)
             self._watch()
             for mode in _MODES:
                 self._start(mode)
@@ -67,6 +67,10 @@ class Soak:
                 self._turn()
             self.ledger.close(self._recover())
         return self.ledger
+
+    def _kill_all(self) -> None:
+        for peer in self._peers.values():
+            peer.worker.kill()
 
     @property
     def _sound(self) -> bool:
@@ -134,12 +138,12 @@ class Soak:
         if name is not None or (peer.name != _KEEPER and rng.random() < 0.6):
             self.ledger.faults.append(Fault("kill", peer.name, time.monotonic()))
             self._peers.pop(peer.name).worker.kill()
-            self._agenda.enter(rng.uniform(0, self._gap / 2), 0, self._start, [rng.choice(_MODES)])
+            self._agenda.enter(rng.uniform(0, self._gap / 2), 0, self._start, (rng.choice(_MODES),))
         else:
             peer.freeze = Fault("freeze", peer.name, time.monotonic())
             self.ledger.faults.append(peer.freeze)
             peer.worker.process.suspend()
-            self._agenda.enter(rng.uniform(0.2, 2.5) * self._peer_timeout, 0, self._thaw, [peer])
+            self._agenda.enter(rng.uniform(0.2, 2.5) * self._peer_timeout, 0, self._thaw, (peer,))
 
     def _thaw(self, peer: _Peer) -> None:
         assert peer.freeze is not None

@@ -113,7 +113,7 @@ class Stepper:
         averaged = self._mode != "aux" and any(weight for _, weight in parts)
         digest = xxhash.xxh3_64()
         for tensor in self._tensors.values():
-            digest.update(tensor.view(torch.uint8).numpy())
+            digest.update(tensor.view(torch.uint8).numpy().data)
         self._report(
             "committed",
             began=began,

@@ -1,6 +1,8 @@
 import concurrent.futures
+import contextlib
 import gc
 import random
+import signal
 import sys
 import threading
 import time
@@ -293,6 +295,24 @@ def test_ctrl_c_at_any_line_of_starting_a_step_leaves_the_averager_usable(swarms
             pass
         member.step()
     assert 5 < interrupted < 99
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that signals")
+@pytest.mark.timeout(method="thread")  # its usual method needs the same timer
+def test_a_signal_at_any_moment_of_a_loop_of_steps_is_just_an_interrupt(swarms, team, stack):
+    member, rng = team.add(swarms[0], min_group_size=1), random.Random(0)
+    stack.callback(signal.signal, signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+    stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(500):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 5e-4))
+            for _ in range(100):  # Python drops an interrupt that lands in a finalizer
+                member.averager.step()
+                member.swarm.peers()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        member.reset()
+    assert member.step().peers == (member.id,)
 
 
 def test_ctrl_c_before_the_io_thread_hears_of_a_step_frees_the_tensors(swarms, team, monkeypatch):

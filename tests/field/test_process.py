@@ -58,6 +58,7 @@ def test_a_careless_script_works_and_exits_by_itself(swarms, team, stack, ending
 def press_ctrl_c(call, when=lambda: True):
     """Interrupt the call with a real signal, once it is asleep inside zswarm."""
     main = threading.main_thread().ident
+    sleeps = [("threading.py", "wait"), ("futures.py", "wait_interruptibly")]
 
     def asleep():
         frame = sys._current_frames()[main]
@@ -66,7 +67,7 @@ def press_ctrl_c(call, when=lambda: True):
             callers.append((Path(frame.f_code.co_filename).name, frame.f_code.co_name))
             frame = frame.f_back
         names = {name for _, name in callers}
-        return callers[0] == ("threading.py", "wait") and not names & {"start", "query"}
+        return callers[0] in sleeps and "start" not in names
 
     def press():
         until(lambda: when() and asleep())

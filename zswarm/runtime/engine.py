@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import logging
 import math
 import os
+import queue
 import random
 import threading
 from collections import deque
@@ -58,7 +58,7 @@ class Engine:
         self._lock = threading.RLock()
         self._error: ZswarmError | None = None
         self._services: dict[type, Any] = {}
-        self._queries: set[concurrent.futures.Future[Any]] = set()
+        self._queries: set[queue.SimpleQueue[Any]] = set()
         self._events: deque[object] = deque()
         self._busy = False
         self._timer: Timer | None = None
@@ -128,22 +128,25 @@ class Engine:
         """Run `fn` on the I/O thread, after all that was posted, and return its value."""
         if self.reactor.on_thread():
             return fn(self.peer)
-        answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+        # Not a Future: Ctrl-C can leave its lock held, and the I/O thread would wait for that.
+        answer: queue.SimpleQueue[list[T]] = queue.SimpleQueue()
 
         def run() -> None:
             self.peer.advance(self.reactor.now())
-            value = fn(self.peer)
-            with self._lock:
-                if answer in self._queries:
-                    self._queries.remove(answer)
-                    answer.set_result(value)
+            answer.put([fn(self.peer)])
 
-        self.check()
-        with self._lock:
-            self.check()
-            self._queries.add(answer)
-        self.reactor.call(run)
-        return answer.result()
+        self.check()  # first without the lock, which a forked child may have inherited held
+        try:
+            with self._lock:
+                self.check()
+                self._queries.add(answer)
+            self.reactor.call(run)
+            if not (values := answer.get()):
+                self.check()
+            return values[0]
+        finally:
+            with self._lock:
+                self._queries.discard(answer)
 
     @property
     def running(self) -> bool:
@@ -224,6 +227,6 @@ class Engine:
             queries, self._queries = self._queries, set()
             services = list(self._services.values())
         for answer in queries:
-            answer.set_exception(error)
+            answer.put([])
         for service in services:
             service.stop(error)

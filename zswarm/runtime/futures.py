@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import queue
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -18,6 +19,10 @@ class Cancellable(concurrent.futures.Future[T]):
         super().__init__()
         self._try_cancel = try_cancel
         self._announce = threading.Lock()
+        # Ctrl-C inside result() can leave the future's lock held, and then nobody could settle it.
+        self.settled: queue.SimpleQueue[object] = queue.SimpleQueue()
+        put = self.settled.put
+        self.add_done_callback(lambda _: put(None))
 
     def cancel(self) -> bool:
         if not self.done() and self._try_cancel():
@@ -29,9 +34,10 @@ class Cancellable(concurrent.futures.Future[T]):
             self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait()
 
 
-def wait_interruptibly(future: concurrent.futures.Future[T]) -> T:
+def wait_interruptibly(future: Cancellable[T]) -> T:
     """The result. Ctrl-C cancels the work, or if it is too late lets it finish briefly."""
     try:
+        future.settled.get()
         return future.result()
     except (KeyboardInterrupt, SystemExit):
         if not future.cancel():
