@@ -124,6 +124,14 @@ def two_sites(swarm, site, engine):
             opt.step(batch_size=4)
         except zswarm.NoGroupError as error:
             seen["error"] = str(error)
+    unwrapped = network()
+    options = {"run_id": f"unwrapped-{site}", "target_batch_size": 8}
+    with zswarm.Optimizer(swarm, adam(unwrapped.parameters()), **options) as opt:
+        loss_of(unwrapped, rank_batch(site, dist.get_rank(), 0)).backward()
+        try:
+            opt.step(batch_size=4)
+        except zswarm.ConfigError as error:
+            seen["unwrapped"] = str(error)
     return seen
 
 

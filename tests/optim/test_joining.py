@@ -219,7 +219,7 @@ def test_a_checkpoint_at_a_later_step_wins_over_fresh_peers(yard):
         assert_same(weights, peer.model)
 
 
-@pytest.mark.parametrize("what", ["checkpoint", "weights", "both"])
+@pytest.mark.parametrize("what", ["checkpoint", "weights", "both", "plain state"])
 def test_a_script_that_loads_an_old_checkpoint_after_joining_harms_nobody(yard, what):
     options = {"inner": adam, "scheduler": cosine, "target_batch_size": 8}
     first = yard.peer(**options)
@@ -228,12 +228,15 @@ def test_a_script_that_loads_an_old_checkpoint_after_joining_harms_nobody(yard, 
     first.train_to(9)
     weights = values(first.model)
     restarted = yard.peer(**options)
-    if what != "checkpoint":
+    if what in ("weights", "both"):
         restarted.model.load_state_dict(old)
+    if what == "plain state":
+        del saved["zswarm"]
     if what != "weights":
         restarted.opt.load_state_dict(saved)
-    assert_same(old, restarted.model)
+    assert_same(weights if what == "plain state" else old, restarted.model)
     restarted.step()
+    assert_same(*(peer.opt.state_dict()["state"] for peer in (first, restarted)))
     assert (restarted.opt.local_epoch, restarted.opt.scheduler.last_epoch) == (9, 9)
     assert restarted.seat.board.own.samples == 0
     first.step()

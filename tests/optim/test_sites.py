@@ -106,6 +106,7 @@ def test_two_sites_of_two_ranks_train_as_one_process_would(tmp_path, engine):
         assert_same(reference[4], ranks[0][name][1], atol=1e-5)
         assert_same(reference[5], *(rank[f"{name} resumed"] for rank in sites[0]), atol=1e-5)
     assert all("2 peers needed, 1 ready" in rank["error"] for rank in ranks)
+    assert all("gradients differ" in rank["unwrapped"] for rank in ranks)
 
 
 def assert_equals_plain_accumulation(seen, ranks):

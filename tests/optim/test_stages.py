@@ -23,62 +23,72 @@ from tests.optim.kit import (
 )
 from zswarm import RoundError, ZswarmError
 from zswarm.optim.meeting import Meeting
-from zswarm.optim.stages import Plan, delegate
+from zswarm.optim.stages import TOP, Plan, delegate, reluctance
 
 
-def roster(count, seed=0):
+def roster(count, seed=0, clients=0.0):
     rng = random.Random(seed)
-    return [f"{rng.getrandbits(80):020x}" for _ in range(count)]
+    return {
+        f"{rng.getrandbits(80):020x}": reluctance(rng.random() < clients, rng.random() < 0.2)
+        for _ in range(count)
+    }
 
 
-def climb(plan, present, followers=()):
-    """Play the plan out. Returns every group, and the contributions that reach the last."""
-    carried, groups = {peer: [peer] for peer in present}, []
-    for stage in range(plan.stages):
-        cells = defaultdict(set)
+def climb(plan, peers):
+    """Play each peer's route out. Returns every group, and the contributions that reach the top."""
+    routes = {peer: plan.route(peer) for peer in peers}
+    carried, groups = {peer: [peer] for peer in peers}, []
+    for stage in range(len(plan.stages)):
+        met = defaultdict(dict)
         for peer in carried:
-            cells[plan.cell(stage, peer)].add(peer)
-        for members in cells.values():
-            for peer in sorted(members)[:2]:
-                assert plan.members(stage, peer, set(present) - {peer}, followers) == members
-        groups += cells.values()
+            met[routes[peer][stage][0]][peer] = peers[peer]
+        assert all(routes[peer][stage][1] == group for group in met.values() for peer in group)
+        groups += met.values()
         carried = {
-            delegate(members, followers): [each for peer in members for each in carried[peer]]
-            for members in cells.values()
+            delegate(group): [each for peer in group for each in carried[peer]]
+            for group in met.values()
         }
-    (reached,) = carried.values()
-    return groups, reached
+    assert list(met) == [TOP]
+    return groups, next(iter(carried.values()))
 
 
-@given(st.integers(1, 60), st.integers(2, 9), st.integers(0, 999), st.integers(0, 20))
-def test_every_present_peer_counts_once_in_groups_that_fit(count, size, seed, absent):
+@given(st.integers(1, 60), st.integers(2, 9), st.integers(0, 999))
+def test_every_peer_counts_once_in_groups_that_fit(count, size, seed):
     peers = roster(count, seed)
-    present = peers[min(absent, count - 1) :]
-    groups, reached = climb(Plan(peers, size), present, followers=set(present[::5]))
-    assert sorted(reached) == sorted(present)
+    groups, reached = climb(Plan(peers, size), peers)
+    assert sorted(reached) == sorted(peers)
     assert max(map(len, groups)) <= size
 
 
+@given(st.integers(1, 60), st.integers(2, 9), st.integers(0, 999), st.floats(0.1, 1))
+def test_no_group_is_left_without_a_reducer_that_the_run_has(count, size, seed, clients):
+    peers = roster(count, seed, clients)
+    groups, reached = climb(Plan(peers, size), peers)
+    assert sorted(reached) == sorted(peers)
+    client = reluctance(client=True, following=False)
+    assert len(groups) == 1 or all(min(group.values()) < client for group in groups)
+
+
 def test_a_swarm_that_fits_in_a_group_has_one_stage():
-    assert Plan(roster(32), 32).stages == 1
-    assert Plan(roster(33), 32).stages == 2
+    assert len(Plan(roster(32), 32).stages) == 1
+    assert len(Plan(roster(33), 32).stages) == 2
 
 
-def test_among_a_thousand_peers_none_meets_more_than_three_groups():
-    peers = roster(1024)
-    groups, _ = climb(Plan(peers, 32), peers)
-    met = defaultdict(int)
-    for group in groups:
-        for peer in group:
-            met[peer] += len(group) - 1
-    assert max(met.values()) <= 3 * 31
+@pytest.mark.parametrize(("clients", "most"), [(0.0, 3 * 32), (1.0, 2 * 128)])
+def test_among_a_thousand_peers_each_meets_a_bounded_number(clients, most):
+    peers = roster(1024, clients=clients)
+    plan = Plan(peers, 32)
+    assert max(sum(len(group) for _, group in plan.route(peer)) for peer in peers) <= most
 
 
 def test_a_newcomer_changes_no_first_group_but_its_own():
-    *peers, newcomer = roster(301)
-    before, after = Plan(peers, 16), Plan([*peers, newcomer], 16)
-    moved = {peer for peer in peers if before.cell(0, peer) != after.cell(0, peer)}
-    assert all(before.cell(0, peer) == before.cell(0, newcomer) for peer in moved)
+    peers = roster(301)
+    after = Plan(peers, 16)
+    newcomer, _ = peers.popitem()
+    before = Plan(peers, 16)
+    moved = [peer for peer in peers if before.route(peer)[0] != after.route(peer)[0]]
+    assert len({before.route(peer)[0][0] for peer in moved}) == 1
+    assert newcomer in after.route(newcomer)[0][1]
 
 
 def crowd(yard, sizes, **options):
@@ -136,12 +146,12 @@ def test_a_failed_later_stage_applies_nothing_and_the_retry_counts_each_sample_o
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES))
     failed, reduce = set(), Meeting._reduce
 
-    def fail_the_last_stage_once(meeting, stage, own):
-        outcome = reduce(meeting, stage, own)
-        if stage == meeting._plan.stages - 1 and meeting._me not in failed:
+    def fail_the_last_stage_once(meeting, own):
+        name, outcome = reduce(meeting, own)
+        if name == TOP and meeting._me not in failed:
             failed.add(meeting._me)
             raise RoundError("the deciding round was aborted")
-        return outcome
+        return name, outcome
 
     monkeypatch.setattr(Meeting, "_reduce", fail_the_last_stage_once)
     batches = [batch(size, size) for size in SIZES]
@@ -155,15 +165,12 @@ def test_a_failed_later_stage_applies_nothing_and_the_retry_counts_each_sample_o
 @pytest.mark.parametrize("when", ["_reduce", "_hand_down"])
 def test_the_survivors_hold_one_model_after_a_delegate_dies(yard, monkeypatch, when):
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES), patience=1.0)
-    plan = Plan([peer.id for peer in peers], 3)
-    cells = defaultdict(list)
-    for peer in peers:
-        cells[plan.cell(0, peer.id)].append(peer)
-    victim = min(max(cells.values(), key=len), key=lambda peer: peer.id)
+    first_groups = Plan({peer.id: 0 for peer in peers}, 3).stages[0].values()
+    (victim,) = (peer for peer in peers if peer.id == delegate(max(first_groups, key=len)))
     go_on = getattr(Meeting, when)
 
     def die(meeting, *arguments):
-        if meeting._me == victim.id and arguments[0] != 0:
+        if meeting._me == victim.id and meeting._passed:
             victim.swarm.close()
         return go_on(meeting, *arguments)
 
@@ -176,3 +183,11 @@ def test_the_survivors_hold_one_model_after_a_delegate_dies(yard, monkeypatch, w
     together(train_until_dead, *(lambda p=p: p.train_to(3) for p in survivors))
     converge(*survivors)
     assert_same(*(peer.model for peer in survivors))
+
+
+def test_clients_that_outnumber_the_listeners_train_in_stages(yard):
+    swarms = [yard.swarm(client_mode=index > 1) for index in range(8)]
+    peers = [yard.peer(swarm=s, max_group_size=2, target_batch_size=64) for s in swarms]
+    train_to(3, *peers)
+    converge(*peers)
+    assert_same(*(peer.model for peer in peers))

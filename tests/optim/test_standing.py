@@ -1,5 +1,7 @@
 """The decisions of a run, without a socket."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +26,7 @@ def test_a_chain_outranks_its_ancestors_even_by_rounds_without_samples(samples):
     chain = [History.fresh(PREFERRED)]
     for index, count in enumerate(samples):
         chain.append(chain[-1].extended(str(index), count, 0))
-    assert all(a.rank < b.rank for a, b in zip(chain, chain[1:], strict=False))
+    assert all(a.rank < b.rank for a, b in itertools.pairwise(chain))
 
 
 def test_more_samples_beat_more_steps_and_a_tie_goes_by_hash():

@@ -221,8 +221,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         checkpoint.check_inner(replica, state_dict)
         if "zswarm" not in state_dict:
             with self._calls, replica.lock:
+                rank.watch_weights(replica.unverified)  # so that the next step() sees an edit
                 checkpoint.load_inner(replica, state_dict, copy=True)
-                replica.edits += 1
             return
         history = checkpoint.check(self._method, self._site.shard, state_dict)
         turn = conductor.turn(collective=False) if conductor else contextlib.nullcontext()

@@ -14,8 +14,12 @@ import msgspec
 from msgspec.structs import replace
 
 from zswarm.optim.standing import Phase, Standing
+from zswarm.protocol.membership import Store
+from zswarm.wire.base import Malformed
+from zswarm.wire.values import decode_value, encode_value
 
 if TYPE_CHECKING:
+    from zswarm.protocol.peer import Peer
     from zswarm.swarm import Swarm
 
 logger = logging.getLogger("zswarm.optim")
@@ -24,6 +28,7 @@ _TTL = 300.0
 _REFRESH = 60.0
 _GAP_PER_PEER = 0.004  # between two reports of mere progress, as each reaches every peer
 _MAX_GAP = 1.0
+_EAGER_UP_TO = 32
 
 _decoder = msgspec.msgpack.Decoder(Standing)
 
@@ -44,7 +49,7 @@ class View:
 class Board:
     """Args:
     own: This peer's first standing, which is not posted.
-    on_news: Called on the I/O thread when the view may have changed.
+    on_news: Called on the I/O thread with the new view, or with None if there may be one.
     on_delay: Called when a standing is held back, so that flush() has work.
     """
 
@@ -53,7 +58,7 @@ class Board:
         swarm: Swarm,
         run_id: str,
         own: Standing,
-        on_news: Callable[[], None],
+        on_news: Callable[[View | None], None],
         on_delay: Callable[[], None],
     ) -> None:
         self.own = own
@@ -63,40 +68,45 @@ class Board:
         self._lock = threading.RLock()
         self._view = View()
         self._stale = True
-        self._known: dict[str, tuple[Any, Standing | None, float]] = {}
+        self._known: dict[str, tuple[int, Standing | None, float]] = {}
         self._own_at = time.monotonic()
         self._sent_at: float | None = None
         self._held = False
         self._unwatch = swarm.watch(self._key, self._changed)
 
     def _changed(self) -> None:
-        self._stale = True
-        self._on_news()
+        """In a small swarm the view is kept current, so step() never waits for the I/O thread."""
+        peer = self._swarm.engine.peer
+        if len(peer.view.live) > _EAGER_UP_TO:
+            self._stale = True
+            self._on_news(None)
+        elif self._read(peer):
+            self._on_news(self._view)
 
     def view(self) -> View:
-        with self._lock:
-            if self._stale:
-                self._stale = False
-                self._view = self._read()
-            return self._view
+        self._swarm.engine.check()
+        if self._stale:
+            self._swarm.engine.query(self._read)
+        return self._view
 
-    def _read(self) -> View:
-        records = self._swarm.get(self._key)
+    def _read(self, me: Peer) -> bool:
+        """On the I/O thread. Returns whether anything has changed."""
         known, view = {}, View()
-        for info in self._swarm.peers() if isinstance(records, dict) else ():
-            peer = info.peer_id
-            if (raw := records.get(peer)) is None:
+        for record in me.records.read(self._key):
+            peer = record.writer
+            if record.subkey != peer or peer == self._swarm.peer_id or peer not in me.view.live:
                 continue
             entry = self._known.get(peer)
-            if entry is None or not isinstance(raw, bytes) or entry[0] != raw:
-                entry = raw if isinstance(raw, bytes) else None, _decode(raw), time.monotonic()
+            if entry is None or entry[0] != record.version:
+                entry = record.version, _decode(record.value), time.monotonic()
             known[peer] = entry
             _, standing, heard = entry
             if standing is not None and standing.phase is not Phase.LEFT:
                 (view.fellows if self.own.fits(standing) else view.strangers)[peer] = standing
                 view.heard[peer] = heard
-        self._known = known
-        return view
+        changed = view.heard != self._view.heard
+        self._known, self._view, self._stale = known, view, False
+        return changed
 
     def post(self, standing: Standing) -> None:
         """A new phase or chain goes out at once. Progress alone is rate-limited."""
@@ -137,18 +147,22 @@ class Board:
 
     def _send(self, now: float) -> None:
         standing = replace(self.own, elapsed=min(self.own.elapsed + now - self._own_at, 1e9))
-        self._sent_at, self._held = now, False
+        first, self._sent_at, self._held = self._sent_at is None, now, False
         encoded = msgspec.msgpack.encode(standing)
-        self._swarm.store(self._key, encoded, ttl=_TTL, subkey=self._swarm.peer_id)
+        swarm = self._swarm
+        if first:  # only store() tells of a refusal, and it waits for the I/O thread to do so
+            swarm.store(self._key, encoded, ttl=_TTL, subkey=swarm.peer_id)
+        else:
+            swarm.engine.post(Store(self._key, swarm.peer_id, encode_value(encoded), _TTL))
 
     def close(self) -> None:
         self._unwatch()
         self.amend(phase=Phase.LEFT)
 
 
-def _decode(raw: Any) -> Standing | None:
+def _decode(value: bytes) -> Standing | None:
     try:
-        return _decoder.decode(raw)
-    except (msgspec.DecodeError, TypeError, UnicodeError) as error:
+        return _decoder.decode(decode_value(value))
+    except (Malformed, msgspec.DecodeError, TypeError, UnicodeError) as error:
         logger.debug("dropped a malformed standing: %r", error)
         return None

@@ -23,8 +23,8 @@ class Caller:
         self._seat, self._lanes = seat, lanes
         self._paused_for: set[str] = set()  # and they have not contributed since
 
-    def due(self, wait: Wait) -> bool:
-        """Whether the next round is now. Waits only for batches that would make it so."""
+    def due(self, wait: Wait, hopeful: bool) -> bool:
+        """Whether the next round is now. If `hopeful`, waits for batches that make it so."""
         seat = self._seat
         method, pace = seat.method, seat.pace
         while True:
@@ -41,6 +41,8 @@ class Caller:
             missing = self._missing(view.fellows)
             if calls or missing <= 0:
                 return True
+            if not hopeful:
+                return False
             horizon = seat.options.patience
             if horizon is None:
                 horizon = standing.horizon(pace.seconds, pace.size, missing)
@@ -85,15 +87,15 @@ class Caller:
                 wait.restart()
             if wait.expired:
                 raise self._no_group(wait, wait.trouble or "each attempt was overtaken by events")
-            seat.announce(Phase.CALLING)
-            wait.trouble = ""
+            if not called or seat.phase is Phase.OUT:  # one call is enough for all
+                seat.announce(Phase.CALLING)
             if update := Meeting(seat, self._lanes, wait, own, calling=True).attend(keep):
                 weights = update.result.weights
                 self._paused_for = {
                     p for p in self._paused_for & others.keys() if not weights.get(p)
                 }
                 return update
-            wait.pause("waiting", lambda: wait.trouble, _NOISE)
+            wait.pause("waiting", lambda: wait.trouble or "the group has changed", _NOISE)
 
     @property
     def _least(self) -> int:

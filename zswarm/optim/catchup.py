@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 
-from zswarm.errors import NoDonorError, ZswarmError, ZswarmTimeout
+from zswarm.errors import NoDonorError, NoGroupError, ZswarmError, ZswarmTimeout
 from zswarm.optim import standing
 from zswarm.optim.exchange import Exchange, UnsettledDonor
 from zswarm.optim.history import History
@@ -96,14 +96,23 @@ class CatchUp:
                     raise self._failure()
                 if wait.seconds >= self._retry_at and (donors := self._donors(heads, others)):
                     self._fetch(donors, others)
-            if seat.room > 0 and standing.callers(seat.tip, others):
-                own = seat.method.stage(seat.tip, current=False, lasting=True)
-                if update := Meeting(seat, self._lanes, wait, own, False).attend(keep=True):
-                    seat.backlog.append(update)
-                    heads.add(update.history.head)
-                    seat.announce(Phase.FOLLOWING)
-                    continue
-            wait.pause("loading", self._explain)
+            if seat.room > 0 and standing.callers(seat.tip, others) and self._attend():
+                heads.add(seat.tip.head)
+            else:
+                wait.pause("loading", self._explain)
+
+    def _attend(self) -> bool:
+        seat = self._seat
+        own = seat.method.stage(seat.tip, current=False, lasting=True)
+        try:
+            update = Meeting(seat, self._lanes, self._wait, own, calling=False).attend(keep=True)
+        except NoGroupError as error:
+            self._trouble = str(error)
+            return False
+        if update is not None:
+            seat.backlog.append(update)
+            seat.announce(Phase.FOLLOWING)
+        return update is not None
 
     def _donors(self, heads: set[str], others: Standings) -> set[str]:
         return {
@@ -171,7 +180,7 @@ class CatchUp:
             if peer.phase is not Phase.FOLLOWING and peer.tip.rank[:2] >= tip.rank[:2]
         }
         lagging = any(
-            peer.sharing and peer.established and peer.phase in (Phase.READY, Phase.CALLING)
+            peer.sharing and peer.tip.rounds == tip.rounds - 1 and peer.phase is not Phase.OUT
             for peer in others.values()
         )
         if owners and not lagging and not any(peer.sharing for peer in owners.values()):

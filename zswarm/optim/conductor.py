@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -25,6 +26,10 @@ from zswarm.runtime.state import Progress
 logger = logging.getLogger("zswarm.optim")
 
 _LOSSES_TO_WARN = 3
+
+
+def _alike(ours: list[float], theirs: list[float]) -> bool:
+    return len(ours) == len(theirs) and math.dist(ours, theirs) <= 0.01 * math.hypot(*ours)
 
 
 class Conductor:
@@ -68,11 +73,12 @@ class Conductor:
         local = method.target is None
         if unverified:
             with self.turn():
-                usable = self._verify() and usable
+                usable = self._verify(usable) and usable
         if local and usable:
             # A local step is kept whatever a round has done meanwhile, so it needs no turn.
             seat.site.everywhere("take_batch", size)
-        seat.pace.batch_ended(size)
+        if size:
+            seat.pace.batch_ended(size)
         seat.status.seen += size
         if self._unseated < method.overlap - 1 and seat.turn.locked():
             self._unseated += 1
@@ -87,12 +93,12 @@ class Conductor:
                 self._count_loss(moved or seat.tip.drifted)
                 if not self._lost:
                     seat.site.shardwise("take_batch", size)
-            if not (moved and not local and not seat.tip.drifted):
-                self._sync(wait)
+            if local or not moved or seat.tip.drifted:
+                self._sync(wait, usable)
 
-    def _sync(self, wait: Wait) -> None:
+    def _sync(self, wait: Wait, hopeful: bool) -> None:
         seat = self.seat
-        while self._caller.due(wait):
+        while self._caller.due(wait, hopeful):
             overlap = seat.method.overlap > 0
             own = seat.site.shardwise("stage", seat.tip, True, overlap)
             if overlap:
@@ -112,6 +118,7 @@ class Conductor:
         if standing.behind(seat.tip, seat.others()):
             before = seat.replica.history
             logger.info("'%s' is behind at step %d", seat.options.run_id, seat.tip.step)
+            wait.restart()
             self._catch_up(wait)
             wait.restart()
             return seat.replica.history != before
@@ -139,10 +146,16 @@ class Conductor:
             update.flats = seat.method.scratches[seat.method.fragment(update.parent)].flats
         seat.site.everywhere("apply", update)
 
-    def _verify(self) -> bool:
+    def _verify(self, usable: bool) -> bool:
         """Account for what the script did to the weights. Returns whether the batch still holds."""
         seat, site = self.seat, self.seat.site
-        prints, edits, heads = zip(*site.everywhere("compare_weights"), strict=True)
+        prints, edits, heads, probes = zip(*site.everywhere("compare_weights"), strict=True)
+        if usable and not site.sharded and not all(_alike(probes[0], p) for p in probes[1:]):
+            raise ConfigError(
+                "the ranks of process_group act as one peer, but their gradients differ. Wrap the "
+                "model in DistributedDataParallel, and do not call step() under no_sync(); or give "
+                "each rank a process group that holds only itself."
+            )
         if site.sharded and len(set(heads)) > 1:
             raise ConfigError("the ranks have loaded different checkpoints: load one on all ranks")
         shards = site.shard[1]
@@ -202,11 +215,13 @@ class Conductor:
     def _leave_turn(self, phase: Phase) -> None:
         seat = self.seat
         try:
+            if not seat.backlog or seat.backlog[0].parent.head != seat.replica.history.head:
+                seat.rewind()  # an interrupt has come between a commit and its application
             if not seat.closed:
                 seat.announce(phase)
         finally:
             seat.turn.release()
-        if not seat.closed and self._deputy.needed():
+        if not seat.closed and seat.summoned(seat.others()):
             seat.nudge.set()
 
     def close(self) -> None:

@@ -44,13 +44,6 @@ class Deputy:
         self._errand = own
         self._seat.nudge.set()
 
-    def needed(self) -> bool:
-        seat = self._seat
-        others = seat.others()
-        return seat.phase is not Phase.OUT and bool(
-            standing.callers(seat.tip, others) or standing.behind(seat.tip, others)
-        )
-
     def _run(self) -> None:
         seat = self._seat
         delay: float | None = None

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from zswarm.errors import ConfigError, NoDonorError, ZswarmError
-from zswarm.optim import checkpoint, shards
+from zswarm.optim import checkpoint
 from zswarm.optim.history import History
 from zswarm.optim.method import Method
 from zswarm.optim.options import Options
+from zswarm.optim.replica import fingerprint
 from zswarm.optim.site import Site
 from zswarm.runtime.state import LoadedState, Progress, StateExchange
 from zswarm.tensors.tensorset import TensorSet
@@ -79,7 +80,7 @@ class Exchange:
             found = checkpoint.check(self._method, self._site.shard, state)
             ours = state["zswarm"]
             if ours["fingerprint"] and (
-                ours["fingerprint"] != shards.fingerprint(ours["parameters"].values())
+                ours["fingerprint"] != fingerprint(ours["parameters"].values(), state["state"])
             ):
                 found = UnsettledDonor("it has new weights, and has not called step() since")
         except ConfigError as error:

@@ -10,6 +10,7 @@ from zswarm.errors import SchemaMismatchError, ZswarmError
 from zswarm.optim import standing, status
 from zswarm.optim.seat import Seat
 from zswarm.optim.standing import Phase
+from zswarm.wire import limits
 
 logger = logging.getLogger("zswarm.optim")
 
@@ -37,11 +38,16 @@ class Herald:
         else:
             peer = standing.prevailing_stranger(seat.board.own, view.fellows, view.strangers)
         if peer is not None:
-            raise SchemaMismatchError(
+            error = SchemaMismatchError(
                 f"this peer does not fit the run '{seat.options.run_id}' as "
                 f"{seat.swarm.label(peer)} has it: {self._difference(peer)}.\n"
                 "Use the same model and settings on all peers, or another run_id."
             )
+            # This peer is about to exit, and `zswarm status` should still be able to say why.
+            swarm, reason = seat.swarm, str(error)[: limits.MAX_TEXT]
+            note = {"peer": swarm.peer_id, "name": swarm.name, "prefix": seat.options.run_id}
+            swarm.store("zswarm/mismatch", {**note, "reason": reason}, 120.0, swarm.peer_id)
+            raise error
 
     def _difference(self, peer: str) -> str:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -15,20 +14,17 @@ from zswarm.optim import summary as summaries
 from zswarm.optim.history import digest
 from zswarm.optim.lanes import Lanes
 from zswarm.optim.method import Update
-from zswarm.optim.options import DEFAULT_TIMEOUT
 from zswarm.optim.seat import Seat, Wait
-from zswarm.optim.stages import Plan, delegate
-from zswarm.optim.standing import Phase
+from zswarm.optim.stages import TOP, Plan, Roster, delegate, reluctance
+from zswarm.optim.standing import Phase, Standings
 from zswarm.optim.summary import Summary
+from zswarm.optim.vigil import Overtaken, watch_round
 from zswarm.results import GroupRules, RoundResult
+from zswarm.wire import limits
 
 logger = logging.getLogger("zswarm.optim")
 
-_MATCHMAKING_LIMIT = 50.0  # an averager's step() without a timeout gives up at 60 s
-
-
-class _Overtaken(Exception):
-    """The board has changed, so that the group that we seek will not form."""
+STAGE_TIME = 3600.0  # how long a stage waits for live groups that are busy with another
 
 
 @dataclasses.dataclass
@@ -38,27 +34,28 @@ class _Outcome:
 
 
 class Meeting:
-    """Args:
-    own: What is staged in the scratch.
-    calling: Whether this peer wants the round itself, or only answers a call.
+    """The plan follows the board. Whoever finds a finished stage out of date starts over.
+
+    Args:
+        own: What is staged in the scratch.
+        calling: Whether this peer wants the round itself, or only answers a call.
     """
 
     def __init__(self, seat: Seat, lanes: Lanes, wait: Wait, own: Summary, calling: bool) -> None:
         self._seat, self._lanes, self._wait, self._calling = seat, lanes, wait, calling
-        self._own = replace(own, shards=seat.shards, following=seat.phase is Phase.FOLLOWING)
+        self._own = replace(
+            own,
+            shards=seat.shards,
+            reluctance=reluctance(seat.swarm.client_mode, seat.phase is Phase.FOLLOWING),
+            failures=seat.failures,
+        )
         self._me = seat.swarm.peer_id
         self._tip = seat.tip
         self._fragment = seat.method.fragment(seat.tip)
-        others = seat.others()
-        self._present = standing.expected(seat.tip, others)
-        self._followers = {peer for peer in self._present if others[peer].phase is Phase.FOLLOWING}
-        patience = max([seat.patience, *(c.patience for c in standing.callers(seat.tip, others))])
-        self._matchmaking_time = seat.swarm.peer_timeout + max(
-            (standing.longest_grace(others[peer], patience) for peer in self._present), default=0
-        )
-        # Peers that have just died keep their place, as the others may not have heard yet.
-        roster = self._present | seat.last_present | {self._me}
-        self._plan = Plan(roster, seat.options.max_group_size)
+        self._roster: Roster = {}
+        self._planned: list[tuple[str, Roster]] = []
+        self._passed: list[str] = []  # the groups that have sent this peer on
+        self._staged = self._route(seat.others())[0][0] != TOP
 
     def attend(self, keep: bool) -> Update | None:
         """Returns None, with the contribution as it was, if nothing was committed here.
@@ -66,118 +63,158 @@ class Meeting:
         With `keep`, the update has its own copy of the result.
         """
         seat = self._seat
-        several = self._plan.stages > 1 or seat.site.sharded
+        several = self._staged or seat.site.sharded
         if several:
             seat.site.shardwise("back_up", self._fragment)
-        decided = None
+        summary = Summary()
         try:
-            decided = self._climb(0, self._own)
-        except _Overtaken:
+            summary, result = self._climb(self._own)
+        except Overtaken:
             pass
-        except NonFiniteError:
-            raise
-        except RoundError as error:
+        except (RoundError, NoGroupError) as error:
+            if isinstance(error, NonFiniteError) or not (several or isinstance(error, RoundError)):
+                raise
             logger.info("a round of '%s' failed: %s", seat.options.run_id, error)
             self._wait.trouble = str(error)
             if isinstance(error, OutcomeUnknownError):
                 seat.site.shardwise("discard")
         finally:
             if several and not seat.closed:
-                seat.site.shardwise("conclude", decided is not None and decided[0].samples > 0)
-        if decided is None or decided[0].samples == 0:
+                seat.site.shardwise("conclude", summary.samples > 0)
+            if self._staged and not summary.samples and not seat.closed:
+                seat.failures += 1
+                seat.board.amend(failures=seat.failures)  # so that no group waits for us in vain
+        if not summary.samples:
             return None
-        summary, result = decided
-        if self._plan.stages > 1:
+        if self._staged:
+            peers = tuple(sorted(summary.weights))
             result = dataclasses.replace(
                 result,
                 round_id=summary.decision,
-                peers=tuple(sorted(summary.weights)),
-                contributors=tuple(sorted(summary.weights)),
+                peers=peers,
+                contributors=peers,
                 weights=summary.weights,
             )
         history = seat.method.extend(self._tip, summary.decision, summary)
         flats = seat.method.scratches[self._fragment].copy() if keep else None
-        seat.tip, seat.established, seat.last_present = history, True, self._present
-        seat.pace.computed = 0.0
+        seat.tip, seat.established, seat.pace.computed = history, True, 0.0
         return Update(self._tip, history, summary, result, flats, seat.method.receipt())
 
-    def _climb(self, stage: int, own: Summary) -> tuple[Summary, RoundResult]:
-        """Reduce from this stage up. The scratch then holds the run's one result."""
-        outcome = self._reduce(stage, own)
-        merged = summaries.merge(outcome.parts, outcome.result.weights)
-        if stage == 0:
-            self._seat.look_for_twins(own, outcome.parts)
-        if stage == self._plan.stages - 1:
-            return replace(merged, decision=outcome.result.round_id), outcome.result
-        followers = {peer for peer, part in outcome.parts.items() if part.following}
-        decided = Summary()
-        if delegate(outcome.parts, followers) == self._me:
-            try:
-                decided = self._climb(stage + 1, summaries.for_next_stage(merged, own))[0]
-            except (_Overtaken, RoundError, NoGroupError):
-                self._hand_down(outcome, decided)  # so that the group does not wait in vain
-                raise
-        return self._hand_down(outcome, decided), outcome.result
+    def _route(self, others: Standings) -> list[tuple[str, Roster]]:
+        roster = {
+            peer: reluctance(others[peer].client, others[peer].phase is Phase.FOLLOWING)
+            for peer in standing.expected(self._tip, others)
+        }
+        roster[self._me] = self._own.reluctance
+        if roster != self._roster:
+            self._roster = roster
+            self._planned = Plan(roster, self._seat.options.max_group_size).route(self._me)
+        return self._planned
 
-    def _reduce(self, stage: int, own: Summary) -> _Outcome:
-        seat, plan = self._seat, self._plan
-        self._present &= standing.expected(self._tip, seat.others())
-        members = plan.members(stage, self._me, self._present, self._followers)
+    def _next_group(self, others: Standings) -> tuple[str, Roster] | None:
+        """None if this attempt has no future."""
+        route, stage = self._route(others), len(self._passed)
+        if standing.behind(self._tip, others) or self._staged != (route[0][0] != TOP):
+            return None
+        on_course = len(route) > stage and [name for name, _ in route[:stage]] == self._passed
+        return route[stage] if on_course else None
+
+    def _climb(self, own: Summary) -> tuple[Summary, RoundResult]:
+        """Reduce from the next stage up. The scratch then holds the run's one result."""
+        name, outcome = self._reduce(own)
+        merged = summaries.merge(outcome.parts, outcome.result.weights)
+        if not self._passed:
+            self._seat.look_for_twins(own, outcome.parts)
+        if name == TOP:
+            return replace(merged, decision=outcome.result.round_id), outcome.result
+        chief = delegate({peer: part.reluctance for peer, part in outcome.parts.items()})
+        decided = Summary()
+        if chief == self._me:
+            self._passed.append(name)
+            decided = self._climb(summaries.for_next_stage(merged, own))[0]
+        return self._hand_down(outcome, chief, decided), outcome.result
+
+    def _reduce(self, own: Summary) -> tuple[str, _Outcome]:
+        while (group := self._next_group(self._seat.others())) is not None:
+            try:
+                return group[0], self._meet(own, *group)
+            except Overtaken:
+                if not self._passed:
+                    raise
+        raise Overtaken
+
+    def _meet(self, own: Summary, name: str, members: Roster) -> _Outcome:
+        seat, stage = self._seat, len(self._passed)
         # With company, a group of one is a failure to meet, and never a step.
         least = min(2, len(members))
-        if plan.stages == 1:
-            least = max(least, seat.options.min_group_size, 1 if self._calling else 2)
+        if not self._staged:
+            wanted = min(seat.options.min_group_size, limits.MAX_GROUP)
+            least = max(least, wanted, 1 if self._calling else 2)
 
         def overtaken() -> bool:
             others = seat.others()
-            if standing.behind(self._tip, others):
+            group = self._next_group(others)
+            if group is None or group[0] != name:
                 return True
-            if stage == 0 and not self._calling and not standing.callers(self._tip, others):
-                return True
-            gone = members - standing.expected(self._tip, others) - {self._me}
-            # The averager stops waiting for the dead by itself, but a delegate has a successor.
-            regroup = stage > 0 or len(members) - len(gone) < least
-            return bool(gone) and (regroup or any(peer in others for peer in gone))
+            if seat.phase is not Phase.CALLING and not standing.callers(self._tip, others):
+                if self._calling:
+                    seat.announce(Phase.CALLING)  # the peer that called has gone
+                elif stage == 0:
+                    return True
+            if stage > 0:
+                return group[1].keys() != members.keys()
+            # The averager stops waiting for the dead by itself.
+            gone = members.keys() - group[1].keys()
+            return bool(gone) and (len(group[1]) < least or any(peer in others for peer in gone))
 
-        cell = plan.cell(stage, self._me)
-        while True:
-            rules = GroupRules(
-                key=digest(seat.terms.digest, self._tip.head, plan.stages - stage, stage, cell),
-                expect=sorted(members)[:256],
-                min_size=1,
-                min_contributors=least,
-                matchmaking_time=self._matchmaking_time,
-            )
-            try:
-                return self._round(own, own.samples, stage > 0, rules, overtaken)
-            except _Overtaken:
-                if stage == 0 or standing.behind(self._tip, seat.others()):
-                    raise
-            self._present &= standing.expected(self._tip, seat.others())
-            members = plan.members(stage, self._me, self._present, self._followers)
-            least = min(2, len(members))
-
-    def _hand_down(self, outcome: _Outcome, decided: Summary) -> Summary:
-        """The delegate alone has weight, so the lossless mean is its result, bit for bit."""
         rules = GroupRules(
-            key=digest("down", outcome.result.round_id),
-            expect=sorted(outcome.parts),
+            key=digest(seat.terms.digest, self._tip.head, stage, name),
+            expect=list(members),
             min_size=1,
-            matchmaking_time=DEFAULT_TIMEOUT,
+            min_contributors=least,
+            matchmaking_time=STAGE_TIME if stage else self._matchmaking_time(members),
         )
+        return self._round(own, own.samples, stage > 0, rules, overtaken)
 
-        def overtaken() -> bool:
-            # The delegate may have been cut off in the commit, and so not know of its task.
+    def _matchmaking_time(self, members: Roster) -> float:
+        """Every member either comes, steps out or dies within this time, unless it is stuck."""
+        seat = self._seat
+        others = seat.others()
+        patience = max([seat.patience, *(c.patience for c in standing.callers(self._tip, others))])
+        graces = (standing.longest_grace(others[p], patience) for p in others.keys() & members)
+        return seat.swarm.peer_timeout + max(graces, default=0)
+
+    def _hand_down(self, outcome: _Outcome, chief: str, decided: Summary) -> Summary:
+        """The delegate alone has weight, so the lossless mean is its result, bit for bit."""
+
+        def waiting() -> set[str]:
             others = self._seat.others()
-            chief = delegate(outcome.parts, {p for p, s in outcome.parts.items() if s.following})
-            return chief in others and others[chief].phase is Phase.OUT
+            return {self._me} | {
+                peer
+                for peer, part in outcome.parts.items()
+                if peer in others
+                and others[peer].failures <= part.failures
+                and others[peer].tip.rank <= self._tip.rank
+            }
 
         own = summaries.for_next_stage(decided, self._own)
-        handed = self._round(own, 1 if decided.decision else 0, True, rules, overtaken)
-        for peer, part in handed.parts.items():
-            if handed.result.weights[peer] > 0 and part.decision:
-                return part
-        raise RoundError("this group's delegate came back without a result")
+        while chief in (members := waiting()):
+            rules = GroupRules(
+                key=digest("down", outcome.result.round_id),
+                expect=members,
+                min_size=1,
+                matchmaking_time=STAGE_TIME,
+            )
+            try:
+                handed = self._round(
+                    own, int(chief == self._me), True, rules, lambda: not members <= waiting()
+                )
+            except Overtaken:
+                continue
+            if chief in handed.parts and handed.parts[chief].decision:
+                return handed.parts[chief]
+            break
+        raise Overtaken
 
     def _round(
         self,
@@ -187,31 +224,10 @@ class Meeting:
         rules: GroupRules,
         overtaken: Callable[[], bool],
     ) -> _Outcome:
-        seat, wait = self._seat, self._wait
+        seat = self._seat
         exact = exact or self._tip.drifted
         averager = self._lanes.roll_call or self._lanes.lane(self._fragment, exact)
-        timeout = wait.left
-        if timeout is None and (rules.matchmaking_time or 0) > _MATCHMAKING_LIMIT:
-            timeout = (rules.matchmaking_time or 0) + 6 * DEFAULT_TIMEOUT
-        future = averager.step(
-            weight=weight, gather=own.encode(), timeout=timeout, wait=False, rules=rules
-        )
-        future.add_done_callback(lambda _: seat.news.set())
-        try:
-            while not future.done():
-                # A cancel fails once we hold the result, so no commit of our own is ever lost.
-                if overtaken() and future.cancel():
-                    raise _Overtaken
-                wait.pause("averaging", averager.waiting_for)
-        except BaseException:
-            if not future.cancel():  # an interrupt during the commit
-                concurrent.futures.wait([future], timeout=1.0)
-                seat.method.discard()
-            raise
-        if future.cancelled():
-            seat.require_open()
-            raise _Overtaken
-        result = future.result()
+        result = watch_round(seat, self._wait, averager, weight, own.encode(), rules, overtaken)
         parts = {peer: summaries.decode(result.gathered[peer]) for peer in result.contributors}
         if seat.site.sharded:
             sites = {peer: part.shards for peer, part in parts.items()}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from zswarm.errors import ConfigError, ZswarmError
-from zswarm.optim import checkpoint
+from zswarm.optim import checkpoint, shards
 from zswarm.optim.conductor import Conductor
 from zswarm.optim.exchange import Exchange
 from zswarm.optim.history import History
@@ -75,8 +75,8 @@ class Rank:
         method, site = self.method, self.site
         codecs = choose_codecs(method, options.compression)
         terms = Terms(method, options, site, [codecs[name].name for name in self.replica.names])
-        ranks = site.gather((swarm.peer_id, swarm.address, terms.digest, self.replica.history))
-        peers, addresses, digests, histories = zip(*ranks, strict=True)
+        cards = site.gather((swarm.peer_id, swarm.address, terms.digest, self.replica.history))
+        peers, addresses, digests, histories = zip(*cards, strict=True)
         if len(set(digests)) > 1:
             raise ConfigError(
                 "the ranks of process_group have different models or settings. To make each rank "
@@ -97,8 +97,8 @@ class Rank:
         if trouble := next(filter(None, site.gather(trouble)), ""):
             raise ConfigError(trouble)
         if site.rank == 0 and self.lanes and self.exchange:
-            shards = peers if site.sharded else ()
-            seat = Seat(swarm, method, options, site, terms, shards, batch_size * site.size)
+            ranks = peers if site.sharded else ()
+            seat = Seat(swarm, method, options, site, terms, ranks, batch_size * site.size)
             self.conductor = Conductor(seat, self.lanes, self.exchange)
 
     def _discard(self) -> None:
@@ -107,7 +107,7 @@ class Rank:
             self.conductor.seat.discards += 1
 
     def _apply(self, update: Update) -> None:
-        with self.replica.lock:
+        with self.replica.changing():
             self.method.apply(update)
             self.replica.history = update.history
         if update.history.step != update.parent.step:
@@ -116,15 +116,16 @@ class Rank:
     def _install(self, state: Any, history: History, loaded: LoadedState) -> None:
         if self.exchange is not None:
             state = self.exchange.take().metadata
-        self.load(state, history, copy=False)
-        self.replica.unverified, self.last_load = None, loaded
+        with self.replica.lock:
+            self.load(state, history, copy=False)
+            self.replica.unverified, self.last_load = None, loaded
 
     def _copy_state(self, state: checkpoint.State) -> None:
         if self.site.rank > 0:
             self.load(state, checkpoint.check(self.method, self.site.shard, state), copy=False)
 
     def load(self, state: checkpoint.State, history: History, copy: bool) -> None:
-        with self.replica.lock:
+        with self.replica.changing():
             other_chain = history.head != self.replica.history.head
             checkpoint.load(self.method, state, history, copy)
         if other_chain:
@@ -146,10 +147,13 @@ class Rank:
             self.replica.unverified = fingerprint or self.replica.fingerprint()
             self.replica.edits += 1
 
-    def _compare_weights(self) -> list[tuple[str, bool, str]]:
+    def _compare_weights(self) -> list[tuple[str, bool, str, list[float]]]:
+        """Each rank's fingerprint, whether it has changed, its head, and some of its gradient."""
         replica = self.replica
         now = replica.fingerprint()
-        return self.site.gather((now, replica.unverified not in (None, now), replica.history.head))
+        edited = replica.unverified not in (None, now)
+        probe = shards.sample([grad for grad in self.gradients if grad is not None], 256)
+        return self.site.gather((now, edited, replica.history.head, probe))
 
     def close(self) -> None:
         with self._closing:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from zswarm.errors import ConfigError
 from zswarm.optim import shards
-from zswarm.optim.history import History
+from zswarm.optim.history import YIELDS, History
 from zswarm.optim.schedule import Schedule
 from zswarm.text import printable
 
@@ -27,7 +30,7 @@ class Replica:
     """Attributes:
     lock: Held while the state changes, and while a snapshot reads it.
     edits: Counts changes that `history` does not show.
-    unverified: The weights' fingerprint while the script may still replace them, which is
+    unverified: The state's fingerprint while the script may still replace it, which is
         until the first step() after a start or a load.
     set_aside: This peer's weights, while the model holds others.
     """
@@ -91,7 +94,17 @@ class Replica:
         return found
 
     def fingerprint(self) -> str:
-        return shards.fingerprint(self.weights())
+        return fingerprint(self.weights(), self.optimizer.state_dict()["state"])
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """A change that breaks off leaves a state that no chain has, and the history says so."""
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                self.history = replace(self.history, head=History.fresh().head, merit=YIELDS)
+                raise
 
     def require_same_parameters(self) -> None:
         """A parameter that the run does not know would be trained on local gradients alone."""
@@ -106,6 +119,19 @@ class Replica:
 
     def _listed(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+
+def fingerprint(weights: Iterable[Tensor], state: Mapping[Any, Any]) -> str:
+    """Of the weights and of the tensors in an optimizer's state."""
+    entries = (state[index] for index in sorted(state, key=str))
+    kept = [
+        entry[key]
+        for entry in entries
+        if isinstance(entry, Mapping)
+        for key in sorted(entry, key=str)
+        if isinstance(entry[key], Tensor)
+    ]
+    return shards.fingerprint([*weights, *kept])
 
 
 def _check(optimizer: Any, model: Any) -> None:

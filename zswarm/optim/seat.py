@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from zswarm.errors import ZswarmError
 from zswarm.optim import standing
-from zswarm.optim.board import Board
+from zswarm.optim.board import Board, View
 from zswarm.optim.method import Method, Update
 from zswarm.optim.options import DEFAULT_TIMEOUT, Options
 from zswarm.optim.pace import Pace
@@ -61,7 +61,7 @@ class Seat:
         self.established = False
         self.closed = False
         self.discards = 0  # how often the pending contribution was dropped
-        self.last_present: set[str] = set()  # whom the last round expected
+        self.failures = 0
         self._warned_of_twins = False
         self.turn = threading.Lock()
         self.news, self.nudge, self.chores = (threading.Event() for _ in range(3))
@@ -69,10 +69,17 @@ class Seat:
         self.status = Status(swarm, options.run_id, method.kind, method.target)
         self.board = Board(swarm, options.run_id, self._standing(), self._on_news, self.chores.set)
 
-    def _on_news(self) -> None:
+    def _on_news(self, view: View | None) -> None:
         self.news.set()
-        if not self.turn.locked():  # whoever holds it looks at the board on leaving
+        # Whoever holds the turn looks at the board on leaving.
+        if not self.turn.locked() and (view is None or self.summoned(view.fellows)):
             self.nudge.set()
+
+    def summoned(self, others: Standings) -> bool:
+        """Whether the deputy has a round to join, or has to step out."""
+        return self.phase is not Phase.OUT and bool(
+            standing.callers(self.tip, others) or standing.behind(self.tip, others)
+        )
 
     def others(self) -> Standings:
         return self.board.view().fellows
@@ -112,6 +119,8 @@ class Seat:
             patience=self.patience,
             room=self.tip.rounds + self.room,
             shards=self.shards,
+            client=self.swarm.client_mode,
+            failures=self.failures,
         )
 
     def rewind(self) -> None:

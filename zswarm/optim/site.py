@@ -19,6 +19,7 @@ from torch import Tensor
 from zswarm.errors import ConfigError, RemoteError, ZswarmError
 
 _PULSE = 5.0  # far below the timeout of any process group
+_PIECE = 32 << 20
 
 
 class Site:
@@ -92,9 +93,14 @@ class Site:
         return self.gather(value) if self.sharded else [value]
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.to(self._device).contiguous()
+        """In pieces, so that NCCL needs no room for a whole gradient on the device."""
+        tensor = tensor.contiguous()
         if tensor.numel():
-            dist.broadcast(tensor.view(-1).view(torch.uint8), self._root, group=self._group)
+            for piece in tensor.view(-1).view(torch.uint8).split(_PIECE):
+                carried = piece.to(self._device)
+                dist.broadcast(carried, self._root, group=self._group)
+                if self.rank > 0 and carried is not piece:
+                    piece.copy_(carried)
         return tensor
 
     # Pickle here only carries objects that rank 0 has built to the job's own ranks, as
@@ -121,7 +127,7 @@ class Site:
 
     def _receive(self) -> tuple[str, tuple[Any, ...]] | None:
         def take(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return self._broadcast(torch.empty(shape, dtype=dtype, device=self._device)).cpu()
+            return self._broadcast(torch.empty(shape, dtype=dtype, device="cpu"))
 
         class Unpacker(pickle.Unpickler):
             def persistent_load(self, description: Any) -> Tensor:

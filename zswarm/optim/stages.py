@@ -8,64 +8,60 @@ only on that peer's path, so nobody has to agree on the roster first.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 
 from zswarm.protocol.digest import fingerprint
+from zswarm.wire import limits
+
+TOP = ""  # the name of the deciding group
+
+_CLIENT, _FOLLOWER = 2, 1
+
+Roster = Mapping[str, int]  # each peer's reluctance
+
+
+def reluctance(client: bool, following: bool) -> int:
+    """A client cannot reduce for the next stage, and a follower is the likeliest to miss it."""
+    return _CLIENT * client + _FOLLOWER * following
+
+
+def delegate(members: Roster) -> str:
+    return min(members, key=lambda peer: (members[peer], peer))
+
+
+def _split(units: dict[str, Roster], size: int, node: str = TOP) -> dict[str, Roster]:
+    """Merge units, named by their paths in the trie, into groups. Each unit sends one peer."""
+    if len(units) > size:
+        halves = [{p: unit for p, unit in units.items() if p[len(node)] == bit} for bit in "01"]
+        # A group of clients has no reducer, so it stays with its neighbours while that can work.
+        served = all(
+            any(r < _CLIENT for unit in half.values() for r in unit.values())
+            for half in halves
+            if half
+        )
+        if served or len(units) > limits.MAX_GROUP // 2:
+            return {**_split(halves[0], size, node + "0"), **_split(halves[1], size, node + "1")}
+    group = {(peer := delegate(unit)): unit[peer] for unit in units.values()}
+    return {node: group} if group else {}
+
+
+class Plan:
+    def __init__(self, roster: Roster, group_size: int) -> None:
+        units: dict[str, Roster] = {_path(peer): {peer: r} for peer, r in roster.items()}
+        self.stages = [_split(units, group_size)]
+        while TOP not in self.stages[-1]:
+            self.stages.append(_split(self.stages[-1], group_size))
+
+    def route(self, peer: str) -> list[tuple[str, Roster]]:
+        """The name and the members of each group that `peer` is in, from the first stage up."""
+        path, found = _path(peer), []
+        for groups in self.stages:
+            name = next(path[:depth] for depth in range(len(path) + 1) if path[:depth] in groups)
+            found.append((name, groups[name]))
+            if delegate(groups[name]) != peer:
+                break
+        return found
 
 
 def _path(peer: str) -> str:
     return format(fingerprint(peer), "056b")
-
-
-def _splits(units: Collection[str], size: int, node: str = "") -> set[str]:
-    """The nodes of the trie that hold more than `size` units."""
-    if len(units) <= size:
-        return set()
-    found = {node}
-    for bit in "01":
-        found |= _splits([unit for unit in units if unit[len(node)] == bit], size, node + bit)
-    return found
-
-
-def _leaf(splits: set[str], path: str) -> str:
-    depth = 0
-    while path[:depth] in splits:
-        depth += 1
-    return path[:depth]
-
-
-def delegate(members: Iterable[str], followers: Collection[str]) -> str:
-    """Who speaks for a group. A follower comes last, as it is the likeliest to miss the round."""
-    return min(members, key=lambda peer: (peer in followers, peer))
-
-
-class Plan:
-    def __init__(self, roster: Iterable[str], group_size: int) -> None:
-        units = {_path(peer) for peer in roster}
-        self._splits = [_splits(units, group_size)]
-        while self._splits[-1]:
-            units = {_leaf(self._splits[-1], unit) for unit in units}
-            self._splits.append(_splits(units, group_size))
-
-    @property
-    def stages(self) -> int:
-        return len(self._splits)
-
-    def cell(self, stage: int, peer: str) -> str:
-        """The name of the group that carries a peer's contribution at this stage."""
-        splits = self._splits[stage]
-        return _leaf(splits, _path(peer)) if splits else ""
-
-    def members(
-        self, stage: int, me: str, present: Iterable[str], followers: Collection[str]
-    ) -> set[str]:
-        """Whom `me` meets at this stage, itself included."""
-        cell = self.cell(stage, me)
-        below = {peer for peer in present if self.cell(stage, peer) == cell}
-        if stage == 0:
-            return below | {me}
-        groups: dict[str, list[str]] = {}
-        for peer in below:
-            groups.setdefault(self.cell(stage - 1, peer), []).append(peer)
-        groups[self.cell(stage - 1, me)] = [me]
-        return {delegate(group, followers) for group in groups.values()}

@@ -42,6 +42,8 @@ class Standing(Struct, frozen=True, array_like=True):
     patience: Seconds = 0.0  # how long this peer would wait for another's batch
     room: Tally = 0  # a follower can collect results until the chain has this many rounds
     shards: Annotated[tuple[PeerId, ...], Meta(max_length=2048)] = ()  # an FSDP site's ranks
+    client: bool = False
+    failures: Tally = 0  # attempts at a step in stages that it has given up
 
     def fits(self, other: Standing) -> bool:
         checked = self.frozen and other.frozen
@@ -102,9 +104,11 @@ def imminent(tip: History, others: Standings, ages: Mapping[str, float], horizon
     """The samples of batches that are due within `horizon`, or overdue by less than that."""
     samples = 0
     for name, peer in others.items():
+        if peer.phase in (Phase.OUT, Phase.FOLLOWING):
+            continue
         if peer.phase is Phase.TRAINING and peer.tip.head == tip.head:
             remaining = peer.pace - peer.elapsed - ages[name]
-        elif peer.phase is Phase.CALLING and peer.tip.rounds == tip.rounds - 1:
+        elif peer.tip.rounds == tip.rounds - 1:
             remaining = peer.pace  # it was in our last round, and its record is on the way
         else:
             continue

@@ -30,7 +30,8 @@ class Summary(Struct, frozen=True, array_like=True):
     sketch: Tally = 0  # a hash of a sample of the gradient; 0 for none
     weights: dict[PeerId, Amount] = {}  # of the contributors, once there is more than one stage
     shards: tuple[PeerId, ...] = ()
-    following: bool = False
+    reluctance: Tally = 0  # to be its group's delegate
+    failures: Tally = 0  # as in its standing, where more mean that it has left this attempt
     decision: Name = ""  # on the way down: the id of the deciding round
 
     def encode(self) -> bytes:
@@ -71,7 +72,9 @@ def merge(summaries: Mapping[str, Summary], weights: Mapping[str, float]) -> Sum
 
 def for_next_stage(summary: Summary, own: Summary) -> Summary:
     listed = dict(sorted(summary.weights.items())[:MAX_LISTED])
-    return replace(summary, weights=listed, shards=own.shards, following=own.following)
+    return replace(
+        summary, weights=listed, shards=own.shards, reluctance=own.reluctance, failures=own.failures
+    )
 
 
 def spread(summary: Summary) -> float:

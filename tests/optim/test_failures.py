@@ -1,0 +1,227 @@
+"""Rounds that fail, peers that die, and members that misbehave."""
+
+import gc
+import threading
+
+import pytest
+import torch
+
+import zswarm
+from tests.optim.kit import (
+    LOCKSTEP,
+    acquainted,
+    adam,
+    assert_same,
+    background,
+    batch,
+    converge,
+    joined,
+    lockstep,
+    loss_of,
+    network,
+    plain_step,
+    sgd,
+    together,
+    train_to,
+    until,
+    values,
+)
+from zswarm import NonFiniteError, OutcomeUnknownError, RoundError
+from zswarm.optim import meeting, seat, vigil
+from zswarm.optim.standing import Phase
+
+
+def fail_rounds(monkeypatch, choose):
+    """`choose(peer_id)` returns an error to raise in place of that peer's round, or None."""
+
+    def watch(place, *arguments):
+        if error := choose(place.swarm.peer_id):
+            raise error
+        return vigil.watch_round(place, *arguments)
+
+    monkeypatch.setattr(meeting, "watch_round", watch)
+
+
+def test_after_an_aborted_round_each_sample_counts_once(yard, monkeypatch):
+    peers = [yard.peer(network(), target_batch_size=8, patience=LOCKSTEP) for _ in range(2)]
+    acquainted(*peers)
+    errors = {peer.id: RoundError("aborted") for peer in peers}
+    fail_rounds(monkeypatch, lambda peer: errors.pop(peer, None))
+    lockstep(peers, [batch(0, 4), batch(1, 4)])
+    reference = network()
+    plain_step(reference, sgd(reference.parameters()), joined(batch(0, 4), batch(1, 4)))
+    assert not errors
+    assert_same(reference, *(peer.model for peer in peers), atol=1e-6)
+
+
+def test_a_gradient_whose_outcome_is_unknown_is_discarded(yard, monkeypatch):
+    peer = yard.peer(network(), target_batch_size=4)
+    errors = [OutcomeUnknownError("cut off")]
+    fail_rounds(monkeypatch, lambda _: errors and errors.pop())
+    peer.step(batch(0, 4))
+    assert peer.opt.local_epoch == 0
+    peer.step(batch(1, 4))
+    reference = network()
+    plain_step(reference, sgd(reference.parameters()), batch(1, 4))
+    assert_same(reference, peer.model)
+
+
+def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard, monkeypatch):
+    peers = yard.peers(2, target_batch_size=4, patience=LOCKSTEP)
+    missed = []
+
+    def watch(place, *arguments):
+        result = vigil.watch_round(place, *arguments)
+        if place is peers[1].seat and not missed:
+            missed.append(result)
+            raise OutcomeUnknownError("cut off")
+        return result
+
+    monkeypatch.setattr(meeting, "watch_round", watch)
+    lockstep(peers)
+    converge(*peers)
+    assert missed and {peer.opt.total_samples for peer in peers} == {8}
+    assert_same(*(peer.model for peer in peers))
+
+
+def test_a_frozen_peer_is_named_within_seconds_then_dropped_and_heals_when_thawed(
+    yard, caplog, monkeypatch
+):
+    monkeypatch.setattr(seat, "WARN_AFTER", 0.0)
+    options = {"target_batch_size": 4, "patience": 0.0}
+    running, frozen = (yard.peer(swarm=yard.swarm(peer_timeout=2.0), **options) for _ in "ab")
+    acquainted(running, frozen)
+    thaw = threading.Event()
+    frozen.swarm.engine.reactor.call(thaw.wait)
+    try:
+        running.train_to(3)
+    finally:
+        thaw.set()
+    assert any("has waited" in text and "peer-1" in text for text in caplog.messages)
+    converge(running, frozen)
+    assert frozen.opt.local_epoch == 3
+    assert_same(running.model, frozen.model)
+
+
+@pytest.mark.parametrize("options", [{"target_batch_size": 8}, {"sync_every": 1}])
+def test_an_interrupt_inside_a_global_step_does_not_pass_for_the_runs_state(yard, options):
+    healthy, interrupted = yard.peers(2, patience=LOCKSTEP, **options)
+    method = interrupted.seat.method
+
+    def break_off(update):
+        del method.apply
+        interrupted.model[0].weight.add_(1.0)
+        raise KeyboardInterrupt
+
+    method.apply = break_off
+    stepping = background(interrupted.step)
+    healthy.step()
+    assert isinstance(stepping.exception(30), KeyboardInterrupt)
+    weights = values(healthy.model)
+    converge(healthy, interrupted)
+    assert_same(weights, interrupted.model)
+
+
+def test_a_diloco_peer_whose_weights_are_nan_is_told_and_the_others_go_on(yard):
+    *healthy, broken = yard.peers(3, sync_every=2, patience=LOCKSTEP)
+    lockstep([*healthy, broken])
+    with torch.no_grad():
+        broken.model[0].weight[0, 0] = torch.nan
+    broken.opt.zero_grad()
+    stepping = background(broken.opt.step)
+    lockstep(healthy)
+    assert isinstance(stepping.exception(30), NonFiniteError)
+    assert healthy[0].opt.last_round.weights == {peer.id: 8 for peer in healthy}
+    converge(*healthy, broken)
+    assert_same(*(peer.model for peer in (*healthy, broken)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "trimmed_mean", "centered_clip"])
+def test_only_a_robust_reduction_learns_beside_a_peer_with_huge_wrong_gradients(yard, reduction):
+    options = {"target_batch_size": 256, "patience": LOCKSTEP, "reduction": reduction}
+    peers = yard.peers(8, inner=adam, batch_size_per_step=32, **options)
+    for p in peers[0].model.parameters():
+        p.register_hook(lambda grad: -1000 * grad)
+    held_out = batch(-1, 512)
+    before = loss_of(peers[1].model, held_out)
+    for _ in range(30):
+        lockstep(peers)
+    learned = loss_of(peers[1].model, held_out) < 0.7 * before
+    assert learned == (reduction != "mean")
+    assert list(peers[1].opt.last_round.outliers) == [peers[0].id]
+
+
+def test_a_malformed_standing_is_ignored(yard):
+    peer = yard.peer(target_batch_size=4)
+    for value in (b"\x93junk", {"step": 10**9}, None):
+        other = yard.swarm()
+        other.store("zswarm/run/run", value, subkey=other.peer_id)
+    until(lambda: len(peer.swarm.get("zswarm/run/run")) == 4)
+    peer.train_to(2)
+    assert peer.opt.last_round.weights == {peer.id: 4}
+
+
+def test_clients_alone_train_and_join_through_an_auxiliary_peer(yard):
+    stop = threading.Event()
+    helper = zswarm.Averager(yard.swarm(), None, prefix="run/0.0", auxiliary=True, helper=True)
+
+    def serve():
+        while not stop.is_set():
+            helper.step()
+
+    serving = background(serve)
+    first = yard.peer(swarm=yard.swarm(client_mode=True), target_batch_size=8, patience=LOCKSTEP)
+    first.train_to(2)
+    late = yard.peer(swarm=yard.swarm(client_mode=True), target_batch_size=8, patience=LOCKSTEP)
+    acquainted(first, late)
+    lockstep([first, late])
+    assert first.opt.last_round.weights == {first.id: 4, late.id: 4, helper.swarm.peer_id: 0}
+    assert_same(first.model, late.model)
+    stop.set()
+    helper.close()
+    serving.exception(10)
+
+
+def test_a_long_wait_for_a_patient_group_is_not_cut_short(yard, monkeypatch):
+    monkeypatch.setattr(vigil, "SEEK_LIMIT", 0.05)
+    *early, late = yard.peers(3, target_batch_size=8, patience=LOCKSTEP)
+    stepping = background(lambda: lockstep(early))
+    until(lambda: early[0].seat.status.doing)  # half a second in
+    assert Phase.CALLING in (early[0].seat.phase, early[1].seat.phase)
+    late.step()
+    stepping.result(30)
+    assert late.opt.total_samples == 12
+
+
+def footprint():
+    gc.collect()
+    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    ours = [t for t in threading.enumerate() if t.name in ("zswarm-deputy", "zswarm-herald")]
+    return sum(storages.values()), len(ours)
+
+
+@pytest.mark.slow
+def test_nothing_piles_up_over_500_global_steps_with_failures(yard, monkeypatch):
+    rounds = iter(range(10**9))
+    fail_rounds(monkeypatch, lambda _: RoundError("aborted") if next(rounds) % 29 == 0 else None)
+    options = {"inner": adam, "target_batch_size": 8, "compression": "int8"}
+    peers = [yard.peer(network(width=500), **options) for _ in range(2)]
+    marks = []
+    for _ in range(10):
+        goal = peers[0].opt.local_epoch + 50
+        doomed = yard.peer(network(width=500), **options)
+
+        def die_midway(peer=doomed, goal=goal):
+            peer.train_to(goal - 25)
+            peer.swarm.close()
+
+        together(die_midway, lambda goal=goal: train_to(goal, *peers))
+        converge(*peers)
+        yard.swarms.remove(doomed.swarm)
+        del doomed, die_midway
+        marks.append(footprint())
+    assert_same(*(peer.model for peer in peers))
+    model_bytes = sum(p.nbytes for p in peers[0].model.parameters())
+    assert marks[-1][0] - marks[1][0] < 4 * model_bytes
+    assert {threads for _, threads in marks} == {4}
