@@ -5,7 +5,7 @@ HIVEMIND := .venv-hivemind
 .PHONY: demo test bench clean
 
 demo: .venv/installed
-	.venv/bin/python examples/average_small_model.py $(ARGS)
+	.venv/bin/zswarm demo $(ARGS)
 
 test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
