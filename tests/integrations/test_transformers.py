@@ -1,0 +1,133 @@
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import zswarm
+from tests.optim import kit
+from zswarm.integrations.transformers import SwarmCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore:zswarm steps this scheduler")
+
+
+class Model(torch.nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.net, self.losses = kit.network(seed), []
+
+    def forward(self, x, labels):
+        loss = kit.loss_of(self.net, (x, labels))
+        if self.training:
+            self.losses.append(loss.item())
+        return {"loss": loss}
+
+
+class Reporter(TrainerCallback):
+    def __init__(self):
+        self.logs = []
+
+    def on_log(self, args, state, control, logs, **_):
+        self.logs.append((state.global_step, dict(logs)))
+
+    def of(self, name):
+        return {step: logs[name] for step, logs in self.logs if name in logs}
+
+
+def make_trainer(swarm, folder, kind=zswarm.Optimizer, options=None, **settings):
+    """An epoch has two batches, and a global step takes three."""
+    model = Model(swarm.seed)
+    options = options or {"target_batch_size": 12}
+    opt = kind(swarm, kit.adam(model.parameters()), run_id="run", model=model, **options)
+    data = [{"x": x, "labels": y} for x, y in zip(*kit.batch(0, 8), strict=True)]
+    defaults = {"max_steps": 6, "max_grad_norm": 0, "per_device_train_batch_size": 4}
+    args = TrainingArguments(
+        str(folder), use_cpu=True, disable_tqdm=True, report_to="none", **{**defaults, **settings}
+    )
+    reporter = Reporter()
+    trainer = Trainer(
+        model,
+        args,
+        train_dataset=data,
+        eval_dataset=data,
+        optimizers=(opt, None),
+        callbacks=[reporter],
+    )
+    return trainer, opt, reporter
+
+
+def saved(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in folder.iterdir())
+
+
+def test_it_stops_saves_evaluates_and_logs_by_global_step(yard, tmp_path):
+    trainer, opt, reporter = make_trainer(
+        yard.swarm(), tmp_path, logging_steps=2, save_steps=4, eval_strategy="steps", eval_steps=3
+    )
+    SwarmCallback.attach(trainer)
+    metrics = trainer.train().metrics
+    batches = torch.tensor(trainer.model.losses)
+    assert (opt.local_epoch, len(batches)) == (6, 18)
+    assert saved(tmp_path) == [4, 6]
+    assert list(reporter.of("eval_loss")) == [3, 6]
+    means = dict(zip([2, 4, 6], batches.view(3, 6).mean(1).tolist(), strict=True))
+    assert reporter.of("loss") == pytest.approx(means, rel=1e-4)
+    assert metrics["train_loss"] == pytest.approx(batches.mean().item(), rel=1e-4)
+    rates = {step: 0.01 * (1 - step / 6) for step in means}
+    assert reporter.of("learning_rate") == pytest.approx(rates)
+
+
+def test_diloco_gets_a_schedule_that_spans_its_local_steps(yard, tmp_path):
+    trainer, opt, reporter = make_trainer(
+        yard.swarm(), tmp_path, zswarm.DiLoCo, {"sync_every": 5}, logging_steps=3, max_grad_norm=1
+    )
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert (opt.local_epoch, len(trainer.model.losses)) == (6, 30)
+    assert reporter.of("learning_rate") == pytest.approx({3: 0.005, 6: 0})
+
+
+def test_a_stopped_run_resumes_from_the_trainers_checkpoint(yard, tmp_path):
+    first, _, _ = make_trainer(yard.swarm(), tmp_path, save_steps=4, logging_steps=1)
+    SwarmCallback.attach(first)
+    first.train()
+    second, opt, reporter = make_trainer(yard.swarm(alone=True), tmp_path, logging_steps=1)
+    SwarmCallback.attach(second)
+    second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert (opt.local_epoch, len(second.model.losses)) == (6, 6)
+    assert reporter.of("learning_rate") == pytest.approx({5: 0.01 / 6, 6: 0})
+
+
+def test_a_peer_that_jumps_over_a_due_step_saves_and_logs_its_own_mean_loss(yard, tmp_path):
+    trainer, opt, reporter = make_trainer(yard.swarm(), tmp_path, save_steps=2, logging_steps=2)
+    SwarmCallback.attach(trainer)
+    model = Model()
+    options = {"run_id": "run", "target_batch_size": 12, "model": model}
+    ahead = zswarm.Optimizer(yard.swarm(alone=True), kit.adam(model.parameters()), **options)
+    for _ in range(3):
+        model(*kit.batch(1, 12))["loss"].backward()
+        ahead.step(batch_size=12)
+
+    class Jump(TrainerCallback):
+        def on_optimizer_step(self, *_, **__):
+            if opt.local_epoch == 0:
+                opt.load_state_dict(ahead.state_dict())
+
+    trainer.add_callback(Jump())
+    trainer.train()
+    assert saved(tmp_path) == [3, 4, 6]
+    assert reporter.of("loss")[3] == pytest.approx(trainer.model.losses[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [({"max_grad_norm": 1.0}, "max_grad_norm=1 to zswarm"), ({"max_steps": -1}, "set max_steps")],
+)
+def test_settings_that_count_one_peer_only_are_refused(yard, tmp_path, settings, told):
+    trainer, _, _ = make_trainer(yard.swarm(), tmp_path, **settings)
+    with pytest.raises(zswarm.ConfigError, match=told):
+        SwarmCallback.attach(trainer)
+
+
+def test_a_trainer_without_a_zswarm_optimizer_is_refused(tmp_path):
+    trainer = Trainer(Model(), TrainingArguments(str(tmp_path), report_to="none"))
+    with pytest.raises(zswarm.ConfigError, match="no zswarm optimizer"):
+        SwarmCallback.attach(trainer)
