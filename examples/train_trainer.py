@@ -1,0 +1,54 @@
+"""The transformers Trainer fine-tunes a language model on Python source. Start it for each peer.
+
+python examples/train_trainer.py
+python examples/train_trainer.py --peers ADDRESS
+"""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import zswarm
+from zswarm.integrations.transformers import SwarmCallback
+
+import flags
+from corpora import python_source
+
+parser = flags.parser(__doc__, steps=100)
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+args = parser.parse_args()
+model = AutoModelForCausalLM.from_pretrained(args.model)
+rows, held_out = python_source(AutoTokenizer.from_pretrained(args.model), length=64)
+
+with flags.join(args) as swarm:
+    settings = TrainingArguments(
+        str(args.output),
+        max_steps=args.steps,  # this, and all that is named *_steps below, counts global steps
+        warmup_steps=args.steps // 10,
+        logging_steps=5,
+        eval_strategy="steps",
+        eval_steps=25,
+        save_steps=50,
+        per_device_train_batch_size=4,
+        dataloader_drop_last=True,
+        max_grad_norm=0,  # zswarm clips the global gradient
+        seed=swarm.seed,  # so that peers draw different batches
+        report_to="none",
+    )
+    opt = zswarm.Optimizer(
+        swarm,
+        torch.optim.AdamW(model.to(settings.device).parameters(), lr=1e-4),
+        run_id="trainer",
+        target_batch_size=16,
+        model=model,
+        max_grad_norm=1.0,
+        min_group_size=args.min_peers,
+    )
+    trainer = Trainer(
+        model,
+        settings,
+        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+        eval_dataset=[{"input_ids": row, "labels": row} for row in held_out[:32]],
+        optimizers=(opt, None),
+    )
+    SwarmCallback.attach(trainer)
+    trainer.train()
