@@ -7,7 +7,7 @@ from zswarm.protocol.machine import Context, Machine
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.records import Records
 from zswarm.wire.base import Payload
-from zswarm.wire.gossip import Ping, Pong, Probe, Vouch
+from zswarm.wire.gossip import Death, Gossip, Ping, Pong, Probe, Vouch
 from zswarm.wire.link import LinkDown
 
 _PROBERS = 2
@@ -24,11 +24,12 @@ class Detector(Machine):
         self._records = records
         self._next_beat = 0.0
         self._ring_version = -1
-        self._doubted: dict[str, float] = {}  # watched until they speak; since when
+        self._doubted: dict[str, None] = {}  # watched until they answer
+        self._accused: set[str] = set()  # buried by others, and not heard from since
         self._redials: dict[str, int] = {}
         self._redial_by: dict[str, float] = {}  # clients, which we cannot dial ourselves
         self._errands: dict[str, dict[str, float]] = {}  # target -> who asked, and when
-        membership.doubt = self.doubt
+        membership.hearsay = self._on_hearsay
         self.messages = {
             Ping: self._on_ping,
             Pong: self._on_pong,
@@ -37,10 +38,33 @@ class Detector(Machine):
         }
 
     def doubt(self, peer: str) -> None:
-        if peer in self.ctx.view.live and peer not in self._doubted:
-            self._doubted[peer] = self.ctx.now
+        if peer in self.ctx.view.live:
+            self._doubted[peer] = None
             self.ctx.view.watched_since.setdefault(peer, self.ctx.now)
             self._ping(peer)
+
+    def _on_hearsay(self, death: Death, old_news: bool) -> None:
+        """Our own evidence outranks another's word, for the teller may be the one cut off."""
+        ctx, view, peer = self.ctx, self.ctx.view, death.peer
+        # A round may have only just begun to listen for a member that is perfectly well.
+        needed = any(peer in peers for owner, peers in ctx.watched.items() if owner is not self)
+        last_sign = view.last_sign(peer) if needed else view.heard.get(peer, 0.0)
+        if not old_news and ctx.now - last_sign >= ctx.peer_timeout / 2:
+            self._membership.bury(peer, death.reason, certain=False, witness=False)
+        elif peer not in self._accused:
+            self._accused.add(peer)
+            ctx.send(peer, Gossip(deaths=(death,)))
+            self.doubt(peer)
+            # A client has no port whose refusal could confirm it. A listener that is in a round
+            # with one has a connection to judge by, and a commit must not rest on less.
+            if peer in view.clients and (view.me.address is None or not needed):
+                self._expect_soon(peer)
+
+    def _expect_soon(self, peer: str) -> None:
+        ctx = self.ctx
+        trips = ctx.view.round_trip
+        grace = _CLIENT_GRACE + 8 * (trips.get(peer) or max(trips.values(), default=0.1))
+        ctx.wake(self._redial_by.setdefault(peer, ctx.now + min(grace, ctx.peer_timeout)))
 
     def link_made(self, peer: str) -> None:
         if peer in self.ctx.view.live and peer not in self.ctx.view.round_trip:
@@ -56,11 +80,9 @@ class Detector(Machine):
             return
         self._redials[peer] = self._redials.get(peer, 0) + 1
         if self._redials[peer] <= _QUICK_REDIALS:
-            self._doubted.pop(peer, None)
             self.doubt(peer)
-        if member.address is None and ctx.view.me.address is not None:
-            grace = _CLIENT_GRACE + 8 * ctx.view.round_trip.get(peer, 0.1)
-            ctx.wake(self._redial_by.setdefault(peer, ctx.now + min(grace, ctx.peer_timeout)))
+        if peer in self._accused or (member.address is None and ctx.view.me.address is not None):
+            self._expect_soon(peer)
 
     def tick(self) -> None:
         ctx, view = self.ctx, self.ctx.view
@@ -112,8 +134,7 @@ class Detector(Machine):
             view.heard = {peer: at for peer, at in view.heard.items() if peer in view.live}
 
     def peer_lost(self, peer: str, reason: str) -> None:
-        self._doubted.pop(peer, None)
-        self._redial_by.pop(peer, None)
+        self._settle(peer)
 
     def _retry_the_lost(self) -> None:
         """Partitions heal because the buried are pinged, ever more rarely."""
@@ -139,18 +160,19 @@ class Detector(Machine):
         for prober in [other for other in drawn if other not in (peer, self.ctx.me)][:_PROBERS]:
             self.ctx.send(prober, Probe(peer))
 
-    def _alive(self, peer: str) -> None:
+    def _settle(self, peer: str) -> None:
         self._doubted.pop(peer, None)
         self._redial_by.pop(peer, None)
+        self._accused.discard(peer)
 
     def _on_ping(self, sender: str, ping: Ping, _: Payload) -> None:
-        self._alive(sender)
+        self._settle(sender)
         digests = self.ctx.view.digest.total, self._records.digest.total
         self.ctx.send(sender, Pong(ping.stamp, *digests))
 
     def _on_pong(self, sender: str, pong: Pong, _: Payload) -> None:
         ctx, view = self.ctx, self.ctx.view
-        self._alive(sender)
+        self._settle(sender)
         if sender in view.live and pong.stamp is not None and pong.stamp <= ctx.real:
             # Queues only ever add to a round trip, so the estimate falls fast and rises slowly.
             sample = min(ctx.real - pong.stamp, ctx.peer_timeout)
@@ -169,5 +191,5 @@ class Detector(Machine):
 
     def _on_vouch(self, sender: str, vouch: Vouch, _: Payload) -> None:
         if vouch.target in self.ctx.view.live:
-            self._alive(vouch.target)
+            self._settle(vouch.target)
             self.ctx.view.heard[vouch.target] = self.ctx.now

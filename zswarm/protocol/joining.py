@@ -102,19 +102,21 @@ class Joining(Machine):
         door.pause = _FIRST_PAUSE
         door.retry_at = self.ctx.now + self.ctx.beat
         self.ctx.wake(door.retry_at)
+        self._membership.learn(event.member)
         if not self._membership.published:
             self._publish(event)
-        self._membership.learn(event.member)
         self._membership.sync(door.peer, force=True)
 
     def _publish(self, event: Greeted) -> None:
-        if event.reachable is None:
-            self._membership.publish()
-        elif event.reachable:
+        if event.reachable:
             self._membership.publish(address=event.reachable[0], alternates=event.reachable[1:9])
+        elif event.reachable is None and self.ctx.view.me.address is not None:
+            self._membership.publish()
         else:
-            self._unreachable = event.problem or "no peer could dial it"
-            self._membership.publish(address=None, alternates=())
+            if event.reachable is not None:
+                self._unreachable = event.problem or "no peer could dial it"
+            # Whoever hears of a client must be able to reach it, from its very first card.
+            self._membership.publish(address=None, alternates=(), relays=(event.member.id,))
 
     def _on_failed(self, event: GreetFailed) -> None:
         door = self.doors[event.address]

@@ -59,7 +59,7 @@ class Membership(Machine):
         self._synced: dict[str, float] = {}
         self._answered: dict[str, tuple[float, int]] = {}
         self.lost: list[tuple[str, str]] = []  # deaths that the other machines have yet to hear
-        self.doubt: Callable[[str], None] = lambda peer: None  # check on this peer ourselves
+        self.hearsay: Callable[[Death, bool], None] = lambda death, old_news: None
         self.repaired: Callable[[str], None] = lambda peer: None  # it has told us all it knows
         self.messages = {Gossip: self._on_gossip, Sync: self._on_sync}
         self.commands = {Store: self._on_store}
@@ -221,19 +221,14 @@ class Membership(Machine):
             return
         member = view.live.get(peer)
         if peer == sender and death.left:
-            self.bury(peer, "it left", certain=True, witness=False)
+            self.bury(peer, "it left", certain=True)  # its goodbye may not have reached all
             if (grave := view.dead.get(peer)) is not None:
                 grave.death, grave.retry_at = replace(grave.death, left=True), math.inf
         elif member is None:
             if self._news and overlay.is_small(view):
                 self._news = [n for n in self._news if not (type(n) is Death and n.peer == peer)]
         elif death.incarnation >= member.incarnation:
-            # Our own evidence outranks hearsay: the teller may be the one who was cut off.
-            if old_news or ctx.now - view.last_sign(peer) < ctx.peer_timeout / 2:
-                ctx.send(peer, Gossip(deaths=(death,)))
-                self.doubt(peer)
-            else:
-                self.bury(peer, death.reason, certain=False, witness=False)
+            self.hearsay(death, old_news)
 
     def _still_true(self, news: News) -> bool:
         return not isinstance(news, Death) or news.peer not in self.ctx.view.live

@@ -18,7 +18,7 @@ MESSAGES: tuple[type[Message], ...] = (
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
-    functools.reduce(operator.or_, MESSAGES)  # type: ignore[arg-type]
+    functools.reduce(operator.or_, MESSAGES)
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ class Seeker:
     arrived: float
     patient_until: float
     refreshed: float
+    mixing_until: float = 0.0  # how long a full group may wait in order not to repeat itself
 
 
 @dataclass(slots=True)
@@ -61,15 +63,17 @@ def decide(
     target = min((s.wish.target or limits.MAX_GROUP for s in principals), default=1)
 
     if len(principals) >= target and not (shunned and missing and not expired):
-        mix = not expired and any(is_coming(peer) for peer in missing)
+        mixing_until = min(min(seeker.mixing_until for seeker in principals), deadline)
+        patient = now < mixing_until - 1e-6
+        mix = patient and any(is_coming(peer) for peer in missing)
         groups = math.ceil((len(principals) + len(missing)) / target)
         full = _pick(principals, target, math.ceil(target / groups), strict=mix)
         if len(full) < target:
             reason = "waiting for peers of other groups, so that the groups mix"
-            return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+            return Verdict(reason=reason, review_at=mixing_until, shunned=shunned)
         full = _with_reducer(full, kept)
         if not _shortfall(full):
-            return Verdict(_within_limits(full), gave_up=expired)
+            return Verdict(_within_limits(full), gave_up=not patient)
 
     group = _satisfied(principals[:target] + helpers[: max(target - len(principals), 0)])
     group = _with_reducer(group, kept) if group else group
@@ -139,15 +143,22 @@ def _without_conflicts(party: Sequence[Seeker]) -> tuple[list[Seeker], list[str]
 
 
 def _pick(seekers: Sequence[Seeker], size: int, quota: int, strict: bool) -> list[Seeker]:
-    """The first to come, with at most `quota` from any one earlier group, as in Moshpit."""
+    """A group as Moshpit wants it: all at one round, and at most `quota` from any earlier group.
+
+    Failing that, none if `strict`, and otherwise the nearest to it, those furthest behind first.
+    """
     taken: Counter[str] = Counter()
-    chosen: list[Seeker] = []
+    waves: dict[int, list[Seeker]] = {}
     spare: list[Seeker] = []
-    for seeker in seekers:
+    for seeker in sorted(seekers, key=lambda seeker: seeker.wish.rounds):
         last = seeker.wish.last_round
         taken[last] += 1
-        (chosen if not last or taken[last] <= quota else spare).append(seeker)
-    return (chosen if strict else chosen + spare)[:size]
+        fresh = not last or taken[last] <= quota
+        (waves.setdefault(seeker.wish.rounds, []) if fresh else spare).append(seeker)
+    for wave in waves.values():
+        if len(wave) >= size:
+            return wave[:size]
+    return [] if strict else [*itertools.chain(*waves.values()), *spare][:size]
 
 
 def _with_reducer(group: list[Seeker], everyone: Sequence[Seeker]) -> list[Seeker]:

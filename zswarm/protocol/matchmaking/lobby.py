@@ -20,6 +20,7 @@ from zswarm.wire.base import Payload
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin, Join, Leave, Waiting, pack_gathers
 
+_MIXING_SECONDS = 0.5
 _REPORT_SECONDS = 0.05  # most waits end sooner, and need no explanation
 
 
@@ -121,8 +122,11 @@ class Lobby(Machine):
                 return
             mode = Mode.AUX if wish.auxiliary else Mode.CLIENT if client else Mode.NODE
             pool.seekers.pop(sender, None)
+            # Peers of one pace are at most one of their own intervals apart.
+            mixing = max(_MIXING_SECONDS, ctx.now - visit.at if visit is not None else 0.0)
+            now = ctx.now
             pool.seekers[sender] = Seeker(
-                sender, join.ticket, wish, mode, ctx.now, ctx.now + wish.patience, ctx.now
+                sender, join.ticket, wish, mode, now, now + wish.patience, now, now + mixing
             )
             pool.idle.discard(sender)
             self._report_soon(pool)

@@ -92,7 +92,7 @@ class Faults:
         world.clock.after(flight * rng.choice((0.0, 0.7, 1.6, 2.5)), self._strike, kind, *pair)
 
     def _on_verdict(self, decider: SimPeer, verdict: Ready) -> None:
-        """The worst time for the dropped to be heard again is just as others commit without them."""
+        """The worst time to hear the dropped again is just as others commit without them."""
         if any(dropped for _, dropped in verdict.table):
             self._heal_at_verdict = False
             self._world.clock.note("! everything heals")

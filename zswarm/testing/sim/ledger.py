@@ -13,6 +13,8 @@ from zswarm.testing.sim.process import Process
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin
 
+_REDIAL_SECONDS = 1.0
+
 
 @dataclass(slots=True)
 class _Round:
@@ -38,6 +40,8 @@ class Ledger:
         self._steps: dict[Process, tuple[float, float | None]] = {}
         self.inputs: dict[bytes, list[float]] = {}  # by the step's gathered value
         self.disturbances: list[Disturbance] = []
+        self.resets: list[tuple[set[str], float]] = []
+        self.lags: list[tuple[str, float, float]] = []
         self.tally: Counter[str] = Counter()
 
     def disturb(self, *peers: Process) -> Disturbance:
@@ -95,6 +99,10 @@ class Ledger:
 
     def check_agreement(self) -> None:
         """Any two members that stayed alive and connected to each other ended the same way."""
+        # A reset alone disconnects nobody, nor does a lag. A reset that is slow to mend does.
+        for (pair, at), (peer, start, end) in itertools.product(self.resets, self.lags):
+            if peer in pair and start - _REDIAL_SECONDS <= at <= end:
+                self.disturbances.append(Disturbance(frozenset(pair), at, end))
         for round_id, record in self._rounds.items():
             outcomes = {committed for committed, _, _ in record.ends.values()}
             self.tally["rounds"] += 1

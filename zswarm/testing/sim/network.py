@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable
@@ -76,8 +77,8 @@ class Network:
         self._pipes: dict[str, dict[tuple[str, Lane], Pipe]] = {}
         self._dials: dict[tuple[str, str, Lane], list[Send]] = {}
         self._blocked: dict[Pipe, None] = {}
-        self._sending: dict[str, float] = {}
-        self._receiving: dict[str, float] = {}
+        self._sending: dict[str, dict[str, float]] = {}  # until when each flow is busy
+        self._receiving: dict[str, dict[str, float]] = {}
         self.stations: dict[str, Station] = {}
         self.by_address: dict[str, Station] = {}
         # Faults, counted so that they may overlap: (from, to), or (from, to, lane) for one lane.
@@ -234,11 +235,21 @@ class Network:
         self._clock.at(when, self._arrive, pipe, send)
 
     def _carry(self, source: Station, target: Station, payload: Payload) -> float:
+        """When the last byte is through. Flows share each link evenly, as with TCP."""
         now, size = self._clock.now, getattr(payload, "nbytes", 0)
-        sent = max(now, self._sending.get(source.id, 0.0)) + size / source.bandwidth
-        taken = max(now, self._receiving.get(target.id, 0.0)) + size / target.bandwidth
-        self._sending[source.id], self._receiving[target.id] = sent, taken
-        return max(sent, taken)
+        out = self._sending.setdefault(source.id, {})
+        into = self._receiving.setdefault(target.id, {})
+        start, out[target.id], into[source.id] = (
+            max(now, out.get(target.id, 0.0)),
+            math.inf,
+            math.inf,
+        )
+        rate = min(
+            source.bandwidth / sum(until > now for until in out.values()),
+            target.bandwidth / sum(until > now for until in into.values()),
+        )
+        out[target.id] = into[source.id] = done = start + size / rate
+        return done
 
     def _arrive(self, pipe: Pipe, send: Send | None) -> None:
         if pipe.held or (self.cuts and self._is_cut(pipe)):

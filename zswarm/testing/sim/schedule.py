@@ -227,10 +227,8 @@ class Schedule:
         for peer in live if listener else ():
             assert listener is not None
             a, b = peer.process, listener.process
-            if (
-                a.card(b.id) is None
-                and b.card(a.id) is None
-                or (a.address is None and a.card(b.id) is None)
+            if (a.card(b.id) is None and b.card(a.id) is None) or (
+                a.address is None and a.card(b.id) is None
             ):
                 self.world.join(peer, [str(b.address)])
 

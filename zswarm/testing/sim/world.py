@@ -137,6 +137,7 @@ class World:
         self.clock.note(f"! {peer.process.name} lags for {seconds:.3g}")
         keys = [(peer.process.id, other.process.id, lane) for other in self.peers for lane in Lane]
         self._hold(keys, seconds, None)
+        self.ledger.lags.append((peer.process.id, self.clock.now, self.clock.now + seconds))
 
     def block_dials(self, one: SimPeer, other: SimPeer, seconds: float) -> None:
         """As a firewall does: only connections that `other` opens work."""
@@ -154,6 +155,7 @@ class World:
     def reset(self, one: SimPeer, other: SimPeer, lane: Lane) -> None:
         self.clock.note(f"! {lane.name} {one.process.name} - {other.process.name} resets")
         self.network.reset(one.process, other.process, lane)
+        self.ledger.resets.append(({one.process.id, other.process.id}, self.clock.now))
 
     def _stop(self, peer: SimPeer, how: str) -> None:
         if peer.process.running:
