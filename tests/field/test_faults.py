@@ -40,6 +40,27 @@ def test_survivors_agree_at_once_after_a_kill_in_a_round(cast, role, phase, shar
     assert len(average(survivors).peers) == 3
 
 
+@pytest.mark.parametrize("phase", ["transfer", "holding", "commit"])
+def test_a_client_hears_of_another_clients_death_without_waiting_for_a_timeout(cast, phase):
+    nodes = cast.gather(2)
+    victim, client = cast.gather(2, client_mode=True)
+    average([*nodes, victim, client])
+    victim.call("strike_in", phase=phase, signal_number=signal.SIGKILL)
+    begin_steps([victim, client, *nodes])
+    agreed_round([client, *nodes])
+    assert len(average([client, *nodes]).peers) == 3
+
+
+def test_the_death_of_a_client_and_of_the_leader_in_one_round_leaves_the_rest_agreed(cast):
+    leader, *survivors = cast.gather(3)
+    victim, client = cast.gather(2, client_mode=True)
+    average([leader, *survivors, victim, client])
+    victim.call("strike_in", phase="commit", signal_number=signal.SIGKILL)
+    leader.call("strike_in", phase="commit", signal_number=signal.SIGKILL)
+    begin_steps([leader, victim, client, *survivors])
+    agreed_round([client, *survivors])
+
+
 def test_a_forked_worker_does_not_hide_the_death_of_its_parent(cast, stack):
     victim, *survivors = cast.gather(3)
     average([victim, *survivors])
