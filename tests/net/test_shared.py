@@ -9,7 +9,7 @@ import pytest
 from bench import netlab
 from tests.net.peers import eventually
 from zswarm import segments
-from zswarm.net import shared
+from zswarm.net import shared, slots
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.codec import encode
@@ -42,6 +42,13 @@ def mapped():
     return {line.split()[4] for line in lines if "memfd:zswarm-" in line}
 
 
+def borrow(sender, receiver, value):
+    room = sender.run(lambda: sender.transport.borrow([receiver.id], MIB))
+    if room is not None:
+        room[:] = chunk(value)
+    return room
+
+
 @pytest.fixture
 def pair(start):
     a, b = start(shared_memory=True), start(shared_memory=True)
@@ -52,6 +59,7 @@ def pair(start):
 @pytest.fixture
 def one_slot(monkeypatch):
     monkeypatch.setattr(limits, "MAX_SEGMENT_BYTES", MIB)
+    monkeypatch.setattr(slots, "SHELF_BYTES", MIB)
     monkeypatch.setattr(shared, "IDLE_SECONDS", 600)
 
 
@@ -112,6 +120,73 @@ def test_a_dropped_reader_keeps_its_bytes(one_slot, pair, start, ending):
     assert (kept == 1).all()
 
 
+@pytest.mark.parametrize("last", ["borrower", "reader"])
+def test_borrowed_room_is_lent_again_only_when_nobody_can_read_it(one_slot, pair, last):
+    a, b = pair
+    views = {"borrower": borrow(a, b, 1)}
+    views["reader"] = carry(a, b, views["borrower"])
+    assert a.stat("shared_bytes_sent") == MIB
+    view = np.frombuffer(views[last][100:200], np.uint8)
+    views.clear()
+    settle(a, b)
+    assert borrow(a, b, 2) is None
+    assert (carry(a, b, chunk(2)) == 2).all()
+    assert (view == 1).all()
+    del view
+    settle(a, b)
+    assert (carry(a, b, borrow(a, b, 3)) == 3).all()
+
+
+def test_a_reader_may_keep_only_what_was_made_in_borrowed_room(pair):
+    a, b = pair
+    for payload, lasts in ((borrow(a, b, 1), True), (chunk(1), False)):
+        a.send(b, 0, payload, Lane.BULK)
+        assert b.transport.lasts(b.expect(Received).payload, 0) is lasts
+
+
+def test_a_part_of_borrowed_room_arrives_as_that_part(pair):
+    a, b = pair
+    room = borrow(a, b, 1)
+    room[MIB // 2 :] = chunk(2, MIB // 2)
+    assert np.array_equal(carry(a, b, room[MIB // 2 :]), chunk(2, MIB // 2))
+
+
+@pytest.mark.parametrize("ending", ["disconnect", "close"])
+def test_a_dropped_reader_keeps_what_was_made_in_borrowed_room(one_slot, pair, start, ending):
+    (a, b), c = pair, start(shared_memory=True)
+    settle(a, c)
+    kept, unsent = carry(a, b, borrow(a, b, 1)), None
+    if ending == "close":
+        a.close()
+    else:
+        a.perform(Disconnect(b.id))
+        unsent = borrow(a, c, 2)
+        assert unsent is not None
+        a.close()
+    assert (kept == 1).all()
+    assert unsent is None or unsent == chunk(2).data
+
+
+def test_no_room_is_lent_for_a_peer_that_cannot_read_it(start):
+    a, b = start(shared_memory=True), start(shared_memory=False)
+    settle(a, b)
+    assert borrow(a, b, 1) is None
+
+
+def test_memory_outlasts_idleness_while_a_round_is_expected(start, monkeypatch):
+    monkeypatch.setattr(shared, "IDLE_SECONDS", 0.01)
+    a, b = start(shared_memory=True), start(shared_memory=True)
+    a.transport.stay_warm(600)
+    settle(a, b)
+    sharing = a.transport._sharing
+    for _ in range(3):
+        timer = a.run(lambda: sharing._timer)
+        eventually(lambda timer=timer: timer.fn is None)
+    assert sharing._segment is not None
+    a.transport.stay_warm(0)
+    eventually(lambda: sharing._segment is None)
+
+
 def test_idle_memory_is_freed_and_comes_back_on_demand(start, monkeypatch):
     monkeypatch.setattr(shared, "IDLE_SECONDS", 0.02)
     before = mapped()
@@ -169,7 +244,9 @@ def test_a_payload_outside_the_segment_is_dropped(start, raw):
     member.tell(SegmentOffer(segment.handle, shared._network()))
     assert member.hear() == SegmentAnswer(True)
     segment.close()
-    member.tell(Stored(0, limits.MAX_SEGMENT_BYTES - 16, 17, encode(Credit(0, 0))))
+    member.tell(
+        Stored(0, limits.MAX_SEGMENT_BYTES + slots.SHELF_BYTES - 16, 17, encode(Credit(0, 0)))
+    )
     eventually(lambda: a.stat("malformed"))
     assert not a.seen(Received)
 

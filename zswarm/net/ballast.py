@@ -12,19 +12,20 @@ import mmap
 
 import zmq
 
-from zswarm.net.reactor import Reactor
+from zswarm.net.station import Station
 from zswarm.wire import limits
 
 HOLD_FROM = 64 * limits.KIB
 IDLE_SECONDS = 1.0
 _HEAP_BITS = 26  # a thread's arena is made of aligned heaps of 64 MiB
 _HEAPS = 4
+WARM_BYTES = _HEAPS << _HEAP_BITS >> 1  # so many frames can be alive at once without new faults
 _OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself, outside any heap
 
 
 class Ballast:
-    def __init__(self, reactor: Reactor) -> None:
-        self._reactor = reactor
+    def __init__(self, station: Station) -> None:
+        self._station, self._reactor = station, station.reactor
         self._highest: dict[int, tuple[int, zmq.Frame]] = {}
         self._seen_at = 0.0
 
@@ -46,5 +47,7 @@ class Ballast:
     def _on_timer(self) -> None:
         if self._reactor.now() < self._seen_at + IDLE_SECONDS:
             self._reactor.call_at(self._seen_at + IDLE_SECONDS, self._on_timer)
+        elif self._reactor.now() < self._station.warm_until:
+            self._reactor.call_later(IDLE_SECONDS, self._on_timer)
         else:
             self.release()

@@ -3,6 +3,8 @@
 The sender copies a payload into its one segment, once however many peers get it. A slot is
 reused only after each of them has released it. A link that ends while it holds slots may lead to
 a frozen reader, so those slots stay as they are and the sender moves on to a new segment.
+
+A payload that is made in borrowed room needs no copy, and its readers may keep it for a while.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import itertools
 import os
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,7 +23,7 @@ from numpy.typing import NDArray
 from zswarm.net.link import Link
 from zswarm.net.reactor import Timer
 from zswarm.net.routes import Routes
-from zswarm.net.slots import Segment, Slot, map_sealed
+from zswarm.net.slots import Segment, Shelved, Slot, map_sealed, on_shelf
 from zswarm.net.station import Station
 from zswarm.segments import open_segment, shareable
 from zswarm.wire import limits
@@ -40,6 +43,11 @@ def _network() -> str:
         return os.readlink("/proc/thread-self/ns/net")
     except OSError:
         return ""
+
+
+def _lent_slot(view: memoryview) -> Slot | None:
+    array = view.obj
+    return array.slot if isinstance(array, Shelved) and array.nbytes == view.nbytes else None
 
 
 @dataclass(slots=True)
@@ -78,7 +86,10 @@ class SharedSender:
         counters, latest = self._station.counters, self._latest
         # A caller may change a payload only once it has heard that its peer has it.
         moment = self._station.reactor.turn, counters.messages_received
-        if latest is not None and latest[0] is payload and latest[2] == moment:
+        lent = _lent_slot(view)
+        if lent is not None and lent.segment is segment:
+            slot = lent
+        elif latest is not None and latest[0] is payload and latest[2] == moment:
             slot = latest[1]
         elif (stored := segment.store(view)) is not None:
             slot, self._latest = stored, (payload, stored, moment)
@@ -92,6 +103,24 @@ class SharedSender:
         counters.shared_bytes_sent += view.nbytes
         link.tell(Stored(ticket, slot.start, view.nbytes, header))
         return True
+
+    def borrow(self, links: Iterable[Link | None], size: int) -> memoryview | None:
+        """Room to fill before it is sent, if one of the links leads to this machine.
+
+        It is lent again only once every view of it is dead and every reader has released it.
+        """
+        for link in links:
+            if link is not None and (reader := self._readers.get(link)) and reader.near:
+                segment = self._offer(link, reader)
+                array = segment.shelve(size) if segment is not None and link.open else None
+                if array is None or (slot := array.slot) is None:
+                    return None
+                slot.readers += 1
+                slot.segment.users += 1
+                give_back = functools.partial(self._on_returned, slot)
+                weakref.finalize(array, self._station.reactor.call, give_back).atexit = False
+                return array.data
+        return None
 
     def on_answer(self, link: Link, note: SegmentAnswer, payload: Payload) -> None:
         reader = self._readers.get(link)
@@ -111,18 +140,21 @@ class SharedSender:
         for ticket in note.tickets:
             if reader is None or (slot := reader.held.pop(ticket, None)) is None:
                 raise Malformed("the release of a payload that it does not hold")
-            slot.readers -= 1
-            slot.segment.users -= 1
-            if not slot.readers:
-                slot.segment.free(slot)
-        if self._retired:
-            self._close_unused()
+            self._on_returned(slot)
 
     def close(self) -> None:
         self._readers.clear()
         self._retire()
         while self._retired:
             self._retired.pop().close()
+
+    def _on_returned(self, slot: Slot) -> None:
+        slot.readers -= 1
+        slot.segment.users -= 1
+        if not slot.readers:
+            slot.segment.free(slot)
+        if self._retired:
+            self._close_unused()
 
     def _offer(self, link: Link, reader: _Reader) -> Segment | None:
         reactor = self._station.reactor
@@ -162,6 +194,8 @@ class SharedSender:
         reactor, self._timer = self._station.reactor, None
         if reactor.now() < self._used_at + IDLE_SECONDS:
             self._timer = reactor.call_at(self._used_at + IDLE_SECONDS, self._on_timer)
+        elif reactor.now() < self._station.warm_until:
+            self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
         else:
             self._retire()
             self._close_unused()
@@ -213,6 +247,8 @@ class SharedReader:
             raise Malformed("a payload outside its segment")
         # Every view that anybody takes of the payload keeps this array alive.
         array = segment[note.offset : note.offset + note.size]
+        if on_shelf(note.offset):
+            array = array.view(Shelved)
         watch = weakref.ref(array, functools.partial(self._on_dropped, link, note.ticket))
         self._watches[id(watch)] = watch
         counters = self._station.counters

@@ -47,6 +47,7 @@ class Station:
     counters: Counters = field(default_factory=Counters)
     events: deque[NetworkEvent] = field(default_factory=deque)
     closing: bool = False
+    warm_until: float = 0.0  # idle buffers stay until then, as another round is expected
     _flush_due: bool = False
 
     def emit(self, event: NetworkEvent) -> None:

@@ -6,13 +6,13 @@ import atexit
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import zmq
 
 from zswarm.errors import JoinError
-from zswarm.net.ballast import HOLD_FROM, Ballast
+from zswarm.net.ballast import HOLD_FROM, WARM_BYTES, Ballast
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.greeter import Greeter
@@ -25,6 +25,7 @@ from zswarm.net.resolve import Resolver, interface_hosts
 from zswarm.net.routes import Routes
 from zswarm.net.secret import Secret
 from zswarm.net.shared import SHARE_FROM, SharedReader, SharedSender
+from zswarm.net.slots import Shelved
 from zswarm.net.station import Station
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import Address
@@ -84,7 +85,7 @@ class Transport:
         self._greeter = greeter = Greeter(station, routes)
         self._sharing = sharing = SharedSender(station, routes, shared_memory)
         self._reading = reading = SharedReader(station, routes, shared_memory)
-        self._ballast = Ballast(reactor)
+        self._ballast = Ballast(station)
         self._notes: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
             greeting.Summon: routes.on_summon,
             greeting.Idle: routes.on_idle,
@@ -139,6 +140,27 @@ class Transport:
         else:
             assert not isinstance(action, Send)
             self._greeter.greet(action)
+
+    def borrow(self, peers: Iterable[str], size: int) -> memoryview | None:
+        """Room for a bulk payload that those of `peers` on this machine read where it lies.
+
+        Call on the I/O thread. Fill it before the first send, and never write it afterwards.
+        """
+        if size < SHARE_FROM:
+            return None
+        return self._sharing.borrow(map(self._chosen[Lane.BULK].get, peers), size)
+
+    @staticmethod
+    def lasts(payload: Payload, behind: int) -> bool:
+        """Whether a received payload may be kept for a round, after `behind` bytes of others."""
+        owner = payload.obj if isinstance(payload, memoryview) else None
+        if isinstance(owner, zmq.Frame):
+            return len(owner) >= HOLD_FROM and behind < WARM_BYTES
+        return isinstance(owner, Shelved)
+
+    def stay_warm(self, seconds: float) -> None:
+        """From now on, keep idle buffers for so long. Call from any thread."""
+        self._station.warm_until = self._reactor.now() + seconds
 
     def stats(self) -> dict[str, int]:
         return {**dataclasses.asdict(self._station.counters), "connections": self._routes.count}

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("zswarm")
 
 Work = Encode | Reduce | Stage
+_WARM_SECONDS = 60.0  # the network keeps its buffers so long for the next round
 
 
 class Arithmetic:
@@ -44,6 +45,8 @@ class Arithmetic:
         self._lock = threading.Lock()  # one pass begins at a time
         self._quick_chunks = 0  # the chunk size for which beginning a pass is known to be quick
         self._retire_staging = False
+        self._readers: list[str] = []  # who gets the results that we reduce
+        self._chunk_bytes = 0  # at most
         self.workspace = workspace  # an auxiliary peer without tensors makes one for each schema
         self.round = ""
         self.current: Pass | None = None
@@ -51,6 +54,10 @@ class Arithmetic:
 
     def prepare(self, begin: Begin) -> None:
         self.round, self.error = begin.round, None
+        self._readers = [seat.peer for seat in begin.seats if seat.mode is not Mode.AUX]
+        self._chunk_bytes = 4 * begin.chunk_elements
+        if begin.bulk:
+            self._engine.transport.stay_warm(_WARM_SECONDS)
         workspace = self.workspace
         if workspace is None or workspace.schema.digest != begin.schema:
             self._engine.spawn(lambda: self._engine.post(self._begin(begin)))
@@ -62,6 +69,9 @@ class Arithmetic:
     def abandon(self, retire_staging: bool) -> None:
         self.round = ""
         self._retire_staging |= retire_staging
+        self._engine.transport.stay_warm(0)
+        if (current := self.current) is not None:
+            current.let_go()
 
     def do(self, work: Work) -> None:
         current = self.current
@@ -73,6 +83,7 @@ class Arithmetic:
             self._engine.submit(functools.partial(self._do_in_pool, current, work))
 
     def release(self) -> None:
+        self._engine.transport.stay_warm(0)
         with self._lock:
             self.round, self.current = "", None
             if self.workspace is not None:
@@ -110,12 +121,17 @@ class Arithmetic:
             self._engine.post(self._do(current, work))
 
     def _do(self, current: Pass, work: Work) -> Encoded | Reduced | Staged | WorkFailed:
+        transport = self._engine.transport
         try:
             if type(work) is Stage:
-                current.store(work.chunk, work.payload)
+                keep = transport.lasts(work.payload, work.chunk * self._chunk_bytes)
+                current.store(work.chunk, work.payload, keep=keep)
                 return Staged(work.round, work.chunk)
             if type(work) is Reduce:
-                result = current.reduce(work.chunk, work.payloads)
+                room = None
+                if current.keeps:  # then this is the I/O thread
+                    room = transport.borrow(self._readers, current.sizes[work.chunk])
+                result = current.reduce(work.chunk, work.payloads, room)
                 return Reduced(
                     work.round, work.chunk, result, current.outliers() if work.last else None
                 )

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,7 @@ class Access:
         self._scratch = Scratch(pinned=True) if devices else scratch
         self._reads: dict[Span, list[_Run | Piece]] = {}
         self._writes: _Writes | None = None
+        self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
 
     def follow_caller(self) -> None:
         """Order our copies after the kernels that the calling thread has queued so far."""
@@ -96,6 +98,27 @@ class Access:
                 target.copy_(source)
             for piece, source in writes.indirect:
                 self._upload(piece, source)
+
+    def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
+        """Copy each span's bytes into the tensors, which must be `direct`."""
+        for span in sources:  # all that can go wrong does so here, before a write
+            if span not in self._targets:
+                self._targets[span] = list(self._plan_targets(span))
+        for span, source in sources.items():
+            for target, part in self._targets[span]:
+                if len(target) < _GIL_BYTES:
+                    target[:] = source[part]
+                else:
+                    np.copyto(
+                        np.frombuffer(target, np.uint8), np.frombuffer(source[part], np.uint8)
+                    )
+
+    def _plan_targets(self, span: Span) -> Iterator[tuple[memoryview, slice]]:
+        size = span.lane.dtype.itemsize
+        for tensor, start, stop, at in span.lane.pieces(span.start, span.stop):
+            flat = self._flat[tensor]
+            assert flat is not None
+            yield bytes_of(flat[start:stop]), slice(at * size, (at + stop - start) * size)
 
     def _upload(self, piece: Piece, source: Tensor) -> None:
         if self._tensors[piece.tensor].is_cuda:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from zswarm.tensors.access import Access
 from zswarm.tensors.layout import Lane, Span
-from zswarm.tensors.memory import Scratch, allocate, bytes_of
+from zswarm.tensors.memory import Pages, Scratch, bytes_of
 from zswarm.tensors.tensorset import TensorSet
 
 
@@ -20,6 +20,7 @@ class Buffers:
 
     def release(self) -> None:
         self.scratch = Scratch()
+        self._pages: dict[Lane, Pages] = {}
         self.staging: dict[Lane, Tensor] = {}
         self.staging_bytes: dict[Lane, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
@@ -27,7 +28,8 @@ class Buffers:
 
     def stage(self) -> None:
         if not self.staging:
-            self.staging = {lane: allocate(lane.length, lane.dtype) for lane in self._lanes}
+            self._pages = {lane: Pages(lane.length, lane.dtype) for lane in self._lanes}
+            self.staging = {lane: pages.tensor for lane, pages in self._pages.items()}
             self.staging_bytes = {lane: bytes_of(flat) for lane, flat in self.staging.items()}
 
     def slot(self, span: Span) -> Tensor:
@@ -36,6 +38,10 @@ class Buffers:
         if slot is None:
             slot = self._slots[span] = self.staging[span.lane][span.start : span.stop]
         return slot
+
+    def vacate(self, span: Span) -> None:
+        """The span's result lies elsewhere, so its part of the staging need not cost memory."""
+        self._pages[span.lane].discard(span.start, span.stop)
 
     @property
     def access(self) -> Access:

@@ -27,6 +27,28 @@ def allocate(elements: int, dtype: torch.dtype) -> Tensor:
         return torch.frombuffer(_map(nbytes), dtype=dtype, count=elements)
 
 
+class Pages:
+    """Like allocate(), but parts can go back to the system by themselves."""
+
+    def __init__(self, elements: int, dtype: torch.dtype) -> None:
+        nbytes = elements * dtype.itemsize
+        self._memory = _map(nbytes) if nbytes >= _SMALL else None
+        if self._memory is None:
+            self.tensor = allocate(elements, dtype)
+        else:
+            with torch.inference_mode(False):
+                self.tensor = torch.frombuffer(self._memory, dtype=dtype, count=elements)
+
+    def discard(self, start: int, stop: int) -> None:
+        """Free the whole pages within these elements, whose values are undefined from now on."""
+        size = self.tensor.dtype.itemsize
+        first = start * size + -(start * size) % mmap.PAGESIZE
+        length = stop * size - stop * size % mmap.PAGESIZE - first
+        if self._memory is not None and length > 0 and hasattr(mmap, "MADV_DONTNEED"):
+            with contextlib.suppress(OSError):  # locked memory
+                self._memory.madvise(mmap.MADV_DONTNEED, first, length)
+
+
 def _map(nbytes: int) -> mmap.mmap:
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, nbytes)

@@ -34,6 +34,7 @@ class Pass:
     Attributes:
         sizes: The estimated wire bytes of each chunk, the same on all peers.
         inline: Whether all calls are quick enough for the I/O thread.
+        keeps: Whether results can stay where they lie until the commit, which saves a copy.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Pass:
     ) -> None:
         self.sizes = chunks.sizes
         self.inline = inline
+        self.keeps = inline and own is not None  # so every lane is raw
         self._schema = schema
         self._chunks = chunks
         self._buffers = buffers
@@ -64,6 +66,7 @@ class Pass:
         self._magnitudes = Magnitudes(len(self._counted))
         self._staged: set[int] = set()
         self._drafted: set[Span] = set()
+        self._kept: dict[Span, memoryview] = {}  # results that lie outside the staging
 
     def encode(self, chunk: int) -> Payload:
         """Our contribution. Lossless codecs leave it to the reducer to find NaN, saving a pass."""
@@ -79,31 +82,42 @@ class Pass:
                 self._drafted.add(span)
             return payload
 
-    def reduce(self, chunk: int, payloads: Sequence[Payload | None]) -> Payload:
-        """Combine the contributors' payloads, stage the result and return its one encoding."""
+    def reduce(
+        self, chunk: int, payloads: Sequence[Payload | None], room: memoryview | None = None
+    ) -> Payload:
+        """Combine the contributors' payloads, stage the result and return its one encoding.
+
+        If the pass `keeps`, `room` may give `sizes[chunk]` bytes to use in place of the staging.
+        """
         span = self._chunks.span(chunk)
         lane = span.lane
         with self._gate:
-            if lane.codec.lossless:
+            if room is not None and self.keeps:
+                self._fill(span, payloads, torch.frombuffer(room, dtype=lane.dtype))
+                result = self._keep(span, room)
+            elif lane.codec.lossless:
                 result = self._reduce_lossless(span, payloads)
             else:
                 result = self._reduce_lossy(span, payloads)
             self._staged.add(chunk)
             return result
 
-    def store(self, chunk: int, payload: Payload) -> None:
-        """Stage another reducer's result."""
+    def store(self, chunk: int, payload: Payload, *, keep: bool = False) -> None:
+        """Stage another reducer's result. `keep` allows holding on to it in place of a copy."""
         span = self._chunks.span(chunk)
         lane = span.lane
         with self._gate:
             if self._own is None:
                 return
             self._staged.discard(chunk)
-            if lane.codec is RAW and lane.dtype is not torch.bool:
+            self._kept.pop(span, None)
+            if lane.codec is not RAW or lane.dtype is torch.bool:
+                self._stage(span, payload)
+            elif keep and self.keeps:
+                self._keep(span, payload)
+            else:
                 slot = self._slot_bytes(span)
                 slot[:] = _sized(payload, len(slot), None)
-            else:
-                self._stage(span, payload)
             self._staged.add(chunk)
 
     def commit(self) -> None:
@@ -111,14 +125,22 @@ class Pass:
         with self._gate:
             if self._own is None:
                 return
+            kept = self._kept  # before the count, which let_go() clears first
             if len(self._staged) < len(self.sizes):
                 raise RuntimeError(f"commit() with {len(self._staged)} of {len(self.sizes)} chunks")
+            self.let_go()
             self._buffers.rebind(quick=True)
             try:
-                self._apply()
+                self._apply(kept)
             except (KeyboardInterrupt, SystemExit):
-                self._apply()  # a signal must not leave a mix, and applying twice is harmless
+                self._apply(kept)  # a signal must not leave a mix, and applying twice is harmless
                 raise
+
+    def let_go(self) -> None:
+        """Give back the results that were kept. Without them there can be no commit."""
+        if self._kept:
+            self._staged.clear()
+            self._kept = {}
 
     def outliers(self) -> dict[int, float]:
         """Contributors whose values, where we reduced, were over ten times the median one's."""
@@ -136,13 +158,25 @@ class Pass:
                     return self._schema.entries[piece.tensor].name
         return None
 
-    def _apply(self) -> None:
-        self._buffers.access.write(self._buffers.staging)
+    def _keep(self, span: Span, payload: Payload) -> memoryview:
+        view = self._kept[span] = _sized(payload, span.elements * span.lane.dtype.itemsize, None)
+        self._buffers.vacate(span)
+        return view
+
+    def _apply(self, kept: dict[Span, memoryview]) -> None:
+        access = self._buffers.access
+        if kept and access.direct:
+            spans = map(self._chunks.span, range(len(self.sizes)))
+            access.write_spans({span: kept.get(span) or self._slot_bytes(span) for span in spans})
+        else:
+            for span, view in kept.items():  # a tensor has moved since the pass began
+                self._slot_bytes(span)[:] = view
+            access.write(self._buffers.staging)
         if self._feedback is not None:
             self._feedback.adopt(self._drafted)
 
-    def _reduce_lossless(self, span: Span, payloads: Sequence[Payload | None]) -> Payload:
-        lane, out = span.lane, self._slot(span)
+    def _fill(self, span: Span, payloads: Sequence[Payload | None], out: Tensor) -> None:
+        lane = span.lane
         if not lane.dtype.is_floating_point:
             rows = self._rows(span, payloads)
             out.copy_(next(rows))
@@ -152,6 +186,10 @@ class Pass:
             self._combine(span, payloads, out)
         else:
             out.copy_(self._combine(span, payloads, self._spare(span)))
+
+    def _reduce_lossless(self, span: Span, payloads: Sequence[Payload | None]) -> Payload:
+        lane, out = span.lane, self._slot(span)
+        self._fill(span, payloads, out)
         if lane.codec is RAW and self._own is not None:
             return self._slot_bytes(span)
         result = lane.codec.encode(out)
