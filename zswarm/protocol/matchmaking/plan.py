@@ -17,6 +17,7 @@ _UNKNOWN = 12.5e6
 _CHUNK_SECONDS = 0.02
 _SMALLEST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 19
+_BRIEF_SECONDS = 0.004  # a chunk that is over sooner costs more than its finer pipeline gains
 _WINDOW_BYTES = 8 * limits.MIB
 _CONTROL_BYTES = 32 * limits.KIB
 
@@ -81,17 +82,24 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
     slowest, partners = min(speeds), max(len(group) - 1, 1)
     reducers = max(sum(part > 0 for part in parts), 1)
 
-    # A chunk is small enough to pipeline on the slowest link and to balance the shares.
-    fitting = min(slowest * _CHUNK_SECONDS / width, elements / (4 * reducers), _LARGEST_CHUNK)
-    fitting = min(fitting, 2 * _WINDOW_BYTES / partners / width / 2)
+    # Where the CPU is the limit and not the links, few large chunks cost least.
+    cpu_bound = min(wish.bandwidth for wish in wishes) >= 2 * _FAST and width == 4
+    if cpu_bound:
+        fitting = min(1.5 * _WINDOW_BYTES / partners / width, limits.MAX_CHUNK_ELEMENTS)
+    else:  # small enough to pipeline on the slowest link
+        fitting = max(elements / (16 * reducers), slowest * _BRIEF_SECONDS / width)
+        fitting = min(fitting, slowest * _CHUNK_SECONDS / width, _LARGEST_CHUNK)
+        fitting = min(fitting, _WINDOW_BYTES / partners / width)
+    fitting = min(fitting, elements / (4 * reducers))  # and to balance the shares
     chunk_elements = max(1 << round(math.log2(max(fitting, 1))), _SMALLEST_CHUNK)
     chunk_bytes = chunk_elements * width
 
     # A credit comes back after two trips, and TCP needs slack beyond that to grow.
-    round_trip = max(wish.round_trip for wish in wishes)
+    # Both ends notice a long link. One peer's long trip among fast ones was a busy CPU.
+    round_trip = sorted(wish.round_trip for wish in wishes)[-2 if cpu_bound and group[1:] else -1]
     in_flight = max(min(_WINDOW_BYTES, slowest), 4 * min(max(speeds), 10 * _FAST) * round_trip)
     in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
-    window = max(int(in_flight / partners / chunk_bytes), 3)
+    window = max(int(in_flight / partners / chunk_bytes), 2 if cpu_bound else 3)
 
     return Begin(
         prefix=prefix,
