@@ -1,0 +1,140 @@
+"""Whole training loops: zswarm's optimizers beside hivemind's and DDP."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bench.harness import Run, scenario
+from bench.netlab import Host
+from bench.processes import call_all, close_all
+from bench.results import Figure, Table, Target
+
+Batches = list[dict[str, float]]  # one peer's: see Trainer.train
+
+_LABELS = {"zswarm": "zswarm", "gloo": "DDP on gloo", "hivemind": "hivemind"}
+_BATCH, _BATCHES_A_STEP, _WINDOWS = 8, 2, 3
+
+
+@scenario
+def training(run: Run) -> Iterator[Table]:
+    """Samples a second of zswarm.Optimizer, hivemind's Optimizer and DDP on gloo."""
+    window = math.ceil(run.rounds(9) / _WINDOWS)
+    edges = [2 + index * window for index in range(_WINDOWS + 1)]  # after two steps of warm-up
+    for peers in run.peers(2):
+        target = peers * _BATCH * _BATCHES_A_STEP
+        table, weights, sizes, seconds = Table("", []), 0, [], {}
+        for system in run.systems("zswarm", "gloo", "hivemind"):
+            with run.loopback() as host:
+                options = {"target_batch_size": target}
+                weights, logs = _train(run, system, [host] * peers, _BATCH, edges[-1], options)
+            counts = [_samples_until(logs, step) for step in edges]
+            times = [max(_first_at(log, step)["end"] for log in logs) for step in edges]
+            rates = [
+                (counts[i + 1] - counts[i]) / (times[i + 1] - times[i]) for i in range(_WINDOWS)
+            ]
+            table.figures.append(Figure(_LABELS[system], rates, "samples/s"))
+            sizes.append(f"{_LABELS[system]} {(counts[-1] - counts[0]) / window / _WINDOWS:.1f}")
+            seconds[system] = times[-1] - times[0]
+            if system == "zswarm":
+                table.figures.append(Figure("zswarm's step() that only accumulates", _idle(logs)))
+        table.title = f"{_model(weights)}, global batch {target}, {peers} peers, TCP"
+        table.note = f"Samples that went into a global step, on average: {', '.join(sizes)}."
+        table.ratio("zswarm", "hivemind", at_least=2.0)
+        table.ratio("zswarm", "DDP on gloo", at_least=0.8)
+        if {"zswarm", "hivemind"} <= seconds.keys():  # which may overshoot the global batch
+            speedup = seconds["hivemind"] / seconds["zswarm"]
+            table.targets.append(Target("zswarm / hivemind, in global steps a second", speedup))
+        yield table
+
+
+@scenario
+def diloco(run: Run) -> Iterator[Table]:
+    """How long DiLoCo blocks its trainer at 100 Mbit/s and a 100 ms round trip."""
+    sync_every, batch, steps = 40, 4, 1 + run.rounds(2)
+    methods: dict[str, dict[str, Any]] = {
+        "streaming": {"fragments": 4, "overlap_steps": sync_every // 4, "compression": "int4"},
+        "plain": {},
+    }
+    for peers in run.peers(2):
+        table, weights, periods = Table("", []), 0, []
+        for label, options in methods.items():
+            with run.lab() as lab:
+                hosts = [lab.host(rate=100, delay=0.025) for _ in range(peers)]
+                options = {"sync_every": sync_every, **options}
+                weights, logs = _train(run, "zswarm", hosts, batch, steps, options)
+            shares, seconds = zip(*(_blocked(log) for log in logs), strict=True)
+            table.figures.append(Figure(label, list(shares), "%"))
+            periods.append(f"{max(seconds) / (steps - 1):.1f} s {label}")
+        table.title = (
+            f"Time blocked: {_model(weights)}, a sync every {sync_every} steps, {peers} peers, "
+            "TCP with a secret at 100 Mbit/s, 100 ms round trip"
+        )
+        table.note = (
+            "Blocked is all time in step() but the wrapped optimizer's own. Streaming has 4 "
+            f"fragments in int4, each behind {sync_every // 4} local steps; plain has one, "
+            f"uncompressed. A global step took {' and '.join(periods)}."
+        )
+        worst = max(table.figures[0].samples)
+        table.targets.append(Target("streaming, the most blocked peer", worst, 5.0, unit="%"))
+        yield table
+
+
+def _train(
+    run: Run,
+    system: str,
+    hosts: Sequence[Host | None],
+    batch: int,
+    steps: int,
+    options: dict[str, Any],
+) -> tuple[int, list[Batches]]:
+    """Returns the number of weights and each peer's batches, if all end with one model."""
+    actor, workers = f"bench.training_peers:{system.capitalize()}Trainer", []
+    try:
+        for rank, host in enumerate(hosts):
+            ip = host.address if host else "127.0.0.1"
+            place = {"rank": rank, "size": len(hosts), "ip": ip, "batch": batch}
+            workers.append(run.spawn(system, actor, host, **place))
+        admission = {} if ip == "127.0.0.1" else {"secret": run.secret}
+        address = workers[0].call("join", address=None, **admission)
+        call_all(workers[1:], "join", address=address, **admission)
+        call_all(workers, "start", **options)
+        with run.profiling(workers[0]):
+            logs = call_all(workers, "train", steps=steps)
+        (weights, moved), *others = call_all(workers, "summary")
+    finally:
+        close_all(workers)
+    distance = math.hypot(*moved)
+    if not distance or not all(math.dist(moved, other) <= distance / 1000 for _, other in others):
+        raise AssertionError(f"the peers of {system} did not train one model")
+    return weights, logs
+
+
+def _model(weights: int) -> str:
+    return f"a transformer of {weights / 1e6:.1f}M weights"
+
+
+def _first_at(log: Batches, step: int) -> dict[str, float]:
+    return next(batch for batch in log if batch["step"] >= step)
+
+
+def _samples_until(logs: list[Batches], step: int) -> float:
+    """zswarm drops a batch that ended too late, so its own count goes. The others use them all."""
+    if "samples" in (last := _first_at(logs[0], step)):
+        return last["samples"]
+    return sum(_BATCH * (log.index(_first_at(log, step)) + 1) for log in logs)
+
+
+def _idle(logs: list[Batches]) -> list[float]:
+    pairs = (pair for log in logs for pair in itertools.pairwise(log))
+    return [batch["inside"] for before, batch in pairs if 0 < before["step"] == batch["step"]]
+
+
+def _blocked(log: Batches) -> tuple[float, float]:
+    """The percentage, and the seconds that it is of, after one global step of warm-up."""
+    warm = _first_at(log, 1)
+    seconds = log[-1]["end"] - warm["end"]
+    blocked = sum(batch["inside"] - batch["adam"] for batch in log[log.index(warm) + 1 :])
+    return 100 * blocked / seconds, seconds
