@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import random
 
 from zswarm.errors import NoDonorError, NoGroupError, ZswarmError, ZswarmTimeout
 from zswarm.optim import standing
@@ -22,6 +23,7 @@ from zswarm.optim.standing import Phase, Standings
 logger = logging.getLogger("zswarm.optim")
 
 _RETRY_AFTER = 0.5
+_MAX_DONORS = 4
 
 
 class CatchUp:
@@ -123,6 +125,8 @@ class CatchUp:
 
     def _fetch(self, donors: set[str], others: Standings) -> None:
         seat = self._seat
+        # Each donor stops training to copy its state. The script's own generator stays untouched.
+        donors = set(random.Random().sample(sorted(donors), min(len(donors), _MAX_DONORS)))
         self._asked = {peer: others[peer].applied for peer in donors}
         ranks = [others[peer].shards or (peer,) for peer in donors]
         ranks = [peers for peers in ranks if len(peers) == seat.site.shard[1]]
