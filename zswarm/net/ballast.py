@@ -7,6 +7,7 @@ on to the highest frame. No setting of the process's allocator changes.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 
@@ -19,7 +20,8 @@ HOLD_FROM = 64 * limits.KIB
 IDLE_SECONDS = 1.0
 _HEAP_BITS = 26  # a thread's arena is made of aligned heaps of 64 MiB
 _HEAPS = 4
-WARM_BYTES = _HEAPS << _HEAP_BITS >> 1  # so many frames can be alive at once without new faults
+_WARM_BYTES = (_HEAPS << _HEAP_BITS) // 2
+_SWOLLEN_BYTES = 16 * limits.MIB
 _OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself, outside any heap
 
 
@@ -28,6 +30,13 @@ class Ballast:
         self._station, self._reactor = station, station.reactor
         self._highest: dict[int, tuple[int, zmq.Frame]] = {}
         self._seen_at = 0.0
+        self._swollen = False
+
+    def may_keep(self, frame: zmq.Frame, behind: int) -> bool:
+        """Whether the heaps that we keep warm have room for this frame after `behind` bytes."""
+        fits = len(frame) >= HOLD_FROM and behind < _WARM_BYTES
+        self._swollen |= fits and behind >= _SWOLLEN_BYTES
+        return fits
 
     def consider(self, frame: zmq.Frame) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(frame))  # type: ignore[arg-type]
@@ -43,6 +52,10 @@ class Ballast:
 
     def release(self) -> None:
         self._highest.clear()
+        if self._swollen:  # any small block above the freed frames would keep them resident
+            self._swollen = False
+            with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
+                ctypes.CDLL(None).malloc_trim(0)
 
     def _on_timer(self) -> None:
         if self._reactor.now() < self._seen_at + IDLE_SECONDS:

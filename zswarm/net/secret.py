@@ -31,6 +31,11 @@ class Secret:
     def __init__(self, value: str | bytes) -> None:
         if not isinstance(value, str | bytes):
             raise ConfigError(f"secret must be a str or bytes, not {type(value).__name__}.")
+        if _names_key_file(value):
+            raise ConfigError(
+                "secret is the name of a key file, which would make a weak passphrase. "
+                "Pass it as a pathlib.Path, or to a command as --secret-file."
+            )
         root = _root(value)
         self.server_public, self.server_private = _key_pair(root, b"server")
         self.client_public, self.client_private = _key_pair(root, b"client")
@@ -82,6 +87,14 @@ def read_key_file(path: str | os.PathLike[str]) -> str:
     text = _tidy(text)
     _parse(text, _shown(path))
     return text
+
+
+def _names_key_file(value: str | bytes) -> bool:
+    try:
+        path = os.path.expanduser(os.fsdecode(value).strip())
+        return os.path.isfile(path) and _FAMILY in read_key_file(path).lower()
+    except ValueError:  # a ConfigError too
+        return False
 
 
 def _shown(path: str | os.PathLike[str]) -> str:

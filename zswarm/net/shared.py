@@ -268,10 +268,14 @@ class SharedReader:
         self._dropped.append((link, ticket))
         if not self._release_due:
             self._release_due = True
-            self._station.reactor.call(self._release)
+            self._station.reactor.call(self._on_due)
 
-    def _release(self) -> None:
+    def _on_due(self) -> None:
         self._release_due = False
+        self.release()
+
+    def release(self) -> None:
+        """Tell the senders of the payloads that have died."""
         tickets: dict[Link, list[int]] = {}
         while self._dropped:
             link, ticket = self._dropped.popleft()

@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from zswarm.errors import JoinError
-from zswarm.net.ballast import HOLD_FROM, WARM_BYTES, Ballast
+from zswarm.net.ballast import HOLD_FROM, Ballast
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.greeter import Greeter
@@ -150,12 +150,11 @@ class Transport:
             return None
         return self._sharing.borrow(map(self._chosen[Lane.BULK].get, peers), size)
 
-    @staticmethod
-    def lasts(payload: Payload, behind: int) -> bool:
+    def lasts(self, payload: Payload, behind: int) -> bool:
         """Whether a received payload may be kept for a round, after `behind` bytes of others."""
         owner = payload.obj if isinstance(payload, memoryview) else None
         if isinstance(owner, zmq.Frame):
-            return len(owner) >= HOLD_FROM and behind < WARM_BYTES
+            return self._ballast.may_keep(owner, behind)
         return isinstance(owner, Shelved)
 
     def stay_warm(self, seconds: float) -> None:
@@ -236,6 +235,9 @@ class Transport:
             station.flush_events()
         if event is not None and not station.closing:
             station.deliver(event)
+        # Now, as a busy socket could put off the reactor's calls until the segment is full.
+        del event
+        self._reading.release()
 
     def _disconnect(self, peer: str) -> None:
         self._routes.disconnect(peer)
