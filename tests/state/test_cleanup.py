@@ -257,3 +257,19 @@ def test_fifty_timeouts_leave_the_donors_as_they_were(yard):
     for _ in range(50):
         expected.add_(1)
     assert torch.equal(joiner.tensors[0], expected)
+
+
+@pytest.mark.parametrize("end", ["cancel", "close"])
+def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_close(yard, end):
+    yard.donor()
+    joiner = yard.joiner()
+    with joiner.averager.get_tensors():
+        future = joiner.load(wait=False)
+        until(lambda: joiner.averager._custody._queued - {threading.get_ident()})
+        if end == "cancel":
+            assert future.cancel()
+        else:
+            joiner.averager.close()
+    until(no_load_runs)
+    assert future.cancelled() if end == "cancel" else "closed" in str(future.exception())
+    assert untouched(joiner)

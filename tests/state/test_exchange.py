@@ -18,9 +18,12 @@ from zswarm.tensors.tensorset import TensorSet
 
 
 class Source:
+    editing = contextlib.nullcontext
+
     def __init__(self, yard, version=(0, 0), metadata=None, **options):
         self.tensors, self.metadata = [weights(version[0])], metadata
         self.schema = TensorSet(self.tensors).schema
+        self.nbytes = self.schema.nbytes
         self.version = lambda: version
         self.applied = []
         self.swarm = yard.swarm(**options)

@@ -33,6 +33,8 @@ class _Source:
     def __init__(self, method: Method, site: Site) -> None:
         self._method, self._site = method, site
         self.schema = TensorSet([]).schema
+        replica = method.replica
+        self.nbytes = sum(tensor.nbytes for tensor in (*replica.weights(), *replica.buffers()))
 
     def version(self) -> tuple[int, ...]:
         replica = self._method.replica
@@ -43,6 +45,9 @@ class _Source:
         with self._method.replica.lock:
             state = checkpoint.save(self._method, self._site.shard, for_joiner=True)
             yield self.version(), [], state
+
+    def editing(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         """The thread that trains installs it, when all ranks have theirs."""

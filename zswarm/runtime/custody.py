@@ -106,6 +106,10 @@ class Custody:
         assert self._tensors is not None
         return self._tensors.schema
 
+    @property
+    def nbytes(self) -> int:
+        return self.schema.nbytes
+
     def version(self) -> tuple[int, ...]:
         return self._version
 

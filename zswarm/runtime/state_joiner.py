@@ -65,7 +65,7 @@ class JoinerDriver:
     ) -> Cancellable[LoadedState]:
         importlib.import_module("zswarm.tensors.snapshot_copy")  # here, not on the I/O thread
         schema, direct = source.schema, self._engine.shared_memory
-        limit = STATE_MULTIPLE * schema.nbytes + STATE_EXTRA_BYTES
+        limit = STATE_MULTIPLE * source.nbytes + STATE_EXTRA_BYTES
         load = Load(
             next(self._numbers), prefix, schema.state_digest, limit, timeout, donors, direct
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -84,7 +85,10 @@ class LoadCall:
         try:
             with reporter(progress, self.load.prefix) as report:
                 self._follow(report)
-            state = self._conclude()
+            # A step or get_tensors() may have the tensors for long. Until then, a cancel works.
+            whole = isinstance(self._outcome, tuple)
+            with self._source.editing() if whole else contextlib.nullcontext():
+                state = self._conclude()
         except BaseException as error:
             with self._lock:
                 interrupted, self._cancellable, self._outcome = self._cancellable, False, None

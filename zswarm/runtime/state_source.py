@@ -20,6 +20,10 @@ class StateSource(Protocol):
     def schema(self) -> Schema:
         """The same for as long as the source lives."""
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the model, in the schema or in the metadata. It bounds a donor's state."""
+
     def version(self) -> tuple[int, ...]:
         """Up to four ints in [0, 2**62], read without a lock on any thread.
 
@@ -28,6 +32,9 @@ class StateSource(Protocol):
 
     def reading(self) -> AbstractContextManager[tuple[tuple[int, ...], Sequence[Tensor], Any]]:
         """Block writers, and give the version, the tensors in schema order, and the metadata."""
+
+    def editing(self) -> AbstractContextManager[object]:
+        """Wait until `apply` would not block. It is called inside, on the same thread."""
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         """Adopt a whole, verified state. Its tensors are on the CPU, and may be kept."""
