@@ -87,3 +87,14 @@ def test_a_key_given_as_a_file_name_is_not_echoed():
     with pytest.raises(ConfigError, match="itself a key") as caught:
         read_key_file(KEY)
     assert KEY not in str(caught.value)
+
+
+def test_the_name_of_a_key_file_is_not_taken_for_a_passphrase(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_key_file("swarm.key")
+    for name in ("swarm.key", b"swarm.key", str(tmp_path / "swarm.key")):
+        with pytest.raises(ConfigError, match=r"pathlib\.Path"):
+            Secret(name)
+    before = keys("notes")
+    (tmp_path / "notes").write_text("no key")
+    assert keys("notes") == before

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import pickle
 import random
 import struct
@@ -166,3 +167,13 @@ def test_values_schemas_and_faults_work_without_importing_torch():
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_a_dict_whose_keys_were_chosen_to_collide_is_malformed():
+    zeros = [n * sys.hash_info.modulus for n in range(8)]
+    keys = list(itertools.product(zeros, repeat=3))
+    assert len(set(map(hash, keys))) == 1
+    for fine in (keys[: values.MAX_ALIKE_KEYS], list(itertools.product(range(-9, 9), repeat=3))):
+        assert list(echo(dict.fromkeys(fine))) == fine
+    with pytest.raises(Malformed, match="keys of one hash"):
+        echo(dict.fromkeys(keys[: values.MAX_ALIKE_KEYS + 1]))

@@ -25,6 +25,8 @@ from zswarm.wire.schema import ITEM_BYTES, MAX_DIMENSIONS
 
 # One byte on the wire can become an object of some seventy, so bytes alone bound no memory.
 MAX_ITEMS = 4 * 1024 * 1024
+# Tuples and complex numbers can be chosen to share a hash, which makes a dict quadratic.
+MAX_ALIKE_KEYS = 64
 
 _LENGTH = struct.Struct("<I")
 _TUPLE, _NUMPY, _TENSOR = (msgpack.ExtType(code, b"") for code in (1, 2, 3))
@@ -186,9 +188,7 @@ class _Reader:
         if tag in _LIST_TAGS:
             return self._list(self.unpacker.read_array_header(), depth + 1)
         if tag in _MAP_TAGS:
-            size = self.unpacker.read_map_header()
-            self._enter(2 * size, depth + 1)
-            return {self.read(depth + 1): self.read(depth + 1) for _ in range(size)}
+            return self._map(self.unpacker.read_map_header(), depth + 1)
         value = self.unpacker.unpack()
         if isinstance(value, msgpack.ExtType | msgpack.Timestamp):
             raise Malformed("an unknown extension in a value")
@@ -200,6 +200,19 @@ class _Reader:
             raise Malformed(f"a value nested over {limits.MAX_VALUE_DEPTH} deep")
         if self.items > MAX_ITEMS:
             raise Malformed(f"a value of over {MAX_ITEMS} items")
+
+    def _map(self, size: int, depth: int) -> dict[Any, Any]:
+        self._enter(2 * size, depth)
+        found: dict[Any, Any] = {}
+        hashes: dict[int, int] = {}
+        for _ in range(size):
+            key = self.read(depth)
+            if size > MAX_ALIKE_KEYS and not isinstance(key, str | bytes | int):
+                alike = hashes[hash(key)] = hashes.get(hash(key), 0) + 1
+                if alike > MAX_ALIKE_KEYS:
+                    raise Malformed(f"a dict with over {MAX_ALIKE_KEYS} keys of one hash")
+            found[key] = self.read(depth)
+        return found
 
     def _list(self, size: int, depth: int) -> Any:
         marked = size and self.tree[self.unpacker.tell()] == 0xC7
