@@ -2,35 +2,45 @@
 PYTHON ?= python3
 HIVEMIND := .venv-hivemind
 
-.PHONY: demo test bench clean
+.PHONY: demo test test-lowest dist-check bench clean
 
-demo: .venv/installed
-	.venv/bin/zswarm demo $(ARGS)
+demo: .venv-dev/installed
+	.venv-dev/bin/zswarm demo $(ARGS)
 
 test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
 
-bench: .venv/installed-bench
+test-lowest: .venv-tox/installed
+	.venv-tox/bin/tox run -e lowest -- $(ARGS)
+
+dist-check: .venv-tox/installed-build
+	.venv-tox/bin/python tests/dist_check.py
+
+bench: .venv-dev/installed-bench
 ifndef ZSWARM_BENCH_HIVEMIND_PYTHON
 	@$(MAKE) $(HIVEMIND)/installed || echo "hivemind did not install; the table goes without it."
 endif
-	.venv/bin/python -m bench --json build/bench/results.json --plots build/bench $(ARGS)
+	.venv-dev/bin/python -m bench --json build/bench/results.json --plots build/bench $(ARGS)
 
 clean:
-	rm -rf .venv .venv-tox $(HIVEMIND) .tox build dist *.egg-info
+	rm -rf .venv .venv-dev .venv-tox $(HIVEMIND) .tox build dist *.egg-info
 
-.venv/installed: setup.cfg
-	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+.venv-dev/installed: setup.cfg
+	$(PYTHON) -m venv .venv-dev
+	.venv-dev/bin/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-.venv/installed-bench: .venv/installed
-	.venv/bin/python -m pip install --quiet --editable '.[dev,bench]'
+.venv-dev/installed-bench: .venv-dev/installed
+	.venv-dev/bin/python -m pip install --quiet --editable '.[dev,bench]'
 	touch $@
 
 .venv-tox/installed:
 	$(PYTHON) -m venv .venv-tox
 	.venv-tox/bin/python -m pip install --quiet 'tox>=4.11'
+	touch $@
+
+.venv-tox/installed-build: .venv-tox/installed
+	.venv-tox/bin/python -m pip install --quiet 'build>=1.4'
 	touch $@
 
 $(HIVEMIND)/installed: bench/requirements-hivemind.txt

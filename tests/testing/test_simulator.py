@@ -70,7 +70,7 @@ def test_a_thousand_peers_reach_the_exact_mean_in_two_rounds():
 
 def test_groups_converge_under_churn():
     errors = measure_mixing(144, 12, waves=4, churn=0.1).errors
-    assert errors[-1] < errors[0] / 30
+    assert errors[-1] < errors[0] / 100
 
 
 def test_the_load_on_each_peer_grows_far_slower_than_the_swarm():

@@ -118,8 +118,8 @@ class Detector(Machine):
             # Answers carry the digests that set off repairs, so one goes out even when all is busy.
             if not pinged and (live := [peer for peer in watched if peer in view.live]):
                 self._ping(ctx.rng.choice(live))
-        if view.dead:
-            self._retry_the_lost()
+        if view.dead and ((small := overlay.is_small(view)) or beat):
+            self._retry_the_lost(_RETRIES_A_TICK if small else 1)
 
     def _tidy(self) -> None:
         ctx, view = self.ctx, self.ctx.view
@@ -136,7 +136,7 @@ class Detector(Machine):
     def peer_lost(self, peer: str, reason: str) -> None:
         self._settle(peer)
 
-    def _retry_the_lost(self) -> None:
+    def _retry_the_lost(self, most: int) -> None:
         """Partitions heal because the buried are pinged, ever more rarely."""
         ctx = self.ctx
         tries = 0
@@ -148,7 +148,7 @@ class Detector(Machine):
                 if grave.member.address is not None:
                     self._ping(peer)
                     tries += 1
-                    if tries == _RETRIES_A_TICK:
+                    if tries == most:
                         return
 
     def _ping(self, peer: str) -> None:

@@ -105,8 +105,8 @@ class Mail(Machine):
         if self._open or self in ctx.watched:
             ctx.watch(self, dict.fromkeys(post.peer for post in self._open.values()))
         stale = ctx.now - _STALE * ctx.peer_timeout
-        for (peer, _), outbox in list(self._outboxes.items()):
-            if outbox.progress_at < stale and outbox.queue:
+        for (peer, replies), outbox in list(self._outboxes.items()):
+            if outbox.progress_at < stale and (outbox.queue or replies):  # no handler delays those
                 self._lose(peer, "it has stopped taking messages")
         for (peer, letter), partial in list(self._partial.items()):
             if partial.progress_at < stale:
@@ -130,7 +130,8 @@ class Mail(Machine):
 
     def _on_post(self, post: Post) -> None:
         self._open[post.letter] = post
-        if post.peer not in self.ctx.view.live and post.kind != "reply":
+        view = self.ctx.view
+        if post.peer in view.dead or (post.peer not in view.live and post.kind != "reply"):
             self._settle(post.letter, error="it is not in the swarm; see swarm.peers()")
             return
         key = (post.peer, post.kind == "reply")

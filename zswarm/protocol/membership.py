@@ -215,7 +215,7 @@ class Membership(Machine):
         ctx, view = self.ctx, self.ctx.view
         peer = death.peer
         if peer == ctx.me:
-            if death.incarnation >= view.me.incarnation:
+            if death.incarnation == view.me.incarnation:
                 self.publish()
             ctx.send(sender, Gossip(members=(view.me,)))
             return

@@ -21,6 +21,7 @@ from zswarm.protocol.calls import (
     StepFailed,
 )
 from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.matchmaking import rank
 from zswarm.protocol.matchmaking.explain import Explanation, explain, lacks_reducer, outvoted
 from zswarm.protocol.matchmaking.search import Memory, Search
 from zswarm.protocol.membership import Membership
@@ -64,6 +65,7 @@ class Steps(Machine):
         self._roll_calls = roll_calls
         self._rounds = rounds
         self._tickets = 0
+        self._slots_at, self._slots_version = 0.0, -1
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self.steps: dict[str, Step] = {}
         self.bandwidth = Bandwidth()
@@ -118,7 +120,16 @@ class Steps(Machine):
     def _on_start(self, call: StartStep) -> None:
         deadline = math.inf if call.timeout is None else self.ctx.real + call.timeout
         step = self.steps[call.prefix] = Step(call, self.ctx.real, deadline)
+        self._memories[call.prefix].cell = None
+        self._claim_slot(call.prefix)
         self._seek(step)
+
+    def _claim_slot(self, prefix: str) -> None:
+        view = self.ctx.view
+        slot = rank.assign_slots(view, prefix).get(view.me.id)
+        if slot is not None and slot != view.offers[prefix][view.me.id].slot:
+            offers = (replace(o, slot=slot) if o.prefix == prefix else o for o in view.me.offers)
+            self._membership.publish(offers=tuple(offers))
 
     def _on_cancel(self, command: CancelStep) -> None:
         step = self.steps.get(command.prefix)
@@ -185,6 +196,15 @@ class Steps(Machine):
         return False
 
     def tick(self) -> None:
+        ctx, view = self.ctx, self.ctx.view
+        if len(view.live) > rank.POOL and ctx.now >= self._slots_at:
+            # Peers that took one slot at the same moment sort that out before they next step.
+            self._slots_at = ctx.now + ctx.beat
+            if self._slots_version != view.version:
+                self._slots_version = view.version
+                for offer in view.me.offers:
+                    if offer.prefix not in self.steps:
+                        self._claim_slot(offer.prefix)
         for step in list(self.steps.values()):
             round_ = step.round
             if round_ is None:

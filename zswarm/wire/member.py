@@ -29,6 +29,7 @@ class Offer(Part, frozen=True):
     schema: Token  # a digest; empty for an auxiliary peer that takes any model
     auxiliary: bool = False
     helper: bool = False  # an auxiliary peer that only joins groups with a contributor
+    slot: Count | None = None  # its place in the grid of a large swarm
 
 
 class Member(Part, frozen=True):

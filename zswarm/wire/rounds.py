@@ -68,7 +68,6 @@ class Wish(Part, frozen=True):
     rounds: Count = 0  # committed so far
     last_round: Token = ""
     cell: Annotated[int, Meta(ge=-1, le=64)] = -1  # the grid's dimension, in a large swarm
-    phase: Count = 0
     digest: Count = 0  # of the seeker's member list
 
 
@@ -114,7 +113,6 @@ class Begin(Message, frozen=True):
     chunk_seconds: Annotated[float, Meta(ge=0, le=600)]  # for one on the slowest link
     bulk: bool  # False for a payload so small that it shares the control connection
     rounds: Count
-    phase: Count
 
 
 class Chunk(Message, frozen=True):

@@ -4,10 +4,24 @@ import pytest
 from msgspec.structs import replace
 
 from tests.protocol.kit import TIMEOUT, finish, group, ids, step, swarm, when
-from zswarm.testing import Machine
+from zswarm.testing import Machine, World
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin, Join, Wish
+
+
+def spread(peers):
+    values = [peer.averager.values[0] for peer in peers]
+    return max(values) - min(values)
+
+
+def step_twice(peer, after):
+    def again():
+        peer.averager.on_end = lambda: None
+        peer.process.later(0.0, peer.averager.step)
+
+    peer.averager.on_end = again
+    peer.process.later(after, peer.averager.step)
 
 
 @pytest.mark.parametrize("first", Mode)
@@ -92,15 +106,42 @@ def test_successive_groups_mix_into_the_exact_mean_even_if_one_group_is_early():
     world, peers = swarm(9, target=3, chunks=1)
     mean = sum(peer.averager.values[0] for peer in peers) / 9
     for index, peer in enumerate(peers):
-
-        def again(averager=peer.averager):
-            averager.on_end = lambda: None
-            averager.process.later(0.0, averager.step)
-
-        peer.averager.on_end = again
-        peer.process.later(0.1 * (index // 3), peer.averager.step)
+        step_twice(peer, after=0.1 * (index // 3))
     world.clock.run(2.0)
     assert [peer.averager.values[0] for peer in peers] == pytest.approx([mean] * 9, abs=1e-15)
+
+
+def test_a_large_swarm_settles_on_a_grid_and_a_death_moves_nobody():
+    world = World(0, chunks=1)
+    peers = world.found([Machine(f"p{i}") for i in range(81)], Wish(target=9), slots=False)
+    step(world, peers)
+    first_row = group(peers[0])
+    step(world, peers)
+    assert spread(peers) < 1e-15
+    world.clock.run(2.0)
+    world.crash(
+        min((p for p in peers if p.process.id not in first_row), key=lambda p: p.process.id)
+    )
+    assert step(world, world.live) < 2.0
+    assert group(peers[0]) == first_row
+
+
+def test_a_line_of_the_grid_waits_for_its_host_whose_row_is_late():
+    world = World(0, chunks=1)
+    peers = world.found([Machine(f"p{i}") for i in range(81)], Wish(target=9))
+    host = min(range(81), key=lambda index: peers[index].process.id)
+    late = host // 9 * 9 + (host + 1) % 9
+    for index, peer in enumerate(peers):
+        step_twice(peer, after=1.0 if index == late else 0.1)
+    world.clock.run(3.0)
+    assert spread(peers) < 1e-15
+
+
+def test_one_who_needs_more_than_the_others_target_does_not_block_them():
+    world, peers = swarm(3, target=2)
+    peers[0].averager.wish = replace(peers[0].averager.wish, target=4, minimum=4)
+    step(world, peers, timeout=3.0)
+    assert group(peers[1]) == ids(peers[1:])
 
 
 def test_an_idle_averager_delays_a_full_group_only_briefly_and_once():

@@ -187,3 +187,29 @@ def test_a_killed_client_costs_other_clients_no_timeout(phase):
     when(world, at(phase), lambda: world.crash(peers[3]))
     assert step(world, peers) < TIMEOUT / 5
     assert len(outcomes(peers[:3])) == 1
+
+
+def test_a_member_that_gives_up_does_not_keep_others_waiting_for_a_third():
+    world, peers = swarm(3)
+
+    def both_fail():
+        world.crash(peers[2], vanish=True)
+        world.clock.after(1.5, peers[1].averager.reopen)
+
+    when(world, at(Ready), both_fail)
+    assert step(world, peers) < 1.2 * TIMEOUT
+    assert group(peers[0]) == ids(peers)
+
+
+def test_members_agree_when_the_leader_hears_of_its_round_late():
+    world, (_, *members) = swarm(4, target=3)
+    delays = {members[0].process.id: 2.3, members[2].process.id: 2.4}
+    send = world.network.send
+
+    def slow_begin(source, action):
+        first = type(action.message) is Begin and action.message.round.endswith(".1")
+        world.clock.after(delays.get(action.peer, 0) * first, send, source, action)
+
+    world.network.send = slow_begin
+    step(world, members, weight=0.0)
+    assert len({peer.averager.last.begin.round for peer in members}) == 1

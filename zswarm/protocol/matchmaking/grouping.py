@@ -12,6 +12,7 @@ from zswarm.wire import limits
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Wish
 
+READY = "ready"
 NO_REDUCER = "nobody can reduce, as all are clients"
 _LINGER = 0.25  # peers that arrive together stay together, even if time was up before they came
 
@@ -61,6 +62,18 @@ def decide(
     principals = [seeker for seeker in kept if not seeker.wish.helper]
     helpers = [seeker for seeker in kept if seeker.wish.helper]
     target = min((s.wish.target or limits.MAX_GROUP for s in principals), default=1)
+    # Whoever needs a larger group than the smallest target cannot share one with its owner.
+    modest = [s for s in principals if max(s.wish.minimum, s.wish.min_contributors) <= target]
+    if 0 < len(modest) < len(principals):
+        picky = {s.peer for s in principals} - {s.peer for s in modest}
+        verdicts = [
+            decide(side, missing, missing_helpers, is_coming, now)
+            for side in (
+                [s for s in kept if s.peer not in picky],
+                [s for s in kept if s.peer in picky or s.wish.helper],
+            )
+        ]
+        return min(verdicts, key=lambda verdict: (not verdict.group, verdict.review_at))
 
     if len(principals) >= target and not (shunned and missing and not expired):
         mixing_until = min(min(seeker.mixing_until for seeker in principals), deadline)

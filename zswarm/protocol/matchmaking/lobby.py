@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, Machine
-from zswarm.protocol.matchmaking.grouping import Seeker, Verdict, decide
+from zswarm.protocol.matchmaking.grouping import READY, Seeker, Verdict, decide
 from zswarm.protocol.matchmaking.plan import plan
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.rollcall import Call, RollCalls
@@ -196,6 +196,14 @@ class Lobby(Machine):
                 # Someone who seeks under another key may be about to catch up with ours.
                 inside = {seeker.peer for seeker in party}
                 absent += [p for p in expected if p in pool.seekers and p not in inside]
+            elif party[0].wish.cell >= 0:
+                # Where two lines cross at their host, one peer may still wait for the earlier line.
+                rounds = max(wish.rounds for wish in wishes)
+                seeking = (pool.seekers[p] for p in expected if p in pool.seekers)
+                line = party[0].wish.cell
+                absent += [
+                    s.peer for s in seeking if s.wish.cell != line and s.wish.rounds < rounds
+                ]
             return [peer for peer in absent if peer not in excused], []
         schema = max(wish.schema for wish in wishes)
         absent = [
@@ -254,13 +262,18 @@ class Lobby(Machine):
         ctx = self.ctx
         verdict = pool.verdicts.get(seeker.peer) or Verdict(reason="no contributor is ready")
         notes: dict[str, str] = {}
+        place = seeker.wish.key, seeker.wish.cell
         for peer, other in pool.seekers.items():
             if peer in verdict.shunned:
                 notes[peer] = "ready, but left out because it stalled an earlier round"
-            elif other.wish.key != seeker.wish.key and other.wish.schema and seeker.wish.schema:
+            elif (
+                (other.wish.key, other.wish.cell) != place
+                and other.wish.schema
+                and seeker.wish.schema
+            ):
                 notes[peer] = "ready, but for another step"
             else:
-                notes[peer] = "ready"
+                notes[peer] = READY
         for peer, visit in pool.visits.items():
             if peer not in notes and peer in ctx.view.live:
                 notes[peer] = f"alive, but has not called step() for {ctx.now - visit.at:.0f} s"
@@ -288,4 +301,10 @@ def _parties(pool: _Pool) -> list[list[Seeker]]:
         return [anywhere] if any(not seeker.wish.helper for seeker in anywhere) else []
     if not anywhere:
         return list(parties.values())
-    return [sorted(party + anywhere, key=lambda s: s.arrived) for party in parties.values()]
+    return [
+        sorted(
+            party + [s for s in anywhere if s.wish.schema in ("", party[0].wish.schema)],
+            key=lambda s: s.arrived,
+        )
+        for party in parties.values()
+    ]

@@ -114,5 +114,4 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
         chunk_seconds=min(min(chunk_bytes, wire_bytes) * partners / slowest, 600.0),
         bulk=wire_bytes > _CONTROL_BYTES,
         rounds=min(max(wish.rounds for wish in wishes) + 1, 2**62),
-        phase=min(max(wish.phase for wish in wishes) + 1, 2**62),
     )

@@ -6,7 +6,7 @@ one view ask one host, and nobody waits for a peer that waits for them.
 
 from __future__ import annotations
 
-import bisect
+import itertools
 from collections.abc import Collection, Sequence
 
 from zswarm.protocol.view import View
@@ -25,36 +25,51 @@ def choose_host(view: View, prefix: str, among: Sequence[str] | None, deaf: Coll
     return view.me.id
 
 
-def choose_cell(
-    view: View, prefix: str, phase: int, target: int, minimum: int
-) -> tuple[int, tuple[str, ...]] | None:
-    """Our line of the Moshpit grid, and its dimension, if there are too many for one host.
+def assign_slots(view: View, prefix: str) -> dict[str, int]:
+    """Each averager's place in the grid. Empty if one host can serve all that are like ours.
 
-    Averagers fill a grid in rank order, and each phase averages along the next dimension. A full
-    grid therefore holds the exact global mean after one round for each dimension.
+    A peer keeps the slot on its card, so that a death or a join moves nobody else, and views that
+    differ for a moment still agree on nearly every line. Those without a slot of their own take the
+    free ones in rank order, as do those whom a shrinking swarm has left far out.
     """
     offers = view.offers.get(prefix, {})
-    if len(offers) <= POOL:
+    if len(offers) <= POOL or offers[view.me.id].helper or not offers[view.me.id].schema:
+        return {}
+    schema = offers[view.me.id].schema
+    ranked = sorted(peer for peer, offer in offers.items() if offer.schema == schema)
+    if len(ranked) <= POOL:
+        return {}
+    holders: dict[int, str] = {}
+    homeless: list[str] = []
+    for peer in ranked:
+        slot = offers[peer].slot
+        if slot is None or slot >= 2 * len(ranked) or holders.setdefault(slot, peer) != peer:
+            homeless.append(peer)
+    free = (slot for slot in itertools.count() if slot not in holders)
+    return {peer: slot for slot, peer in holders.items()} | dict(zip(homeless, free, strict=False))
+
+
+def choose_cell(
+    slots: dict[str, int], me: str, turn: int, target: int, minimum: int
+) -> tuple[int, tuple[str, ...]] | None:
+    """Our line of the Moshpit grid for this turn, and its dimension.
+
+    Each turn averages along the next dimension, so a full grid holds the exact global mean after
+    one round for each.
+    """
+    side = max(target or max(_CELL, minimum), 2)
+    if len(slots) <= side:
         return None
-    mine = offers[view.me.id]
-    if mine.helper or not mine.schema:
-        return None
-    ranked = sorted(peer for peer, offer in offers.items() if offer.schema == mine.schema)
-    largest = max(target or max(_CELL, minimum), 2)
-    if len(ranked) <= max(POOL, largest):
-        return None
-    dimensions = 2
-    while largest**dimensions < len(ranked):
+    dimensions, last = 2, max(slots.values())
+    while side**dimensions <= last:
         dimensions += 1
-    side = min(max(minimum, 2), largest)
-    while side**dimensions < len(ranked):
-        side += 1
-    index = bisect.bisect_left(ranked, view.me.id)
-    for turn in range(dimensions):
-        dimension = (phase + turn) % dimensions
+    holders = {slot: peer for peer, slot in slots.items()}
+    for skip in range(dimensions):
+        dimension = (turn + skip) % dimensions
         stride = side**dimension
-        first = index - index // stride % side * stride
-        cell = tuple(ranked[first : first + side * stride : stride])
+        first = slots[me] - slots[me] // stride % side * stride
+        line = range(first, first + side * stride, stride)
+        cell = tuple(holders[slot] for slot in line if slot in holders)
         if len(cell) >= max(minimum, 2):
             return dimension, cell
     return None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.matchmaking import rank
+from zswarm.protocol.matchmaking.grouping import READY
 from zswarm.protocol.view import View
 from zswarm.wire import limits
 from zswarm.wire.rounds import Begin, Join, Leave, Waiting, Wish
@@ -19,13 +20,14 @@ class Memory:
 
     def __init__(self) -> None:
         self.last_round = ""
-        self.phase = 0
+        # Our line of the grid stays for a whole step, so that those who regroup find each other.
+        self.cell: tuple[int, tuple[str, ...]] | None = None
         self.deaf: dict[str, float] = {}  # hosts that did not answer, and until when we skip them
         self.missed: list[str] = []  # dead to us, though a host may think otherwise
         self._shunned: dict[str, tuple[float, int]] = {}  # until when, and how often so far
 
     def committed(self, begin: Begin) -> None:
-        self.last_round, self.phase = begin.round, begin.phase
+        self.last_round = begin.round
         if self._shunned:
             for seat in begin.seats:
                 self._shunned.pop(seat.peer, None)
@@ -57,6 +59,7 @@ class Search:
         self._memory = memory
         self._tickets = tickets
         self._ticket = 0  # 0 while no host holds one of ours
+        self._turns = 0
         self._answered_at = ctx.now
         self._repeat_at = math.inf
         self.wish = wish
@@ -73,8 +76,10 @@ class Search:
         ctx, view, memory, asked = self._ctx, self._ctx.view, self._memory, self._asked
         dimension, expect = -1, asked.expect
         if expect is None:
-            cell = rank.choose_cell(view, self._prefix, memory.phase, asked.target, asked.minimum)
-            dimension, expect = cell or (-1, None)
+            if memory.cell is None and (slots := rank.assign_slots(view, self._prefix)):
+                turn = asked.rounds + self._turns
+                memory.cell = rank.choose_cell(slots, ctx.me, turn, asked.target, asked.minimum)
+            dimension, expect = memory.cell or (-1, None)
         if memory.deaf:
             memory.deaf = {peer: until for peer, until in memory.deaf.items() if until > ctx.now}
         host = rank.choose_host(view, self._prefix, expect, memory.deaf)
@@ -87,7 +92,6 @@ class Search:
             asked,
             expect=expect,
             cell=dimension,
-            phase=memory.phase,
             last_round=memory.last_round,
             avoid=memory.avoided(view, ctx.now),
             round_trip=max(view.round_trip.values(), default=0.0),
@@ -103,14 +107,22 @@ class Search:
         if ctx.due(self._answered_at + ctx.peer_timeout):
             self._memory.deaf[self.host] = ctx.now + 2 * ctx.peer_timeout
             self.stop()
-        elif self.wish.cell >= 0 and ctx.due(self.patient_until + ctx.beat):
-            # Our line of the grid is at another phase. Moving on is how phases fall into step.
-            self._memory.phase += 1
+        elif self.wish.cell >= 0 and ctx.due(self._turn_at()):
+            # Our line is along another dimension by now. A round there puts our count right.
+            self._memory.cell = None
+            self._turns += 1
             self.patient_until = ctx.now + self._asked.patience
             self.stop()
         elif not ctx.due(self._repeat_at):
             return
         self.update()
+
+    def _turn_at(self) -> float:
+        """Alone on a line, we move on while the other line is still waiting for us."""
+        notes = self.waiting.notes if self.waiting is not None else ()
+        if sum(note == READY for _, note in notes) == 1:
+            return self.patient_until - self._asked.patience * 0.6 + self._ctx.beat / 4
+        return self.patient_until + self._ctx.beat
 
     def repeat_soon(self) -> None:
         self._repeat_at = min(self._repeat_at, self._ctx.now + self._ctx.beat / 20)
@@ -118,6 +130,8 @@ class Search:
 
     def on_waiting(self, waiting: Waiting) -> None:
         self.waiting, self._answered_at = waiting, self._ctx.now
+        if self.wish.cell >= 0:
+            self._ctx.wake(self._turn_at())
 
     def stop(self, seated: bool = False) -> None:
         if self._ticket and not seated and self.host in self._ctx.view.live:

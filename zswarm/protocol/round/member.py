@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from zswarm.protocol.machine import Context
 from zswarm.protocol.round.commit import Commit
 from zswarm.protocol.round.scatter import Scatter
@@ -238,6 +240,8 @@ class Round:
 
     def give_up(self) -> None:
         """Stop waiting, though we are ready and so cannot stop the others from committing."""
+        for seat in self._others:  # or they would wait for ever for whoever we had not dropped
+            self.commit.drop(seat)
         answer = Ready(self.id, self.commit.table(), self.outliers, final=True)
         self._send(self._others, answer)
         self._end(Ending(answer, unknown=True))
@@ -245,9 +249,12 @@ class Round:
     def _on_abort(self, seat: int, message: Abort) -> None:
         if message.seat is not None and message.seat >= len(self.peers):
             raise Malformed("an abort that names no member")
-        if message.cause == "unknown" and self.commit.ready:
-            self._drop(seat)  # it held the result, so it has forgotten an outcome, not aborted
-        elif self.commit.heeds_abort(seat):
+        if message.cause == "unknown" and message.seat is None:
+            if self.commit.ready:
+                self._drop(seat)  # it held the result, so it has forgotten an outcome, not aborted
+                return
+            message = replace(message, seat=seat)  # when we pass it on, it is a real abort
+        if self.commit.heeds_abort(seat):
             if self.commit.ready or (self.me == 0 and seat != message.seat):
                 self._send([other for other in self._others if other != seat], message)
             suspects = self._suspects() if message.cause == "stalled" else []

@@ -95,7 +95,7 @@ class Rounds(Machine):
         if outcome is not None:
             if asks and not (isinstance(message, Ready) and _settles(message, outcome)):
                 self.ctx.send(sender, outcome)
-        elif self.expecting() and not isinstance(message, Ready) and self._is_first(message):
+        elif self.expecting() and not isinstance(message, Ready) and self._is_new(sender, message):
             size = 0 if payload is None else getattr(payload, "nbytes", None) or len(payload)
             room = limits.MAX_WINDOW_BYTES - self._early_bytes
             if size <= room and len(self._early) < _EARLY_MESSAGES:
@@ -104,9 +104,11 @@ class Rounds(Machine):
         elif asks:
             self.ctx.send(sender, Abort(message.round, "unknown", None, "missed its start"))
 
-    def _is_first(self, message: RoundMessage) -> bool:
+    def _is_new(self, sender: str, message: RoundMessage) -> bool:
         """A repeated `Status` means that a beat has passed, and our `Begin` is not coming."""
-        return not isinstance(message, Status) or all(e[2] != message for e in self._early)
+        return not isinstance(message, Status) or all(
+            entry[1:3] != (sender, message) for entry in self._early
+        )
 
     def _keep_early(self, entries: list[tuple[float, str, RoundMessage, Payload, int]]) -> None:
         self._early = entries

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from zswarm.protocol.calls import CancelStep, Open, Opened, StartStep, StepDone, StepFailed
+from zswarm.protocol.calls import CancelStep, Close, Open, Opened, StartStep, StepDone, StepFailed
 from zswarm.protocol.round.member import moves_data
 from zswarm.protocol.round.work import (
     Abandon,
@@ -54,7 +54,6 @@ class SimAverager:
         self._contributors: list[Seat] = []
         self._round = ""
         self._steps = 0
-        self._deadline = math.inf
         process.handlers.update(
             {
                 Opened: lambda _: None,
@@ -74,6 +73,14 @@ class SimAverager:
 
     def open(self) -> None:
         self.process.handle(Open(self.offer))
+
+    def reopen(self) -> None:
+        """Close the averager in the middle of its step, and make another on the same swarm."""
+        if self.stepping:
+            self.process.clock.note(f"! {self.process.name} closes its averager")
+            self._ledger.walked_out(self.process)
+            self.process.handle(Close(PREFIX))
+            self.open()
 
     def train(self) -> None:
         """Overwrite the tensors in place, which any chunk still queued will show."""

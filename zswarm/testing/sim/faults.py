@@ -47,6 +47,7 @@ class Faults:
             self.partition: 3,
             self.fray: 6,
             self.cancel: 3,
+            self.reopen: 2,
         }
         self._heal_at_verdict = self._coin(0.7)
         self._trigger: _Trigger | None = None
@@ -170,6 +171,9 @@ class Faults:
         victim.process.later(
             0.0, victim.state.cancel if victim.state.loading else victim.averager.cancel
         )
+
+    def reopen(self, victim: SimPeer, _: SimPeer) -> None:
+        victim.process.later(0.0, victim.averager.reopen)
 
     def _coin(self, chance: float) -> bool:
         return self._rng.random() < chance

@@ -48,6 +48,10 @@ class Ledger:
         self.disturbances.append(Disturbance(frozenset(p.id for p in peers), self._clock.now))
         return self.disturbances[-1]
 
+    def walked_out(self, process: Process) -> None:
+        """Whoever closes during the commit waives its own outcome."""
+        self.disturb(process).end = self._clock.now
+
     def step_began(self, process: Process, timeout: float | None) -> None:
         if process in self._steps:
             raise Violation(f"{process.name} began a step within a step")

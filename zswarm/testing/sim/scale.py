@@ -78,12 +78,15 @@ def measure_growth(size: int, seed: int = 0) -> Growth:
 
 
 def measure_mixing(size: int, group: int, waves: int, churn: float = 0.0, seed: int = 0) -> Mixing:
-    """Let every peer step once a wave. With `churn`, that share of them is killed in each."""
+    """Let every peer step once a wave. With `churn`, that share is killed in each, and replaced.
+
+    A newcomer starts from the values of the peer that it joins through, as after a state transfer.
+    """
     world = World(seed, chunks=1)
     peers = world.found(_machines(size), Wish(target=group))
     mean = statistics.fmean(peer.averager.values[0] for peer in peers)
     errors, largest = [_error(peers)], 0
-    for _ in range(waves):
+    for wave in range(waves):
         live = world.live
         for peer in live:
             peer.process.later(world.rng.uniform(0, 0.5), peer.averager.step, 1.0, 30.0)
@@ -92,13 +95,30 @@ def measure_mixing(size: int, group: int, waves: int, churn: float = 0.0, seed: 
         world.clock.run(1.0)
         while any(peer.averager.stepping for peer in world.live):
             world.clock.run(0.5)
+        errors.append(_error(world.live))
         ends = [peer.averager.last for peer in world.live]
         largest = max([largest, *(len(e.begin.seats) for e in ends if isinstance(e, StepDone))])
-        errors.append(_error(world.live))
+        if wave < waves - 1:
+            _replace_the_dead(world, size)
     world.ledger.check_agreement()
     drift = abs(statistics.fmean(peer.averager.values[0] for peer in world.live) - mean)
     most = max(world.network.connections(peer.process) for peer in world.live)
     return Mixing(errors, drift, largest, most)
+
+
+def _replace_the_dead(world: World, size: int) -> None:
+    donors = world.rng.sample(world.live, size - len(world.live))
+    newcomers = []
+    for machine, donor in zip(_machines(len(donors), len(world.peers)), donors, strict=True):
+        newcomers.append(world.spawn(machine, donor.averager.wish))
+        newcomers[-1].averager.values[:] = donor.averager.values
+        newcomers[-1].averager.rounds = donor.averager.rounds
+        world.join(newcomers[-1], [str(donor.process.address)])
+    if newcomers:
+        world.clock.run(0.5)
+        for newcomer in newcomers:
+            newcomer.averager.open()
+        world.clock.run(6.0)
 
 
 def _error(peers: list[SimPeer]) -> float:

@@ -165,7 +165,7 @@ class Schedule:
         peer.averager.train()
         if rng.random() < 0.01:
             peer.averager.values[rng.randrange(self.world.chunks)] = math.inf
-        timeout = rng.choices((1.6 * _TIMEOUT, 4 * _TIMEOUT, rng.uniform(0, 1)), (20, 1, 1))[0]
+        timeout = rng.choices((1.6 * _TIMEOUT, None, rng.uniform(0, 1)), (18, 3, 1))[0]
         peer.averager.step(rng.choices((1.0, 0.0, rng.uniform(0.1, 9)), (5, 1, 5))[0], timeout)
 
     def _next_step(self, peer: SimPeer) -> None:

@@ -60,13 +60,20 @@ class World:
         peer.process.handle(Enter(tuple(addresses)))
 
     def found(
-        self, machines: Sequence[Machine], wish: Wish, *, offers: bool = True
+        self, machines: Sequence[Machine], wish: Wish, *, offers: bool = True, slots: bool = True
     ) -> list[SimPeer]:
-        """Start peers that already know each other, without the traffic of joining."""
+        """Start peers that already know each other, without the traffic of joining.
+
+        `offers`: their averagers are open. `slots`: and have settled on their places in the grid.
+        """
         peers = [self.spawn(machine, wish) for machine in machines]
         cards = [
-            replace(p.process.peer.view.me, incarnation=1, offers=(p.averager.offer,) * offers)
-            for p in peers
+            replace(
+                peer.process.peer.view.me,
+                incarnation=1,
+                offers=(replace(peer.averager.offer, slot=slot if slots else None),) * offers,
+            )
+            for slot, peer in enumerate(peers)
         ]
         known = View(cards[0])
         for card in cards:
@@ -160,7 +167,8 @@ class World:
     def _stop(self, peer: SimPeer, how: str) -> None:
         if peer.process.running:
             self.clock.note(f"! {peer.process.name} {how}")
-            self.ledger.disturb(peer.process)
+            # It ends no more rounds. This covers the clients that it relayed for, until they move.
+            self.ledger.disturb(peer.process).end = self.clock.now + 2 * self.peer_timeout
             self._stopped_at[peer.process.id] = self.clock.now
 
     def heal(self) -> None:
