@@ -103,6 +103,7 @@ def run_peer(args, label, seed, address, pipe):
         state = opt.state_dict()["zswarm"]
         weights = state["outer"]["anchor"] if kind is zswarm.DiLoCo else state["parameters"]
         pipe.send(hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights.values())).digest())
+        pipe.recv()  # a slow joiner still needs a donor
 
 
 def accuracy_of_run(learner, opt):
@@ -113,7 +114,7 @@ def accuracy_of_run(learner, opt):
 
 
 def train_swarm(args, label, context):
-    outcome, sent, digests, pipes = Outcome(), {}, [], {}
+    outcome, sent, digests, pipes = Outcome(), {}, {}, {}
     with zswarm.Swarm(role="node") as node:
         for seed in range(PEERS + 1):
             pipe, theirs = context.Pipe()
@@ -130,7 +131,7 @@ def train_swarm(args, label, context):
         while pipes:
             pipe = multiprocessing.connection.wait(pipes)[0]
             if isinstance(message := pipe.recv(), bytes):
-                digests.append(message)
+                digests[pipe] = message
                 pipes.pop(pipe)
                 continue
             samples, sent[pipe], accuracy = message
@@ -142,8 +143,11 @@ def train_swarm(args, label, context):
                 pipes[joiner], waiting = waiting, None
                 joiner.send(False)
         outcome.sent = sum(sent.values()) + node.stats()["bytes_sent"]
-    if len(digests) != PEERS or len(set(digests)) != 1:
-        raise SystemExit(f"{label}: {len(digests)} peers ended with {len(set(digests))} models.")
+        for pipe in digests:
+            pipe.send(None)
+    models = len(set(digests.values()))
+    if len(digests) != PEERS or models != 1:
+        raise SystemExit(f"{label}: {len(digests)} peers ended with {models} models.")
     return outcome
 
 
