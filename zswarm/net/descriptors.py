@@ -10,8 +10,12 @@ import contextlib
 import os
 import socket
 import stat
+import struct
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+_TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,14 @@ class Descriptor:
             if isinstance(name := sock.getsockname(), tuple):
                 return int(name[1])
         return None
+
+    def bytes_received(self) -> int:
+        """As the kernel counts them; 0 on a system that does not say."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, struct.error), self._borrow() as sock:
+                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                return int(_TCP_INFO.unpack(info)[0])
+        return 0
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's socket, but keep its number occupied."""

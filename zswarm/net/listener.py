@@ -30,6 +30,8 @@ from zswarm.wire.member import Member
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _WATCHED = _DENIED | zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
 _LAST_WORDS = 0.05  # how long an ended connection's messages may wait behind others'
+_WEIGH_SECONDS = 0.02
+_HANDSHAKE_BYTES = limits.MAX_GREETING_BYTES + 4096
 _SRCFD = int(zmq.SRCFD)
 
 
@@ -38,6 +40,7 @@ class _Connection:
     descriptor: Descriptor | None
     # Several only for a moment, when a late `Hello` came by an earlier owner of the descriptor.
     links: list[Accepted] = field(default_factory=list)
+    heard: bool = False  # its `Hello` has arrived
 
     def shut_down(self) -> None:
         if self.descriptor is not None:
@@ -77,6 +80,7 @@ class Listener:
         self._released: dict[bytes, None] = {}  # their late messages are no fault
         self._ended: list[Accepted] = []
         self._ended_at = 0.0
+        self._weighing = False
         self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, station.reactor.now)
         hosts = resolve(listen.host)
         if not hosts:
@@ -177,6 +181,7 @@ class Listener:
             descriptor = None  # it has ended already, and the number went to another socket
         self.connections[fd] = connection = _Connection(descriptor)
         self._expire(connection, limits.MAX_GREETING_SECONDS)
+        self._weigh_soon()
         if len(self._ungreeted) > limits.MAX_UNGREETED or (
             len(self.connections) > limits.MAX_CONNECTIONS
         ):
@@ -184,6 +189,24 @@ class Listener:
             oldest = next(iter(self._ungreeted))
             self._keep(oldest)
             self.station.reactor.call(functools.partial(self._drop, oldest))
+
+    def _weigh_soon(self) -> None:
+        if not self._weighing:
+            self._weighing = True
+            # Less often with many, so that a crowd of idle strangers costs little CPU.
+            pause = _WEIGH_SECONDS * (1 + len(self._ungreeted) / 100)
+            self.station.reactor.call_later(pause, self._weigh)
+
+    def _weigh(self) -> None:
+        """ZeroMQ would buffer a frame of any allowed size from someone without the secret."""
+        self._weighing = False
+        for connection in [c for c in self._ungreeted if not c.heard]:
+            descriptor = connection.descriptor
+            if descriptor is not None and descriptor.bytes_received() > _HANDSHAKE_BYTES:
+                self.station.malformed("a stranger", "an oversized handshake")
+                self._drop(connection)
+            else:
+                self._weigh_soon()
 
     def _expire(self, connection: _Connection, seconds: float) -> None:
         self._keep(connection)
@@ -246,6 +269,7 @@ class Listener:
             assert link.route is not None
             self._links[link.route] = link
             link.connection.links.append(link)
+            link.connection.heard = True
             link.tell(Welcome(station.card(), nonce, session.proof))
 
     def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, Machine
 from zswarm.protocol.membership import Membership
-from zswarm.wire.link import Greet, Greeted, GreetFailed
+from zswarm.wire.link import Connect, Greet, Greeted, GreetFailed, Lane
+from zswarm.wire.member import Member
 
 _FIRST_PAUSE = 0.05
 _JOINING_PAUSE = 0.5
@@ -49,6 +51,10 @@ class Door:
     pause: float = _FIRST_PAUSE
 
 
+def _on_loopback(member: Member) -> bool:
+    return (member.address or "").startswith(("tcp://127.", "tcp://[::1]"))
+
+
 class Joining(Machine):
     def __init__(self, ctx: Context, membership: Membership) -> None:
         super().__init__(ctx)
@@ -71,6 +77,15 @@ class Joining(Machine):
                 continue
             if self.ctx.due(door.retry_at):
                 self._greet(address, door)
+
+    def view_changed(self) -> None:
+        """Other machines cannot dial a peer on loopback, so it holds a link to each of them."""
+        ctx, view = self.ctx, self.ctx.view
+        if _on_loopback(view.me) and overlay.is_small(view):
+            far = [peer for peer in view.listeners if not _on_loopback(view.live[peer])]
+            ctx.watch(self, far)
+            for peer in far:
+                ctx.emit(Connect(peer, Lane.CONTROL))
 
     def _on_enter(self, enter: Enter) -> None:
         self._dial_back = enter.dial_back
