@@ -11,7 +11,7 @@ test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
 
 test-lowest: .venv-tox/installed
-	.venv-tox/bin/tox run -e lowest -- $(ARGS)
+	.venv-tox/bin/tox run -e lowest $(if $(ARGS),-- $(ARGS))
 
 dist-check: .venv-tox/installed-build
 	.venv-tox/bin/python tests/dist_check.py
