@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import secrets
@@ -22,20 +23,31 @@ def create_segment(size: int) -> tuple[int, str]:
 
     Without memfd the segment is an unlinked temporary file, and the handle is empty.
     """
-    if shareable():
-        token = secrets.token_hex(16)
-        fd = os.memfd_create(f"zswarm-{token}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.fchmod(fd, 0o600)
+    token = secrets.token_hex(16)
+    if (fd := _create_memfd(f"zswarm-{token}")) is not None:
         handle = f"{os.getpid()}:{fd}:{token}"
     else:
         with tempfile.TemporaryFile() as file:
             fd, handle = os.dup(file.fileno()), ""
     try:
+        if handle:
+            os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
     except OSError:
         os.close(fd)
         raise
     return fd, handle
+
+
+def _create_memfd(name: str) -> int | None:
+    if not shareable():
+        return None
+    try:
+        return os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EACCES):  # a sandbox forbids the call
+            return None
+        raise
 
 
 def open_segment(handle: str, *, writable: bool = False) -> int | None:
