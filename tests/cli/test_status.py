@@ -79,6 +79,18 @@ def test_a_frozen_peer_is_named_and_so_is_a_killed_one(cli):
 
 
 @pytest.mark.parametrize("command", ["status", "doctor"])
+def test_a_straggler_is_named_at_the_first_look(cli, command):
+    with local_swarm(3) as swarms:
+        for swarm, speed in zip(swarms, (100, 9, 100), strict=True):
+            publish(swarm, samples_per_second=speed)
+        await_records(swarms[0], 3)
+        result = cli(command, "--peers", swarms[0].address)
+    assert result.exit_code == 0
+    assert "straggler    peer-1 is slow: 9.0 samples/s in 'run', against 100.0" in result.output
+    assert "-> Give it smaller batches" in result.output
+
+
+@pytest.mark.parametrize("command", ["status", "doctor"])
 def test_a_peer_that_an_optimizer_turned_away_is_named_after_it_has_gone(cli, command):
     yard = kit.Yard()
     try:

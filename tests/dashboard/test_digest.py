@@ -86,6 +86,14 @@ def test_a_helpers_idle_time_is_not_waiting():
     assert overview.rounds[0].phases.matchmaking == 0
 
 
+def test_a_helper_tells_of_rounds_whose_contributors_have_left():
+    helper = peer("a", helper=True, rounds=rounds(4, 30, transfer=2))
+    assert not look(helper, peer("b")).rounds
+    overview = look(helper)
+    assert [(r.phases.matchmaking, r.phases.transfer) for r in overview.rounds] == [(0, 2)] * 4
+    assert not overview.findings
+
+
 def test_a_slow_link_is_blamed_once_transfers_take_time():
     overview = look(
         peer("a", rounds=rounds(2, 0.01, 4.0, slowest="b"), bandwidth=200),

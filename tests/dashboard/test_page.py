@@ -68,10 +68,14 @@ def visit(browser, request):
     return visiting
 
 
-def test_an_empty_swarm_says_how_to_join_and_then_follows_by_itself(visit):
+def test_an_empty_swarm_says_how_to_join(visit):
     with zswarm.Swarm(role="node") as node, visit(node) as page:
         expect(page.locator("#findings")).to_contain_text(f'zswarm.Swarm("{node.address}")')
         expect(page.locator("#no-curve")).to_be_visible()
+
+
+def test_the_page_follows_by_itself_and_says_when_its_node_is_gone(visit):
+    with zswarm.Swarm(role="node") as node, visit(node) as page:
         with zswarm.Swarm(node.address) as peer:
             publish(peer, step=77)
             expect(page.locator("#tile-step b")).to_have_text("77")
@@ -149,11 +153,14 @@ def test_a_hundred_peers_put_those_in_trouble_first_and_can_be_filtered_and_sort
     visit, monkeypatch
 ):
     peers = list(crowd(100))
-    monkeypatch.setattr(Surveyor, "_sightings", lambda self: peers)
+    records = [record for peer in peers for record in peer.training]
+    monkeypatch.setattr("zswarm.dashboard.answers.read_training", lambda value: records)
+    monkeypatch.setattr(Surveyor, "_sightings", lambda self: self.follow_training() and peers)
     with zswarm.Swarm() as swarm, visit(swarm) as page:
         names = page.locator("#peers .name")
         expect(page.locator("#tile-peers p")).to_have_text("99 training · 1 unreachable")
         expect(names).to_have_count(100)
+        expect(page.locator("#no-curve")).to_be_hidden()
         expect(names.nth(0)).to_have_text("peer-40")
         expect(names.nth(1)).to_have_text("peer-70")
         page.fill("#filter", "slow")

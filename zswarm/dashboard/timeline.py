@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from zswarm.dashboard.answers import RoundEntry
+from msgspec.structs import replace
+
+from zswarm.dashboard.answers import Phases, RoundEntry
 from zswarm.dashboard.overview import Event, Round
 from zswarm.dashboard.sighting import Sighting
 from zswarm.text import printable
@@ -29,7 +31,15 @@ def merge_rounds(peers: Sequence[Sighting]) -> list[Round]:
         # A helper's matchmaking is all the time since its last round.
         if waited := {p: e.phases.matchmaking for p, e in entries.items() if p not in helping}:
             rounds.append(_merge(entries, waited, by_id))
+        elif helping.issuperset(by_id.keys() & {p for e in entries.values() for p in e.peers}):
+            # The contributors have left, and with them their accounts of matchmaking.
+            told = {p: replace(e, phases=_after_matchmaking(e)) for p, e in entries.items()}
+            rounds.append(_merge(told, dict.fromkeys(told, 0.0), by_id))
     return sorted(rounds, key=lambda round_: round_.age)
+
+
+def _after_matchmaking(entry: RoundEntry) -> Phases:
+    return replace(entry.phases, matchmaking=0.0)
 
 
 def _merge(
