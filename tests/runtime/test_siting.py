@@ -28,6 +28,13 @@ def test_a_peer_listens_where_its_initial_peers_can_reach_it(given, host, port, 
     assert (siting.listen.host, siting.listen.port, siting.dial_back) == (host, port, dial_back)
 
 
+@pytest.mark.parametrize(("admitted", "host"), [(True, "0.0.0.0"), (False, "127.0.0.1")])
+def test_this_machines_own_name_does_not_hide_a_peer_from_others(monkeypatch, admitted, host):
+    monkeypatch.setattr("zswarm.net.resolve.resolve", lambda name: ["127.0.1.1"])
+    peers = parse_addresses("lab-a:7000", argument="initial_peers")
+    assert choose_siting(peers, None, None, client=False, admitted=admitted).listen.host == host
+
+
 def test_each_local_rank_takes_the_next_port(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_RANK", "3")

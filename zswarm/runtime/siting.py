@@ -29,6 +29,9 @@ def choose_siting(
     remote = require_admission(peers, admitted)
     if client:
         return Siting(None, None, dial_back=False)
+    if admitted:
+        # Debian resolves a machine's own name to loopback. Other machines use that name too.
+        remote = [peer for peer in peers if not peer.is_loopback]
     public = None if announce is None else parse_address(announce, argument="announce")
     exposed = public is not None and not is_local(public)
     if listen is not None:
