@@ -85,6 +85,22 @@ def test_diloco_gets_a_schedule_that_spans_its_local_steps(yard, tmp_path):
     assert reporter.of("learning_rate") == pytest.approx({3: 0.005, 6: 0})
 
 
+def test_a_stream_is_read_on_or_an_older_release_is_warned_of(yard, tmp_path, recwarn):
+    starts = []
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            starts.append(None)
+            return ({"x": x, "labels": y} for x, y in zip(*kit.batch(0, 200), strict=True))
+
+    trainer, opt, _ = make_trainer(yard.swarm(), tmp_path)
+    trainer.train_dataset = Stream()
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert opt.local_epoch == 6
+    assert (len(starts) > 1) == any("upgrade transformers" in str(w.message) for w in recwarn)
+
+
 def test_a_stopped_run_resumes_from_the_trainers_checkpoint(yard, tmp_path):
     first, _, _ = make_trainer(yard.swarm(), tmp_path, save_steps=4, logging_steps=1)
     SwarmCallback.attach(first)
@@ -114,7 +130,7 @@ def test_a_peer_that_jumps_over_a_due_step_saves_and_logs_its_own_mean_loss(yard
     trainer.add_callback(Jump())
     trainer.train()
     assert saved(tmp_path) == [3, 4, 6]
-    assert reporter.of("loss")[3] == pytest.approx(trainer.model.losses[0])
+    assert reporter.of("loss")[3] == pytest.approx(trainer.model.losses[0], abs=2e-4)  # 4.x rounds
 
 
 @pytest.mark.parametrize(
@@ -130,4 +146,11 @@ def test_settings_that_count_one_peer_only_are_refused(yard, tmp_path, settings,
 def test_a_trainer_without_a_zswarm_optimizer_is_refused(tmp_path):
     trainer = Trainer(Model(), TrainingArguments(str(tmp_path), report_to="none"))
     with pytest.raises(zswarm.ConfigError, match="no zswarm optimizer"):
+        SwarmCallback.attach(trainer)
+
+
+def test_a_release_that_cannot_lift_its_limit_on_batches_is_refused(yard, tmp_path, monkeypatch):
+    trainer, _, _ = make_trainer(yard.swarm(), tmp_path)
+    monkeypatch.delattr(Trainer, "set_initial_training_values")
+    with pytest.raises(zswarm.ConfigError, match="too old"):
         SwarmCallback.attach(trainer)

@@ -122,6 +122,13 @@ def test_a_plain_optimizers_state_goes_to_the_wrapped_one_and_back(yard):
         (lambda s: s["zswarm"]["buffers"].popitem(), "2 buffers, and the model has 3"),
         (lambda s: s["zswarm"]["history"].update(step=-1), "damaged"),
         (lambda s: s["zswarm"].pop("scheduler"), "damaged"),
+        (lambda s: s["zswarm"].update(shard=[torch.inf, 1]), "damaged"),
+        (lambda s: s["zswarm"].update(format=torch.ones(2)), "damaged"),
+        (lambda s: s["zswarm"]["scheduler"].update(missed="1"), "damaged"),
+        (lambda s: s["zswarm"]["scheduler"]["state"].update(last_epoch="1"), "last_epoch"),
+        (lambda s: s["state"].update({0: 5}), "damaged"),
+        (lambda s: s["state"][0].update(exp_avg=torch.ones(1)), "'exp_avg' of parameter 0"),
+        (lambda s: s["param_groups"][0].update(betas=(0.9,)), "betas"),
         (lambda s: s["param_groups"][0]["params"].pop(), "parameter groups"),
         (lambda s: s["param_groups"][0].pop("params"), "not an optimizer's"),
         (lambda s: s.update(state=[1]), "not an optimizer's"),
@@ -137,3 +144,31 @@ def test_a_wrong_checkpoint_is_refused_and_changes_nothing(yard, damage, told):
         loader.opt.load_state_dict(state)
     assert_same(network(1, norm=True), loader.model)
     assert loader.opt.local_epoch == 0 and not loader.opt.state
+
+
+STOCK = [
+    "ASGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+]
+
+
+@pytest.mark.parametrize("name", [name for name in STOCK if hasattr(torch.optim, name)])
+def test_a_joiner_takes_the_state_of_each_of_torchs_optimizers(yard, name):
+    def make():
+        model = torch.nn.Linear(6, 2, bias=False)
+        return yard.peer(model, getattr(torch.optim, name), target_batch_size=4, timeout=10)
+
+    first = make()
+    first.train_to(2)
+    states = (peer.opt.state_dict()["state"] for peer in (first, make()))
+    torch.testing.assert_close(*states)

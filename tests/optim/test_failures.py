@@ -3,8 +3,10 @@
 import gc
 import threading
 
+import msgspec
 import pytest
 import torch
+from msgspec.structs import replace
 
 import zswarm
 from tests.optim.kit import (
@@ -26,9 +28,11 @@ from tests.optim.kit import (
     until,
     values,
 )
-from zswarm import NonFiniteError, OutcomeUnknownError, RoundError
-from zswarm.optim import meeting, seat, vigil
+from zswarm import NoDonorError, NonFiniteError, OutcomeUnknownError, RoundError
+from zswarm.optim import checkpoint, meeting, seat, status, summary, vigil
 from zswarm.optim.standing import Phase
+
+NESTED = b"\x91" * 20_000 + b"\0"
 
 
 def fail_rounds(monkeypatch, choose):
@@ -153,12 +157,72 @@ def test_only_a_robust_reduction_learns_beside_a_peer_with_huge_wrong_gradients(
 
 def test_a_malformed_standing_is_ignored(yard):
     peer = yard.peer(target_batch_size=4)
-    for value in (b"\x93junk", {"step": 10**9}, None):
+    nested = msgspec.msgpack.encode(["", "", "out", {"x": 0}])[:-1] + NESTED
+    for value in (b"\x93junk", {"step": 10**9}, None, nested):
         other = yard.swarm()
         other.store("zswarm/run/run", value, subkey=other.peer_id)
-    until(lambda: len(peer.swarm.get("zswarm/run/run")) == 4)
+    until(lambda: len(peer.swarm.get("zswarm/run/run")) == 5)
     peer.train_to(2)
     assert peer.opt.last_round.weights == {peer.id: 4}
+
+
+def test_a_deeply_nested_summary_reads_as_an_empty_one():
+    fields = summary.Summary(samples=1).encode()
+    assert summary.decode(bytes([fields[0] + 1]) + fields[1:] + NESTED) == summary.Summary()
+
+
+@pytest.mark.parametrize(
+    ("count", "hyper"),
+    [
+        (2, {"betas": [(0.5,)], "eps": [(1.0, 2.0)], "weight_decay": [1e300], "lr": [torch.nan]}),
+        (3, {"lr": [1e6], "betas": [(1.0, 1.0)]}),
+    ],
+)
+def test_one_members_odd_hyperparameters_are_not_adopted(yard, count, hyper):
+    peers = yard.peers(count, inner=adam, target_batch_size=4 * count, patience=LOCKSTEP)
+    odd = min(peers, key=lambda peer: peer.id).seat
+    odd.site.obey(stage=lambda *given: replace(odd.method.stage(*given), hyper=hyper))
+    before = {**peers[0].opt.param_groups[0], "params": None}
+    lockstep(peers)
+    assert all({**peer.opt.param_groups[0], "params": None} == before for peer in peers)
+    assert_same(*(peer.model for peer in peers))
+
+
+def test_a_member_that_claims_an_endless_pace_raises_nothing(yard):
+    peer, odd = yard.peers(2, target_batch_size=4, timeout=30, patience=0.0)
+    odd.seat.board.amend(pace=1e9, shards=(odd.id,))
+    until(lambda: peer.seat.others()[odd.id].shards)
+    peer.step()
+    assert peer.opt.local_epoch == 1
+
+
+def test_a_donors_damaged_state_is_refused_and_changes_nothing(yard, monkeypatch):
+    yard.peer(inner=adam, target_batch_size=4).train_to(1)
+    save = checkpoint.save
+
+    def damaged(*given, **named):
+        state = save(*given, **named)
+        state["state"][0]["exp_avg"] = torch.ones(1)
+        return state
+
+    monkeypatch.setattr(checkpoint, "save", damaged)
+    model = network(5)
+    with pytest.raises(NoDonorError, match="exp_avg"):
+        yard.peer(model, inner=adam, target_batch_size=4, timeout=1.5)
+    assert_same(network(5), model)
+
+
+def test_a_refused_dashboard_record_does_not_end_the_publishing(yard, monkeypatch):
+    refusals = []
+
+    def refuse(*_):
+        refusals.append(None)
+        raise zswarm.ZswarmError("the swarm's records are full")
+
+    monkeypatch.setattr(status, "INTERVAL", 0.01)
+    monkeypatch.setattr(status.Status, "publish", refuse)
+    yard.peer(target_batch_size=4)
+    until(lambda: len(refusals) > 1)
 
 
 def test_clients_alone_train_and_join_through_an_auxiliary_peer(yard):

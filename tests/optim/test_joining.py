@@ -15,6 +15,7 @@ from tests.optim.kit import (
     batch,
     converge,
     lockstep,
+    loss_of,
     network,
     plain_step,
     sgd,
@@ -113,6 +114,19 @@ def test_a_peer_whose_backlog_is_full_steps_out_and_catches_up_by_itself(yard, m
     converge(fast, idle)
     assert fast.opt.last_round.weights == {fast.id: 0, idle.id: 4}
     assert_same(fast.model, idle.model)
+
+
+@pytest.mark.parametrize("options", [{"target_batch_size": 400}, {"sync_every": 100}])
+def test_a_step_that_only_accumulates_needs_no_io_thread(yard, options):
+    peer, _ = yard.peers(2, **options)
+    stopped, thaw = threading.Event(), threading.Event()
+    peer.swarm.engine.reactor.call(lambda: (stopped.set(), thaw.wait()))
+    try:
+        assert stopped.wait(30)
+        background(lambda: [peer.step() for _ in range(20)]).result(30)
+    finally:
+        thaw.set()
+    assert peer.seat.board.own.samples == 80
 
 
 def test_a_step_that_only_accumulates_does_not_wait_for_a_peer_that_never_answers(yard):
@@ -348,6 +362,44 @@ def test_below_min_group_size_step_explains_itself_and_can_be_retried(yard, capl
     acquainted(first, second)
     first.step(batch(1, 4))
     assert first.opt.last_round.weights == {first.id: 8, second.id: 0}
+
+
+@pytest.mark.parametrize("options", [{"target_batch_size": 8}, {"sync_every": 2}])
+def test_a_peer_that_wants_more_company_holds_up_nobody_and_counts_once_it_has_it(yard, options):
+    options = {"patience": LOCKSTEP, "timeout": 10, **options}
+    modest, demanding = yard.peer(**options), yard.peer(min_group_size=3, **options)
+    demanding.step()
+    acquainted(modest, demanding)
+    modest.train_to(2)
+    assert modest.opt.last_round.weights == {modest.id: 8}
+    peers = [modest, demanding, yard.peer(**options)]
+    converge(*peers)
+    acquainted(*peers)
+    train_to(3, *peers)
+    assert all(modest.opt.last_round.weights[peer.id] for peer in peers)
+
+
+@pytest.mark.parametrize("options", [{"target_batch_size": 4}, {"sync_every": 1}])
+def test_a_retried_step_counts_its_batch_once(yard, options):
+    peer = yard.peer(min_group_size=2, timeout=0.05, **options)
+    for _ in range(2):
+        peer.opt.zero_grad(set_to_none=False)
+        loss_of(peer.model, batch(0, 4)).backward()
+        for _ in range(3):
+            with pytest.raises(NoGroupError):
+                peer.opt.step()
+    assert peer.seat.board.own.samples == 8
+
+
+def test_callers_go_back_to_waiting_when_their_company_leaves(yard):
+    *staying, leaving = yard.peers(3, target_batch_size=4, min_group_size=3, patience=LOCKSTEP)
+    stepping = background(lambda: lockstep(staying))
+    until(lambda: any(peer.seat.phase is Phase.CALLING for peer in staying))
+    leaving.opt.close()
+    until(lambda: all(peer.seat.phase is Phase.READY for peer in staying))
+    yard.peer(target_batch_size=4, min_group_size=3, patience=LOCKSTEP).step()
+    stepping.result(30)
+    assert {peer.opt.local_epoch for peer in staying} == {1}
 
 
 def test_a_run_that_shares_no_state_cannot_be_joined_until_it_does(yard):

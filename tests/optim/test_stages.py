@@ -162,6 +162,24 @@ def test_a_failed_later_stage_applies_nothing_and_the_retry_counts_each_sample_o
     assert_same(reference, *(peer.model for peer in peers), atol=1e-6)
 
 
+def test_no_decision_is_taken_with_fewer_than_min_group_size(yard, monkeypatch):
+    peers = crowd(yard, SIZES, target_batch_size=sum(SIZES), min_group_size=len(SIZES))
+    short, reduce = {}, Meeting._reduce
+
+    def lose_a_group_once(meeting, own):
+        name, outcome = reduce(meeting, own)
+        if (
+            name == TOP
+            and short.setdefault("id", outcome.result.round_id) == outcome.result.round_id
+        ):
+            del outcome.parts[max(outcome.parts)]
+        return name, outcome
+
+    monkeypatch.setattr(Meeting, "_reduce", lose_a_group_once)
+    lockstep(peers)
+    assert {peer.opt.total_samples for peer in peers} == {sum(SIZES)}
+
+
 @pytest.mark.parametrize("when", ["_reduce", "_hand_down"])
 def test_the_survivors_hold_one_model_after_a_delegate_dies(yard, monkeypatch, when):
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES), patience=1.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any
 
 from transformers import (
@@ -39,6 +40,8 @@ class SwarmCallback(DefaultFlowCallback):
     def attach(cls, trainer: Trainer) -> SwarmCallback:
         """Take the place of the Trainer's own flow, ahead of the callbacks that report."""
         args = trainer.args
+        if not hasattr(trainer, "set_initial_training_values"):
+            raise ConfigError("this release of transformers is too old: install 4.50 or later")
         optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if not isinstance(optimizer, SwarmOptimizer):
             raise ConfigError("this Trainer has no zswarm optimizer: pass optimizers=(opt, None)")
@@ -115,6 +118,12 @@ def _lift_epoch_limit(trainer: Any) -> None:
         endless = copy.copy(args)
         endless.max_steps = _ENDLESS
         values, own = list(plan(endless, *rest, **named)), plan(args, *rest, **named)
+        if None in values:  # the length of the data, in releases that then count the batches
+            warnings.warn(
+                "this release of transformers restarts a dataset without a length after every "
+                "max_steps batches, so a stream may repeat its beginning: upgrade transformers",
+                stacklevel=2,
+            )
         values[3], values[-1] = own[3], own[-1]  # the samples and the steps that it reports
         return tuple(values)
 

@@ -6,13 +6,14 @@ import contextlib
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from zswarm import arguments
-from zswarm.errors import ConfigError, ZswarmError
+from zswarm.errors import ConfigError, NoGroupError, ZswarmError
 from zswarm.optim import checkpoint, shards
 from zswarm.optim import options as checks
 from zswarm.optim.method import Method
@@ -53,6 +54,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._calls = threading.RLock()
         self._pid = os.getpid()
         self._skipped = 0
+        # The gradients that a failed step() has counted, and their versions.
+        self._counted: list[tuple[weakref.ref[torch.Tensor], int]] = []
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
         super().__setstate__({})
         self._replica.schedule.attach(scheduler)
@@ -162,6 +165,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
             replica.require_same_parameters()
+            if self._is_retry():
+                size = 0
             rank.gradients = replica.gradients()
             try:
                 finite = shards.all_finite([grad for grad in rank.gradients if grad is not None])
@@ -172,9 +177,26 @@ class SwarmOptimizer(torch.optim.Optimizer):
                     self._note_skipped()
                 usable = size > 0 and not flawed
                 self._site.conduct(lambda: rank.conducting.step(size, usable, bool(unverified)))
+            except NoGroupError:
+                self._counted = [(weakref.ref(grad), grad._version) for grad in self._grads()]
+                raise
+            else:
+                self._counted = []
             finally:
                 rank.gradients = []
         return loss
+
+    def _grads(self) -> list[torch.Tensor]:
+        return [p.grad for p in self._replica.parameters if p.grad is not None]
+
+    def _is_retry(self) -> bool:
+        """Whether step() is called again for a batch that it has counted before it failed."""
+        if not self._counted or len(grads := self._grads()) != len(self._counted):
+            return False
+        return all(
+            known() is grad and version == grad._version
+            for (known, version), grad in zip(self._counted, grads, strict=True)
+        )
 
     def _size_of(self, batch_size: int | None) -> int:
         if batch_size is not None:

@@ -163,6 +163,6 @@ class Board:
 def _decode(value: bytes) -> Standing | None:
     try:
         return _decoder.decode(decode_value(value))
-    except (Malformed, msgspec.DecodeError, TypeError, UnicodeError) as error:
+    except (Malformed, msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
         logger.debug("dropped a malformed standing: %r", error)
         return None

@@ -46,7 +46,8 @@ class Caller:
             horizon = seat.options.patience
             if horizon is None:
                 horizon = standing.horizon(pace.seconds, pace.size, missing)
-            if standing.imminent(seat.tip, view.fellows, view.ages(), horizon) < missing:
+            company = seat.company(view.fellows)
+            if standing.imminent(seat.tip, company, view.ages(), horizon) < missing:
                 return False
             if seat.phase is not Phase.READY:
                 seat.announce(Phase.READY)
@@ -57,7 +58,7 @@ class Caller:
         if seat.method.target is None or seat.tip.drifted:
             return 0
         own = seat.method.pending(seat.tip)
-        return seat.method.target - own - standing.gathered(seat.tip, others)
+        return seat.method.target - own - standing.gathered(seat.tip, seat.company(others))
 
     def call(self, wait: Wait, own: Summary, keep: bool) -> Update | None:
         """Returns None if there is no call for the round any more, or if it went without us."""
@@ -71,7 +72,7 @@ class Caller:
                 return None
             if not called and (self._missing(others) > 0 or own.samples + len(others) == 0):
                 return None
-            if not called and len(standing.trainers(seat.tip, others)) + 1 < self._least:
+            if not seat.admitted(others):
                 if wait.expired:
                     raise self._no_group(wait, self._explain_company())
                 self._stand_ready()
@@ -131,7 +132,10 @@ class Caller:
             elif peer not in view.fellows:
                 why = "alive, but not in this run"
             elif peer in ready:
-                why = "ready"
+                least = view.fellows[peer].least
+                why = (
+                    "ready" if least <= self._least else f"ready, but its min_group_size is {least}"
+                )
             elif view.fellows[peer].phase is Phase.FOLLOWING:
                 why = "is still loading the state"
             else:

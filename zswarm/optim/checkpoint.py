@@ -19,10 +19,13 @@ from zswarm.optim.history import History
 from zswarm.optim.method import Method
 from zswarm.optim.plain import plain, restore
 from zswarm.optim.replica import Replica
-from zswarm.optim.schedule import LOCAL_KEYS
+from zswarm.optim.schedule import LOCAL_KEYS, check_group
 from zswarm.text import printable
 
 FORMAT = 1
+
+_SCALARS = ("step", "mu_product", "eta", "mu")  # in the state of torch's own optimizers
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 State = dict[str, Any]
 Shard = tuple[int, int]  # this rank's shard, and how many there are
@@ -71,18 +74,15 @@ def check(method: Method, shard: Shard, state: Any) -> History:
         check_tensors("parameter", ours["parameters"], replica.names, replica.weights())
         check_tensors("buffer", ours["buffers"], replica.buffer_names, replica.buffers())
         check_inner(replica, state)
-        if ours["scheduler"] is not None and not (
-            isinstance(ours["scheduler"]["kind"], str)
-            and isinstance(ours["scheduler"]["state"], Mapping)
-        ):
-            raise TypeError("scheduler")
+        _check_entries(replica, state)
+        replica.schedule.check(ours["scheduler"])
         if not isinstance(ours["fingerprint"], str | None):
             raise TypeError("fingerprint")
         method.check(ours)
         return msgspec.convert(ours["history"], History)
     except ConfigError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
+    except (*_DAMAGE, msgspec.ValidationError) as error:
         raise ConfigError(f"the checkpoint is damaged: {printable(repr(error), 200)}") from None
 
 
@@ -117,6 +117,28 @@ def check_inner(replica: Replica, state: Any) -> None:
             f"the checkpoint's parameter groups have sizes {printable(str(theirs), 80)}, "
             f"and the optimizer's have {printable(str(mine), 80)}"
         )
+
+
+def _check_entries(replica: Replica, state: State) -> None:
+    """torch loads whatever it is given, and fails at the next step or writes out of bounds."""
+    optimizer = replica.optimizer
+    for theirs, mine in zip(state["param_groups"], optimizer.param_groups, strict=True):
+        check_group(theirs, mine)
+    indices = [index for group in state["param_groups"] for index in group["params"]]
+    parameters = dict(zip(indices, replica.listed, strict=True))
+    stock = type(optimizer).__module__.startswith("torch.optim.") and not replica.sharded
+    factored = type(optimizer).__name__ == "Adafactor"
+    for index, entry in state["state"].items():
+        if index not in parameters or not stock:
+            continue  # other optimizers keep what they like
+        for key, value in entry.items():
+            shape = () if key in _SCALARS else parameters[index].shape
+            if isinstance(value, Tensor):
+                fits = factored or value.shape == shape
+            else:
+                fits = value is None or (key in _SCALARS and isinstance(value, int | float))
+            if not fits:
+                raise ValueError(f"the optimizer's {key!r} of parameter {index}")
 
 
 @torch.no_grad()

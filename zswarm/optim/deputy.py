@@ -92,7 +92,7 @@ class Deputy:
         calls = standing.callers(tip, others)
         if standing.behind(tip, others):
             return 0.0
-        if not calls:
+        if not calls or not seat.admitted(others):
             return None
         if seat.backlog:  # the batch in progress is stale, so there is nothing to wait for
             return 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -46,7 +47,8 @@ class Herald:
             # This peer is about to exit, and `zswarm status` should still be able to say why.
             swarm, reason = seat.swarm, str(error)[: limits.MAX_TEXT]
             note = {"peer": swarm.peer_id, "name": swarm.name, "prefix": seat.options.run_id}
-            swarm.store("zswarm/mismatch", {**note, "reason": reason}, 120.0, swarm.peer_id)
+            with contextlib.suppress(ZswarmError):
+                swarm.store("zswarm/mismatch", {**note, "reason": reason}, 120.0, swarm.peer_id)
             raise error
 
     def _difference(self, peer: str) -> str:
@@ -66,7 +68,9 @@ class Herald:
                 if now >= publish_at or waiting != (seat.status.doing is not None):
                     publish_at, waiting = now + status.INTERVAL, seat.status.doing is not None
                     idle = seat.pace.elapsed > max(_IDLE_AFTER, 3 * seat.pace.seconds)
-                    seat.status.publish(seat.replica.history.step, seat.board.own.samples, idle)
+                    step, samples = seat.replica.history.step, seat.board.own.samples
+                    with contextlib.suppress(ZswarmError):  # full records must not end this thread
+                        seat.status.publish(step, samples, idle)
                     self._name_a_stranger()
                 seat.chores.wait(min(delay, publish_at - now))
                 seat.chores.clear()

@@ -26,6 +26,8 @@ logger = logging.getLogger("zswarm.optim")
 
 STAGE_TIME = 3600.0  # how long a stage waits for live groups that are busy with another
 
+_LONGEST_MEETING = 2e6  # above what any patience gives, whatever a member claims
+
 
 @dataclasses.dataclass
 class _Outcome:
@@ -49,6 +51,7 @@ class Meeting:
             reluctance=reluctance(seat.swarm.client_mode, seat.phase is Phase.FOLLOWING),
             failures=seat.failures,
         )
+        self._wanted = 1 if seat.phase is Phase.FOLLOWING else seat.options.min_group_size
         self._me = seat.swarm.peer_id
         self._tip = seat.tip
         self._fragment = seat.method.fragment(seat.tip)
@@ -103,7 +106,7 @@ class Meeting:
     def _route(self, others: Standings) -> list[tuple[str, Roster]]:
         roster = {
             peer: reluctance(others[peer].client, others[peer].phase is Phase.FOLLOWING)
-            for peer in standing.expected(self._tip, others)
+            for peer in standing.expected(self._tip, self._seat.company(others))
         }
         roster[self._me] = self._own.reluctance
         if roster != self._roster:
@@ -116,6 +119,8 @@ class Meeting:
         route, stage = self._route(others), len(self._passed)
         if standing.behind(self._tip, others) or self._staged != (route[0][0] != TOP):
             return None
+        if not self._seat.admitted(others):
+            return None
         on_course = len(route) > stage and [name for name, _ in route[:stage]] == self._passed
         return route[stage] if on_course else None
 
@@ -126,6 +131,9 @@ class Meeting:
         if not self._passed:
             self._seat.look_for_twins(own, outcome.parts)
         if name == TOP:
+            # Lists of contributors are cut at MAX_LISTED on their way up.
+            if self._staged and len(merged.weights) < min(self._wanted, summaries.MAX_LISTED):
+                raise RoundError(f"{self._wanted} peers needed, {len(merged.weights)} came")
             return replace(merged, decision=outcome.result.round_id), outcome.result
         chief = delegate({peer: part.reluctance for peer, part in outcome.parts.items()})
         decided = Summary()
@@ -148,7 +156,7 @@ class Meeting:
         # With company, a group of one is a failure to meet, and never a step.
         least = min(2, len(members))
         if not self._staged:
-            wanted = min(seat.options.min_group_size, limits.MAX_GROUP)
+            wanted = min(self._wanted, limits.MAX_GROUP)
             least = max(least, wanted, 1 if self._calling else 2)
 
         def overtaken() -> bool:
@@ -182,7 +190,7 @@ class Meeting:
         others = seat.others()
         patience = max([seat.patience, *(c.patience for c in standing.callers(self._tip, others))])
         graces = (standing.longest_grace(others[p], patience) for p in others.keys() & members)
-        return seat.swarm.peer_timeout + max(graces, default=0)
+        return min(seat.swarm.peer_timeout + max(graces, default=0), _LONGEST_MEETING)
 
     def _hand_down(self, outcome: _Outcome, chief: str, decided: Summary) -> Summary:
         """The delegate alone has weight, so the lossless mean is its result, bit for bit."""
@@ -227,7 +235,10 @@ class Meeting:
         seat = self._seat
         exact = exact or self._tip.drifted
         averager = self._lanes.roll_call or self._lanes.lane(self._fragment, exact)
-        result = watch_round(seat, self._wait, averager, weight, own.encode(), rules, overtaken)
+        gather = own.encode()
+        if own.weights and len(gather) > limits.MAX_GATHER_BYTES:
+            raise RoundError("a member sent a summary that is too large to pass on")
+        result = watch_round(seat, self._wait, averager, weight, gather, rules, overtaken)
         parts = {peer: summaries.decode(result.gathered[peer]) for peer in result.contributors}
         if seat.site.sharded:
             sites = {peer: part.shards for peer, part in parts.items()}

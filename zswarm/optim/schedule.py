@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 import numbers
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from zswarm.errors import ConfigError
+from zswarm.optim.history import Tally
 from zswarm.optim.plain import plain, restore
 from zswarm.optim.summary import Hyper
 from zswarm.text import printable
@@ -21,6 +24,8 @@ Groups = list[dict[str, Any]]
 
 # Keys of a parameter group that belong to a machine, not to the run.
 LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+_LARGEST = torch.finfo(torch.float32).max  # torch raises on a larger factor
 
 
 def _number(value: Any) -> int | float | tuple[float, ...] | None:
@@ -48,14 +53,28 @@ def read_hyper(groups: Groups) -> Hyper:
     return hyper
 
 
+def _alike(own: Any, value: Any) -> bool:
+    if isinstance(own, tuple) and isinstance(value, tuple):
+        return len(own) == len(value) and all(map(_alike, own, value))
+    if isinstance(own, tuple) or isinstance(value, tuple):
+        return False
+    return not abs(own) <= _LARGEST or abs(value) <= _LARGEST  # NaN fails both comparisons
+
+
+def check_group(saved: Mapping[str, Any], own: dict[str, Any]) -> None:
+    """Raise ValueError if a saved parameter group has something else where ours has numbers."""
+    for key, value in saved.items():
+        mine = None if key in LOCAL_KEYS or value is None else _number(own.get(key))
+        if mine is not None and ((theirs := _number(value)) is None or not _alike(mine, theirs)):
+            raise ValueError(f"the optimizer's {key!r}")
+
+
 def write_hyper(groups: Groups, hyper: Hyper) -> None:
     for key, column in hyper.items():
         values = column * len(groups) if len(column) == 1 else column
         for group, value in zip(groups, values, strict=False):
             own = None if key in LOCAL_KEYS else _number(group.get(key))
-            if own is None or value is None or own == value:
-                continue
-            if isinstance(own, tuple) != isinstance(value, tuple):
+            if own is None or value is None or own == value or not _alike(own, value):
                 continue
             if isinstance(group[key], Tensor):
                 group[key].fill_(value)
@@ -122,6 +141,19 @@ class Schedule:
         if self.scheduler is None:
             return self._kept
         return {"kind": self._kind.__name__, "state": plain(self.scheduler.state_dict())}
+
+    def check(self, saved: Any) -> None:
+        """Raise some ValueError, TypeError or LookupError if save() cannot have made this."""
+        if saved is None:
+            return
+        if not (isinstance(saved["kind"], str) and isinstance(saved["state"], Mapping)):
+            raise TypeError("scheduler")
+        msgspec.convert(saved.get("hyper", {}), Hyper)
+        msgspec.convert(saved.get("missed", 0), Tally)
+        if self.scheduler is not None and saved["kind"] == self._kind.__name__:
+            for key, own in self.scheduler.state_dict().items():
+                if type(own) in (int, float) and _number(saved["state"].get(key, own)) is None:
+                    raise ValueError(f"the scheduler's {key!r}")
 
     def load(self, saved: Any) -> None:
         self._kept = None

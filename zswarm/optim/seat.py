@@ -84,6 +84,22 @@ class Seat:
     def others(self) -> Standings:
         return self.board.view().fellows
 
+    def admitted(self, others: Standings) -> bool:
+        """Whether the next round has the contributors that this peer asks for."""
+        least = self.options.min_group_size
+        return least == 1 or self.phase is Phase.FOLLOWING or least <= self._quorum(others)
+
+    def company(self, others: Standings) -> Standings:
+        """Those who would come to our round: one that asks for more peers must not hold it up."""
+        if all(peer.least <= 1 for peer in others.values()) or not self.admitted(others):
+            return others
+        quorum = self._quorum(others)
+        return {n: p for n, p in others.items() if p.least <= quorum or p.phase is Phase.FOLLOWING}
+
+    def _quorum(self, others: Standings) -> int:
+        own = [] if self.phase is Phase.FOLLOWING else [self.options.min_group_size]
+        return standing.quorum(own + [others[n].least for n in standing.trainers(self.tip, others)])
+
     @property
     def room(self) -> int:
         """How many more results the backlog can take. FSDP ranks only work inside step()."""
@@ -121,6 +137,7 @@ class Seat:
             shards=self.shards,
             client=self.swarm.client_mode,
             failures=self.failures,
+            least=self.options.min_group_size,
         )
 
     def rewind(self) -> None:

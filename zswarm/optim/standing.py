@@ -44,6 +44,7 @@ class Standing(Struct, frozen=True, array_like=True):
     shards: Annotated[tuple[PeerId, ...], Meta(max_length=2048)] = ()  # an FSDP site's ranks
     client: bool = False
     failures: Tally = 0  # attempts at a step in stages that it has given up
+    least: Tally = 1  # its min_group_size
 
     def fits(self, other: Standing) -> bool:
         checked = self.frozen and other.frozen
@@ -89,6 +90,11 @@ def expected(tip: History, others: Standings) -> set[str]:
 def trainers(tip: History, others: Standings) -> set[str]:
     """The peers that count toward min_group_size."""
     return {name for name in expected(tip, others) if others[name].phase is not Phase.FOLLOWING}
+
+
+def quorum(leasts: Collection[int]) -> int:
+    """The size of the largest party in which each has the company that it asks for."""
+    return max((size for size, least in enumerate(sorted(leasts), 1) if least <= size), default=0)
 
 
 def gathered(tip: History, others: Standings) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -45,7 +46,7 @@ def decode(gathered: object) -> Summary:
     """Every member gets the same bytes, so all read a malformed summary as the same empty one."""
     try:
         return _decoder.decode(gathered) if isinstance(gathered, bytes) else Summary()
-    except (msgspec.DecodeError, UnicodeError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return Summary()
 
 
@@ -63,11 +64,17 @@ def merge(summaries: Mapping[str, Summary], weights: Mapping[str, float]) -> Sum
     return Summary(
         samples=min(round(math.fsum(weights[peer] for peer in order)), 2**59),
         used=used.to_bytes((used.bit_length() + 7) // 8, "little"),
-        hyper=next((summary.hyper for summary in counted if summary.hyper), {}),
+        hyper=_commonest([summary.hyper for summary in counted if summary.hyper]),
         low=tuple(map(min, zip(*(probe.low for probe in probes), strict=False))),
         high=tuple(map(max, zip(*(probe.high for probe in probes), strict=False))),
         weights=listed,
     )
+
+
+def _commonest(choices: list[Hyper]) -> Hyper:
+    """The first among equals. One member's odd rate must not get past a robust reduction."""
+    ballots = list(map(msgspec.msgpack.encode, choices))
+    return choices[ballots.index(Counter(ballots).most_common(1)[0][0])] if choices else {}
 
 
 def for_next_stage(summary: Summary, own: Summary) -> Summary:
