@@ -6,16 +6,14 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from zswarm.tensors.layout import Lane, Piece, Span
-from zswarm.tensors.memory import Scratch, bytes_of
+from zswarm.tensors.memory import GIL_BYTES, Scratch, bytes_of, copy_all
 from zswarm.tensors.tensorset import TensorSet
 
 _UPLOAD_ELEMENTS = 2**20
-_GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than a call of torch
 
 
 class _Run(NamedTuple):
@@ -104,14 +102,11 @@ class Access:
         for span in sources:  # all that can go wrong does so here, before a write
             if span not in self._targets:
                 self._targets[span] = list(self._plan_targets(span))
-        for span, source in sources.items():
-            for target, part in self._targets[span]:
-                if len(target) < _GIL_BYTES:
-                    target[:] = source[part]
-                else:
-                    np.copyto(
-                        np.frombuffer(target, np.uint8), np.frombuffer(source[part], np.uint8)
-                    )
+        copy_all(
+            (target, source[part])
+            for span, source in sources.items()
+            for target, part in self._targets[span]
+        )
 
     def _plan_targets(self, span: Span) -> Iterator[tuple[memoryview, slice]]:
         size = span.lane.dtype.itemsize
@@ -140,7 +135,7 @@ class Access:
                 for start in range(0, elements, _UPLOAD_ELEMENTS):
                     stop = min(start + _UPLOAD_ELEMENTS, elements)
                     writes.indirect.append((Piece(tensor, start, stop, 0), source[start:stop]))
-            elif flat.nbytes < _GIL_BYTES:
+            elif flat.nbytes < GIL_BYTES:
                 writes.small.append((bytes_of(flat), bytes_of(source)))
             else:
                 writes.large.append((flat, source))

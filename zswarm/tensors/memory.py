@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than giving it up
 _HUGE_PAGE = 2 * 1024 * 1024
 _SMALL = 64 * 1024  # malloc serves these without page faults
 _SPARE_BYTES = 16 * 1024 * 1024
@@ -98,6 +101,30 @@ def _give_back(spare: defaultdict[int, list[Any]], slab: Any) -> None:
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous one-dimensional CPU tensor, which the view keeps alive."""
     return tensor.view(torch.uint8).numpy().data
+
+
+def copy_all(pairs: Iterable[tuple[memoryview, memoryview]]) -> None:
+    """Copy (target, source) pairs of bytes whose targets are distinct.
+
+    Neighbours on both sides move in one call: libc writes a block that outgrows the cache past
+    the cache, at up to twice the speed.
+    """
+    runs: list[list[int]] = []  # target address, source address, length
+    alive = []
+    for target, source in pairs:
+        size = len(target)
+        if size < GIL_BYTES or size != len(source) or target.readonly:
+            target[:] = source  # which refuses a pair that does not fit
+            continue
+        ends = np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8)
+        alive.append(ends)
+        to, start = (end.ctypes.data for end in ends)
+        if runs and to - runs[-1][0] == start - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += size
+        else:
+            runs.append([to, start, size])
+    for run in runs:
+        ctypes.memmove(*run)
 
 
 class _Unlocked:
