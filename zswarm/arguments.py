@@ -46,7 +46,8 @@ def amount(argument: str, value: Any, *, zero: bool = True, highest: float = 1e3
     number = value
     if type(value) is not float and getattr(value, "shape", None) in ((), (1,)):
         number = value.item()
-    real = type(number) is float or (isinstance(number, numbers.Real) and type(number) is not bool)
+    kind = type(number)
+    real = kind is float or (kind is not bool and isinstance(number, numbers.Real))
     if not real or not 0 <= number <= highest or (number == 0 and not zero):
         limit = "" if highest == 1e300 else f" and at most {highest:g}"
         raise refuse(

@@ -260,7 +260,8 @@ def test_a_long_wait_for_a_patient_group_is_not_cut_short(yard, monkeypatch):
 def footprint():
     gc.collect()
     tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    dense = [t.untyped_storage() for t in tensors if t.layout is torch.strided]
+    storages = {storage.data_ptr(): storage.nbytes() for storage in dense}
     ours = [t for t in threading.enumerate() if t.name in ("zswarm-deputy", "zswarm-herald")]
     return sum(storages.values()), len(ours)
 

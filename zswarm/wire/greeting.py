@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -168,9 +168,8 @@ NOTES = (
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 
-_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(
-    functools.reduce(operator.or_, NOTES)  # type: ignore[arg-type]
-)
+_ANY_NOTE: Any = functools.reduce(operator.or_, NOTES)
+_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(_ANY_NOTE)
 
 
 def encode_note(note: Note) -> bytes:
