@@ -60,8 +60,11 @@ class Dealer(Link):
             self.socket.close(int(linger * 1000))
 
     def _drain(self) -> bool:
-        sock = self.socket
+        sock, counters = self.socket, self.station.counters
+        enough = counters.bytes_received + sockets.BATCH_BYTES
         for _ in range(BATCH):
+            if counters.bytes_received >= enough:
+                break
             if not (self.open and option(sock, EVENTS) & POLLIN):
                 return False
             header = recv(sock, LAST)

@@ -143,8 +143,11 @@ class Listener:
             link.fail(CLOSED)
 
     def _drain(self) -> bool:
-        sock, links = self.socket, self._links
+        sock, links, counters = self.socket, self._links, self.station.counters
+        enough = counters.bytes_received + sockets.BATCH_BYTES
         for _ in range(BATCH):
+            if counters.bytes_received >= enough:
+                break
             if not option(sock, EVENTS) & POLLIN:
                 return False
             route = recv(sock, LAST)

@@ -25,6 +25,9 @@ EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 LAST, MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 BATCH = 32  # messages from one socket before the others get their turn
+# Or so many bytes. A busy socket would keep the releases of shared memory waiting on another one,
+# and its payloads would go round the whole segment where a few slots stay in the cache.
+BATCH_BYTES = 1024 * 1024
 MONITOR_RANK = 2  # after both lanes
 
 Socket = zmq.Socket[bytes]
