@@ -89,6 +89,7 @@ class Averager:
             self._workspace = Workspace(schema, checked, error_feedback=feedback)
             size = self._workspace.wire_bytes
             wish = replace(wish, schema=schema.digest, elements=schema.elements, wire_bytes=size)
+            wish = replace(wish, in_place=self._workspace.in_place)
         self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
 
         swarm.engine.check_may_block("Averager()")

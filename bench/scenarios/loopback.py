@@ -22,7 +22,8 @@ def tcp(run: Run) -> Iterator[Table]:
     floats = run.floats(FLOATS)
     for peers in run.peers(2, 4):
         setups = [Setup(system, peers, floats) for system in run.systems(*SYSTEMS)]
-        table = Table(f"{amount(floats)}, {peers} peers, TCP", race(run, setups, run.rounds(7)))
+        figures = race(run, setups, run.rounds(11), warm_up=2)
+        table = Table(f"{amount(floats)}, {peers} peers, TCP", figures)
         table.ratio("zswarm", "gloo", at_most=1.25 if peers == 2 else 1.4)
         table.ratio("hivemind", "zswarm", at_least=9)
         _judge_memory(table, "zswarm", floats, 1.5)

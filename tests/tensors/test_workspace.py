@@ -416,7 +416,7 @@ def test_an_auxiliary_reducer_says_what_it_does_not_know():
     ("chunk_elements", "weights", "own", "word"),
     [
         (20_000, [1], 0, "chunk_elements"),
-        (2**21, [1], 0, "chunk_elements"),
+        (2**22, [1], 0, "chunk_elements"),
         (CHUNK, [0, 0], 0, "weights"),
         (CHUNK, [1, float("nan")], 0, "weights"),
         (CHUNK, [1, -1], 0, "weights"),

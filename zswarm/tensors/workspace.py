@@ -16,6 +16,7 @@ from zswarm.tensors.gate import Gate
 from zswarm.tensors.layout import Chunks, plan_lanes
 from zswarm.tensors.passes import Pass
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
+from zswarm.wire import limits
 from zswarm.wire.schema import Schema
 
 __all__ = ["Pass", "Workspace"]
@@ -28,6 +29,7 @@ class Workspace:
 
     Attributes:
         wire_bytes: The estimated size of all chunks of one contribution.
+        in_place: Whether most chunks, even of the largest size, are read without a copy.
     """
 
     def __init__(
@@ -46,6 +48,12 @@ class Workspace:
         self._quick = schema.reduction == "mean" and all(
             lane.codec is RAW and (lane.dtype.itemsize > 1 or not lane.dtype.is_floating_point)
             for lane in self._lanes
+        )
+        tensors = tensor_set.tensors if tensor_set else ()
+        self.in_place = (
+            self._quick
+            and schema.elements >= 4 * limits.MAX_CHUNK_ELEMENTS * len(tensors)
+            and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
         )
         lossy = [lane for lane in self._lanes if not lane.codec.lossless]
         wanted = error_feedback and self._has_tensors and lossy

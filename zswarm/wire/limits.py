@@ -27,7 +27,7 @@ MAX_INBOX_VALUES = 4096  # the same, as a count for each sender
 MAX_GROUP = 256
 MAX_GATHER_BYTES = 64 * KIB
 MAX_GROUP_GATHER_BYTES = 8 * MIB  # a group closes before its gathered values pass this
-MAX_CHUNK_ELEMENTS = 1024 * KIB
+MAX_CHUNK_ELEMENTS = 2048 * KIB
 MAX_WINDOW_BYTES = 256 * MIB  # chunks that wait at one reducer
 
 MAX_NOTE_BYTES = MAX_HEADER_BYTES + KIB  # a message inside a relay's envelope
@@ -44,5 +44,5 @@ MAX_UNREAD_MESSAGES = 256  # from one connection; then TCP holds the sender back
 MAX_WAITING_BYTES = 256 * MIB  # for one dial in progress
 MAX_RELAY_BYTES = 64 * MIB  # that a relay holds for one peer and lane
 MAX_RELAY_TOTAL_BYTES = 512 * MIB  # and for all together
-MAX_SEGMENT_BYTES = 32 * MIB  # shared memory for the payloads that one peer sends
+MAX_SEGMENT_BYTES = 96 * MIB  # shared memory for the payloads that one peer sends
 MAX_SEGMENT_SLOTS = 512  # payloads in it that one receiver holds

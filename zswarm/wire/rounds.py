@@ -60,6 +60,7 @@ class Wish(Part, frozen=True):
     exact: bool = False
     elements: Count = 0
     wire_bytes: Count = 0
+    in_place: bool = False  # most chunks leave straight from the tensors, without a copy
     bandwidth: Amount = 0.0  # bytes a second; 0 if unknown
     declared: bool = False
     round_trip: Seconds = 0.0

@@ -85,7 +85,9 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
     # Where the CPU is the limit and not the links, few large chunks cost least.
     cpu_bound = min(wish.bandwidth for wish in wishes) >= 2 * _FAST and width == 4
     if cpu_bound:
-        fitting = min(1.5 * _WINDOW_BYTES / partners / width, limits.MAX_CHUNK_ELEMENTS)
+        fitting = min(3 * _WINDOW_BYTES / partners / width, limits.MAX_CHUNK_ELEMENTS)
+        if not all(wish.in_place or wish.auxiliary for wish in wishes):
+            fitting /= 2  # the copies in flight take memory too
     else:  # small enough to pipeline on the slowest link
         fitting = max(elements / (16 * reducers), slowest * _BRIEF_SECONDS / width)
         fitting = min(fitting, slowest * _CHUNK_SECONDS / width, _LARGEST_CHUNK)
