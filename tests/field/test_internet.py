@@ -27,7 +27,7 @@ def start(lab, stack):
         if initial is None:
             options = {"listen": "0.0.0.0:7000", **options}
         with host.entered():
-            swarm = Swarm(initial, secret=SECRET, shared_memory=False, **options)
+            swarm = Swarm(initial, secret=SECRET, **{"shared_memory": False, **options})
         return stack.enter_context(swarm)
 
     return start
@@ -121,6 +121,18 @@ def test_rounds_succeed_on_a_slow_link_with_a_long_round_trip(lab, start, team):
     for _ in range(2):
         assert [result.attempts for result in average_afresh(members)] == [1, 1, 1]
     assert [member.swarm.stats()["peers_lost"] for member in members] == [0, 0, 0]
+
+
+def test_neighbours_share_memory_within_a_group_that_spans_machines(lab, start, team):
+    here, there = lab.host(rate=100), lab.host(rate=100)
+    first = start(here, shared_memory=True)
+    others = [start(host, first.address, shared_memory=True) for host in (here, there, there)]
+    members = team([first, *others], size=1_000_000)
+    for _ in range(2):
+        assert [result.attempts for result in average_afresh(members)] == [1] * 4
+    for member in members:
+        counts = member.swarm.stats()
+        assert 0.1 < counts["shared_bytes_sent"] / counts["bytes_sent"] < 0.4  # one partner of 3
 
 
 def test_a_round_may_last_longer_than_peer_timeout_while_data_moves(lab, start, team):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -134,7 +135,8 @@ class Listener:
         self._ended += links
 
     def _bury(self) -> None:
-        if self._drain() and self.station.reactor.now() < self._ended_at + _LAST_WORDS:
+        # A few large payloads must not use up the time of the small messages behind them.
+        if self._drain(math.inf) and self.station.reactor.now() < self._ended_at + _LAST_WORDS:
             self.station.reactor.call(self._bury)
             return
         self.station.reactor.touched.add(self.source)
@@ -142,9 +144,9 @@ class Listener:
         for link in ended:
             link.fail(CLOSED)
 
-    def _drain(self) -> bool:
+    def _drain(self, most_bytes: float = sockets.BATCH_BYTES) -> bool:
         sock, links, counters = self.socket, self._links, self.station.counters
-        enough = counters.bytes_received + sockets.BATCH_BYTES
+        enough = counters.bytes_received + most_bytes
         for _ in range(BATCH):
             if counters.bytes_received >= enough:
                 break

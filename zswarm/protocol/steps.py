@@ -68,7 +68,7 @@ class Steps(Machine):
         self._slots_at, self._slots_version = 0.0, -1
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self.steps: dict[str, Step] = {}
-        self.bandwidth = Bandwidth()
+        self.bandwidth, self._narrowest = Bandwidth(), Bandwidth()
         rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
         self.messages = {Begin: self._on_begin, Waiting: self._on_waiting}
         self.commands = {
@@ -166,7 +166,7 @@ class Steps(Machine):
         if step.excused:
             wish = replace(wish, excuse=tuple(step.excused[-limits.MAX_GROUP :]))
         if not wish.declared:
-            wish = replace(wish, bandwidth=self.bandwidth.value)
+            wish = replace(wish, bandwidth=self.bandwidth.value, narrowest=self._narrowest.value)
         step.round = None
         step.search = Search(self.ctx, call.prefix, wish, self._memories[call.prefix], self._ticket)
         if self._may_go_on(step):
@@ -276,6 +276,7 @@ class Steps(Machine):
             seconds = (round_.held_at if round_.held else self.ctx.real) - round_.began_at
             average = round_.scatter.bytes_received / max(seconds, 1e-3)
             self.bandwidth.add(round_.scatter.meter.bandwidth(average))
+            self._narrowest.add(round_.scatter.meter.narrowest(average))
         if ending.committed:
             self._succeed(step, round_)
         elif ending.unknown or not isinstance(ending.answer, Abort):
@@ -328,6 +329,7 @@ class Steps(Machine):
                 suspects.append(peer)
         if abort.cause == "stalled" and (suspects or peer == ctx.me) and round_.begin.bulk:
             self.bandwidth.back_off()
+            self._narrowest.back_off()
         for suspect in dict.fromkeys(suspects):
             if suspect in ctx.view.live:
                 self._memories[prefix].shun(suspect, ctx.now, ctx.peer_timeout)

@@ -62,6 +62,7 @@ class Wish(Part, frozen=True):
     wire_bytes: Count = 0
     in_place: bool = False  # most chunks leave straight from the tensors, without a copy
     bandwidth: Amount = 0.0  # bytes a second; 0 if unknown
+    narrowest: Amount = 0.0  # the same, if all its paths were like the slowest
     declared: bool = False
     round_trip: Seconds = 0.0
     avoid: Peers = ()  # they stalled a round of ours

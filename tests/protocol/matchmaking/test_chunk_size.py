@@ -4,17 +4,44 @@ import torch
 from tests.tensors.group import workspace
 from zswarm.protocol.matchmaking.grouping import Seeker
 from zswarm.protocol.matchmaking.plan import plan
+from zswarm.protocol.round.meter import Meter
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Wish
 
 FLOATS = 25_000_000
 
 
-def chunk_bytes(in_place, bandwidth=1e9):
-    size = {"elements": FLOATS, "wire_bytes": 4 * FLOATS, "bandwidth": bandwidth}
-    wishes = [Wish(in_place=flag, **size) for flag in in_place]
+def begin(in_place, **speeds):
+    wishes = [
+        Wish(in_place=it, elements=FLOATS, wire_bytes=4 * FLOATS, **speeds) for it in in_place
+    ]
     group = [Seeker(str(n), 1, wish, Mode.NODE, 0, 0, 0) for n, wish in enumerate(wishes)]
-    return 4 * plan("prefix", "round", group).chunk_elements
+    return plan("prefix", "round", group)
+
+
+def chunk_bytes(in_place, bandwidth=1e9):
+    return 4 * begin(in_place, bandwidth=bandwidth).chunk_elements
+
+
+def measured(rates):
+    """What a peer asks for after a round in which its partners' chunks came at these rates."""
+    meter = Meter(window=3)
+    for seat, rate in enumerate(rates):
+        for chunk in range(3):
+            meter.arrived(seat, 2**20, chunk * 2**20 / rate)
+        meter.reported[seat] = rate
+    return {"bandwidth": meter.bandwidth(min(rates)), "narrowest": meter.narrowest(min(rates))}
+
+
+def test_a_neighbour_on_the_same_machine_does_not_make_a_slow_link_look_fast():
+    mixed = begin([True] * 4, **measured([2e9, 625e3, 625e3]))
+    slow = begin([True] * 4, **measured([625e3] * 3))
+    assert mixed.chunk_elements == slow.chunk_elements
+    assert mixed.chunk_seconds == pytest.approx(4 * mixed.chunk_elements / 625e3)
+
+
+def test_fast_flows_that_differ_a_little_keep_their_large_chunks():
+    assert 4 * begin([True] * 4, **measured([150e6, 100e6, 50e6])).chunk_elements == 8 * 2**20
 
 
 def test_one_peer_that_copies_its_chunks_halves_them_for_all():

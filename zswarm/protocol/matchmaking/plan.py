@@ -79,11 +79,12 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
     elements = max(wish.elements for wish in wishes)
     wire_bytes = max(wish.wire_bytes for wish in wishes)
     width = min(max(wire_bytes / max(elements, 1), 0.5), 4.0)
-    slowest, partners = min(speeds), max(len(group) - 1, 1)
+    narrow = [max(w.narrowest, 1000.0) for w in wishes if 0 < w.narrowest < w.bandwidth]
+    slowest, partners = min(speeds + narrow), max(len(group) - 1, 1)
     reducers = max(sum(part > 0 for part in parts), 1)
 
     # Where the CPU is the limit and not the links, few large chunks cost least.
-    cpu_bound = min(wish.bandwidth for wish in wishes) >= 2 * _FAST and width == 4
+    cpu_bound = min([w.bandwidth for w in wishes] + narrow) >= 2 * _FAST and width == 4
     if cpu_bound:
         fitting = min(3 * _WINDOW_BYTES / partners / width, limits.MAX_CHUNK_ELEMENTS)
         if not all(wish.in_place or wish.auxiliary for wish in wishes):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 _FEWEST = 3  # chunks that make a sample
 _FEWEST_BYTES = 128 * 1024
+_UNEVEN = 4  # flows that differ by less may only have been scheduled differently
 
 
 @dataclass(slots=True)
@@ -53,6 +54,14 @@ class Meter:
         down = sum(flow.rate for flow in self._flows.values())
         up = sum(self.reported.values())
         return max(min(down, up or down), average) if down else 0.0
+
+    def narrowest(self, average: float) -> float:
+        """The bandwidth if every path were the slowest one, which a near peer would hide."""
+        down = [flow.rate for flow in self._flows.values() if flow.rate]
+        up = [rate for rate in self.reported.values() if rate]
+        figures = [min(rates) * len(rates) for rates in (down, up) if rates]
+        narrow, whole = max(min(figures, default=0.0), average), self.bandwidth(average)
+        return narrow if narrow * _UNEVEN < whole else whole
 
 
 class Bandwidth:
