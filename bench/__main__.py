@@ -137,6 +137,8 @@ def _load(
     scenarios: dict[str, list[Table]] = {}
     for path in paths:
         saved = json.loads(path.read_text())
+        if results["machine"] and results["machine"] != saved["machine"]:
+            raise click.UsageError(f"{path} comes from another machine or set-up. Load it alone.")
         results["machine"] = saved["machine"]
         loaded = [Table.from_json(record) for record in saved["tables"]]
         for name in dict.fromkeys(table.scenario for table in loaded):

@@ -104,6 +104,11 @@ class ZswarmPeer(Peer):
     def download(self) -> None:
         self.averager.load_state_from_peers(timeout=_TIMEOUT)
 
+    def bytes_sent(self) -> tuple[int, int]:
+        """All so far, and those of them that went through shared memory."""
+        counts = self.swarm.stats()
+        return counts["bytes_sent"], counts["shared_bytes_sent"]
+
     def hold(self) -> contextlib.AbstractContextManager[Any]:
         return self.averager.get_tensors()
 

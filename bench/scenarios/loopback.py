@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bench.harness import SYSTEMS, Run, scenario
-from bench.processes import Worker
-from bench.results import Table, Target
+import numpy as np
+
+from bench.harness import SYSTEMS, Run, Unavailable, scenario
+from bench.processes import Worker, call_all
+from bench.results import Figure, Table, Target
 from bench.scenarios import amount
 from bench.team import Setup, Team, race
 
@@ -27,6 +29,22 @@ def tcp(run: Run) -> Iterator[Table]:
         table.ratio("zswarm", "gloo", at_most=1.25 if peers == 2 else 1.4)
         table.ratio("hivemind", "zswarm", at_least=9)
         _judge_memory(table, "zswarm", floats, 1.5)
+        yield table
+
+
+@scenario
+def cold(run: Run) -> Iterator[Table]:
+    """The first round of new peers, with no connection, buffer or measured bandwidth."""
+    floats = run.floats(FLOATS)
+    for peers in run.peers(2, 4):
+        setups = [Setup(system, peers, floats) for system in run.systems("zswarm", "gloo")]
+        starts = [race(run, setups, 1, warm_up=0) for _ in range(run.rounds(3))]
+        figures = [
+            Figure(same[0].label, [figure.median for figure in same])
+            for same in zip(*starts, strict=True)
+        ]
+        table = Table(f"A first round of {amount(floats)}, {peers} peers, TCP", figures)
+        table.ratio("zswarm", "gloo")
         yield table
 
 
@@ -52,7 +70,7 @@ def shared_memory(run: Run) -> Iterator[Table]:
             for system in run.systems("zswarm", "gloo")
         ]
         title = f"{amount(floats)}, {peers} peers, shared memory"
-        table = Table(title, race(run, setups, run.rounds(9), warm_up=2))
+        table = Table(title, race(run, setups, run.rounds(9), 2, _OneTransport))
         table.note = "gloo has no shared-memory transport, and uses loopback TCP."
         table.ratio("gloo", "zswarm", at_least=1.5)
         _judge_memory(table, "zswarm", floats, 1.5)
@@ -90,14 +108,25 @@ def many_tensors(run: Run) -> Iterator[Table]:
 @scenario
 def large(run: Run) -> Iterator[Table]:
     """250M floats beside 25M: time and memory. Four peers need about 10 GB."""
+    yield from _large(run, shared=False)
+
+
+@scenario
+def large_shared(run: Run) -> Iterator[Table]:
+    """The same through shared memory."""
+    yield from _large(run, shared=True)
+
+
+def _large(run: Run, shared: bool) -> Iterator[Table]:
     floats = run.floats(10 * FLOATS)
     whole, tenth = amount(floats), amount(floats // 10)
     for peers in run.peers(2, 4):
         setups = [
-            Setup("zswarm", peers, floats // 10, tenth),
-            Setup("zswarm", peers, floats, whole),
+            Setup("zswarm", peers, floats // 10, tenth, shared_memory=shared),
+            Setup("zswarm", peers, floats, whole, shared_memory=shared),
         ]
-        table = Table(f"{whole}, {peers} peers, TCP", race(run, setups, run.rounds(5)))
+        title = f"{whole}, {peers} peers, {'shared memory' if shared else 'TCP'}"
+        table = Table(title, race(run, setups, run.rounds(5), 2, _OneTransport))
         table.ratio(whole, tenth, at_most=11)
         _judge_memory(table, whole, floats, 1.25)
         yield table
@@ -123,6 +152,20 @@ def busy(run: Run) -> Iterator[Table]:
         table.note = "A loop beside a peer runs in another process. One in it counts as its CPU."
         table.ratio(inside, outside, at_most=2)
         yield table
+
+
+class _OneTransport(Team):
+    """Shared memory falls back to TCP by itself, which would put both into one figure."""
+
+    def measure(self, workers: Sequence[Worker], senders: int | None = None) -> list[Any]:
+        if self.setup.system != "zswarm" or not self.setup.shared_memory or self.turn <= 2:
+            return super().measure(workers, senders)
+        before = call_all(workers, "bytes_sent")
+        results = super().measure(workers, senders)
+        sent, shared = (np.array(call_all(workers, "bytes_sent")) - before).sum(axis=0)
+        if shared < 0.99 * sent:
+            raise Unavailable(f"{1 - shared / sent:.0%} of a round's bytes went by TCP")
+        return results
 
 
 class _BesideBusyLoops(Team):
