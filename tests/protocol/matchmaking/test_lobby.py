@@ -172,3 +172,15 @@ def test_the_error_says_what_each_peer_is_doing():
     assert doing[peers[2].process.name].startswith("alive, but has not called step() for 7")
     assert doing[peers[3].process.name].endswith("its process ended")
     assert "min_group_size" in remedy
+
+
+def test_nobody_else_is_blamed_while_the_host_is_silent():
+    world, peers = swarm(3)
+    host, *others = sorted(peers, key=lambda peer: peer.process.id)
+    world.freeze(host, 5.0)
+    step(world, others, timeout=1.0)
+    headline, *rows, remedy = str(others[0].averager.last.text).splitlines()
+    assert headline.endswith(f"no answer yet from {host.process.name}.")
+    doing = {row.split()[0]: row.split("  ")[-1].strip() for row in rows}
+    assert doing[others[1].process.name] == "alive"
+    assert "peer_timeout" in remedy

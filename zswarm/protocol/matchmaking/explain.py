@@ -80,10 +80,12 @@ def explain(
             text = "gathers the group, but has not answered"
         elif host == me and member.address is None and view.me.address is None:
             text = "a client"
+        elif waiting is None and host != me:
+            text = "alive"  # only the host knows who has called step()
         else:
             text = notes.get(peer, "alive, but has not called step()")
         rows.append((peer, view.label(peer), printable(text)))
-    for peer, grave in view.dead.items():
+    for peer, grave in sorted(view.dead.items(), key=lambda entry: -entry[1].at):
         if now - grave.at < _RECENT and any(o.prefix == prefix for o in grave.member.offers):
             text = f"gone for {now - grave.at:.0f} s: {printable(grave.death.reason)}"
             rows.append((peer, view.label(peer), text))
@@ -96,6 +98,8 @@ def explain(
         remedy = "No other peer is in this swarm. Start them with this one among initial_peers."
     elif any(text == OTHER_MODEL for _, _, text in rows):
         remedy = "Give all peers the same tensors and compression, or each model its own prefix."
+    elif waiting is None and host != me:
+        remedy = "Raise timeout: a peer that stays silent for peer_timeout is passed over."
     else:
         remedy = "Lower min_group_size, or raise timeout if the others are only slow."
     return Explanation(f"no group for {prefix!r} after {waited:.3g} s: {reason}.", rows, remedy)
