@@ -368,7 +368,7 @@ def test_below_min_group_size_step_explains_itself_and_can_be_retried(yard, capl
 def test_a_peer_that_wants_more_company_holds_up_nobody_and_counts_once_it_has_it(yard, options):
     options = {"patience": LOCKSTEP, "timeout": 10, **options}
     modest, demanding = yard.peer(**options), yard.peer(min_group_size=3, **options)
-    demanding.step()
+    demanding.step(batch(1, 2))  # too few for the other's batch to be worth waiting for
     acquainted(modest, demanding)
     modest.train_to(2)
     assert modest.opt.last_round.weights == {modest.id: 8}
