@@ -56,6 +56,7 @@ class Access:
         self._scratch = Scratch(pinned=True) if devices else scratch
         self._reads: dict[Span, list[_Run | Piece]] = {}
         self._writes: _Writes | None = None
+        self._bytes: dict[int, memoryview] = {}
         self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
 
     def follow_caller(self) -> None:
@@ -111,9 +112,16 @@ class Access:
     def _plan_targets(self, span: Span) -> Iterator[tuple[memoryview, slice]]:
         size = span.lane.dtype.itemsize
         for tensor, start, stop, at in span.lane.pieces(span.start, span.stop):
+            target = self._bytes_of(tensor)[start * size : stop * size]
+            yield target, slice(at * size, (at + stop - start) * size)
+
+    def _bytes_of(self, tensor: int) -> memoryview:
+        view = self._bytes.get(tensor)
+        if view is None:
             flat = self._flat[tensor]
             assert flat is not None
-            yield bytes_of(flat[start:stop]), slice(at * size, (at + stop - start) * size)
+            view = self._bytes[tensor] = bytes_of(flat)
+        return view
 
     def _upload(self, piece: Piece, source: Tensor) -> None:
         if self._tensors[piece.tensor].is_cuda:

@@ -94,7 +94,13 @@ class Scratch:
 
 def _give_back(spare: defaultdict[int, list[Any]], slab: Any) -> None:
     # This may run inside any allocation on any thread, so it must not take a lock.
-    if sum(size * len(slabs) for size, slabs in spare.copy().items()) < _SPARE_BYTES:
+    by_size = spare.copy()
+    held = sum(size * len(slabs) for size, slabs in by_size.items())
+    for size, slabs in by_size.items():  # sizes that earlier rounds used must not fill the room
+        with contextlib.suppress(IndexError):
+            while held >= _SPARE_BYTES and size != len(slab):
+                held -= len(slabs.pop())
+    if held < _SPARE_BYTES:
         spare[len(slab)].append(slab)
 
 
