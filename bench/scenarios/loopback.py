@@ -100,7 +100,7 @@ def many_tensors(run: Run) -> Iterator[Table]:
             Setup("zswarm", peers, floats, "3,000 tensors", tensors=3000),
         ]
         title = f"{amount(floats)} in many tensors, {peers} peers, TCP"
-        table = Table(title, race(run, setups, run.rounds(9)))
+        table = Table(title, race(run, setups, run.rounds(11), warm_up=3))
         table.ratio("3,000 tensors", "one tensor", at_most=1.2)
         yield table
 

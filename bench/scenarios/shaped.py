@@ -15,7 +15,7 @@ RATE = 100
 @scenario
 def codecs(run: Run) -> Iterator[Table]:
     """fp16, int8 and int4 beside uncompressed, on 100 Mbit/s links."""
-    floats = run.floats(4_000_000)
+    floats = run.floats(25_000_000)
     speedups = {"fp16": 1.9, "int8": 3.6, "int4": 6.5}
     for peers in run.peers(2, 4):
         setups = [
