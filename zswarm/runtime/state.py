@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import threading
@@ -49,6 +50,9 @@ class StateExchange:
             self._sharing = sharing
             if not self._closed:
                 self._donor.share(self._prefix, self._source, sharing)
+        # A joiner that asks once we have returned must find the change in force.
+        with contextlib.suppress(ZswarmError):  # a swarm that has stopped shares nothing
+            self._engine.query(lambda _: None)
 
     def load(
         self,
