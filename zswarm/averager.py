@@ -87,9 +87,13 @@ class Averager:
         if tensors is not None:
             schema, feedback = checked.schema, error_feedback and not auxiliary
             self._workspace = Workspace(schema, checked, error_feedback=feedback)
-            size = self._workspace.wire_bytes
-            wish = replace(wish, schema=schema.digest, elements=schema.elements, wire_bytes=size)
-            wish = replace(wish, in_place=self._workspace.in_place)
+            wish = replace(
+                wish,
+                schema=schema.digest,
+                elements=schema.elements,
+                wire_bytes=self._workspace.wire_bytes,
+                in_place=self._workspace.in_place,
+            )
         self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
 
         swarm.engine.check_may_block("Averager()")

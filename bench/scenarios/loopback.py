@@ -70,7 +70,7 @@ def shared_memory(run: Run) -> Iterator[Table]:
             for system in run.systems("zswarm", "gloo")
         ]
         title = f"{amount(floats)}, {peers} peers, shared memory"
-        table = Table(title, race(run, setups, run.rounds(9), 2, _OneTransport))
+        table = Table(title, _race_unmixed(run, setups, run.rounds(9)))
         table.note = "gloo has no shared-memory transport, and uses loopback TCP."
         table.ratio("gloo", "zswarm", at_least=1.5)
         _judge_memory(table, "zswarm", floats, 1.5)
@@ -126,7 +126,7 @@ def _large(run: Run, shared: bool) -> Iterator[Table]:
             Setup("zswarm", peers, floats, whole, shared_memory=shared),
         ]
         title = f"{whole}, {peers} peers, {'shared memory' if shared else 'TCP'}"
-        table = Table(title, race(run, setups, run.rounds(5), 2, _OneTransport))
+        table = Table(title, _race_unmixed(run, setups, run.rounds(5)))
         table.ratio(whole, tenth, at_most=11)
         _judge_memory(table, whole, floats, 1.25)
         yield table
@@ -154,11 +154,18 @@ def busy(run: Run) -> Iterator[Table]:
         yield table
 
 
+def _race_unmixed(run: Run, setups: Sequence[Setup], rounds: int) -> list[Figure]:
+    return race(run, setups, rounds, warm_up=_OneTransport.WARM_UP, make_team=_OneTransport)
+
+
 class _OneTransport(Team):
     """Shared memory falls back to TCP by itself, which would put both into one figure."""
 
+    WARM_UP = 2  # rounds that are neither timed nor checked
+
     def measure(self, workers: Sequence[Worker], senders: int | None = None) -> list[Any]:
-        if self.setup.system != "zswarm" or not self.setup.shared_memory or self.turn <= 2:
+        sharing = self.setup.system == "zswarm" and self.setup.shared_memory
+        if not sharing or self.turn <= self.WARM_UP:
             return super().measure(workers, senders)
         before = call_all(workers, "bytes_sent")
         results = super().measure(workers, senders)

@@ -62,6 +62,7 @@ def explain(
     offers = view.offers.get(prefix, {})
     notes = dict(waiting.notes) if waiting is not None else {}
     me = view.me.id
+    host_is_silent = waiting is None and host != me
     rows = [(me, f"{view.label(me)} (this peer)", printable(notes.get(me, "ready")))]
     others = sorted(view.live, key=lambda peer: (peer not in offers, view.label(peer)))
     for peer in others:
@@ -76,11 +77,11 @@ def explain(
                 text += f"; it has {member.offers[0].prefix!r}"
         elif wish.schema and offer.schema not in ("", wish.schema):
             text = OTHER_MODEL
-        elif peer == host and waiting is None:
+        elif peer == host and host_is_silent:
             text = "gathers the group, but has not answered"
         elif host == me and member.address is None and view.me.address is None:
             text = "a client"
-        elif waiting is None and host != me:
+        elif host_is_silent:
             text = "alive"  # only the host knows who has called step()
         else:
             text = notes.get(peer, "alive, but has not called step()")
@@ -98,7 +99,7 @@ def explain(
         remedy = "No other peer is in this swarm. Start them with this one among initial_peers."
     elif any(text == OTHER_MODEL for _, _, text in rows):
         remedy = "Give all peers the same tensors and compression, or each model its own prefix."
-    elif waiting is None and host != me:
+    elif host_is_silent:
         remedy = "Raise timeout: a peer that stays silent for peer_timeout is passed over."
     else:
         remedy = "Lower min_group_size, or raise timeout if the others are only slow."
