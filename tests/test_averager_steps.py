@@ -22,7 +22,7 @@ from tests.averaging import (
     until,
     values,
 )
-from tests.state.throttle import Throttle
+from tests.runtime.state_transfer.throttle import Throttle
 from zswarm import (
     Codec,
     NoGroupError,
@@ -32,8 +32,8 @@ from zswarm import (
     ZswarmError,
     ZswarmTimeout,
 )
-from zswarm.protocol.calls import StartStep
 from zswarm.protocol.round.work import Stage
+from zswarm.protocol.step_events import StartStep
 from zswarm.testing import local_swarm
 
 

@@ -26,7 +26,7 @@ from zswarm.results import GroupRules, RoundResult
 if TYPE_CHECKING:
     from zswarm.averager import Averager
     from zswarm.optim import DiLoCo, Optimizer
-    from zswarm.runtime.state_source import LoadedState
+    from zswarm.runtime.state_transfer.source import LoadedState
     from zswarm.swarm import PeerInfo, Swarm
     from zswarm.tensors.codecs import Codec
     from zswarm.wire.member import Mode
@@ -36,7 +36,7 @@ _LAZY = {
     "Averager": "zswarm.averager",
     "Codec": "zswarm.tensors.codecs",
     "DiLoCo": "zswarm.optim",
-    "LoadedState": "zswarm.runtime.state_source",
+    "LoadedState": "zswarm.runtime.state_transfer.source",
     "Mode": "zswarm.wire.member",
     "Optimizer": "zswarm.optim",
     "PeerInfo": "zswarm.swarm",

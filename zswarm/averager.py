@@ -12,21 +12,21 @@ from msgspec.structs import replace
 
 from zswarm import arguments
 from zswarm.errors import ConfigError, ZswarmError
-from zswarm.protocol.calls import StartStep
+from zswarm.protocol.step_events import StartStep
 from zswarm.results import GroupRules, RoundResult
-from zswarm.runtime.custody import Custody
+from zswarm.runtime.averaging.averager_registry import AveragerRegistry
+from zswarm.runtime.averaging.step_driver import StepCall, StepDriver
+from zswarm.runtime.averaging.tensor_lock import TensorLock
 from zswarm.runtime.futures import wait_interruptibly
-from zswarm.runtime.state import LoadedState, Progress, StateExchange
-from zswarm.runtime.stepper import Call, Stepper
-from zswarm.runtime.switchboard import Switchboard
+from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
 from zswarm.swarm import Swarm
 from zswarm.tensors.compression import Compression
 from zswarm.tensors.tensorset import TensorSet
 from zswarm.tensors.workspace import Workspace
 from zswarm.wire import limits
 from zswarm.wire.base import is_peer_id
-from zswarm.wire.member import Mode, Offer
-from zswarm.wire.rounds import Wish
+from zswarm.wire.member import AveragerInfo, Mode
+from zswarm.wire.rounds import GroupRequest
 from zswarm.wire.values import encode_value
 
 if TYPE_CHECKING:
@@ -97,10 +97,10 @@ class Averager:
         self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
 
         swarm.engine.check_may_block("Averager()")
-        board = swarm.engine.service(Switchboard)
-        self._custody = Custody(prefix, self._tensors)
-        offer = Offer(prefix, wish.schema, auxiliary, helper)
-        self._stepper = Stepper(board, offer, self._custody, self._workspace)
+        board = swarm.engine.service(AveragerRegistry)
+        self._custody = TensorLock(prefix, self._tensors)
+        offer = AveragerInfo(prefix, wish.schema, auxiliary, helper)
+        self._stepper = StepDriver(board, offer, self._custody, self._workspace)
         self._closing = threading.RLock()
         self._closed = False
         board.open(self._stepper)
@@ -168,7 +168,7 @@ class Averager:
         gathered = _encode_gather(gather)
         wish = self._wish if rules is None else _with_rules(self._wish, rules, self.swarm.peer_id)
         self.swarm.engine.check()
-        pending = Call(started, background=not wait)
+        pending = StepCall(started, background=not wait)
         try:
             self._custody.begin_round(pending, timeout)
             if self._workspace is not None:
@@ -286,8 +286,10 @@ def _check_part(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) ->
         raise ConfigError("tensors may be None only with auxiliary=True")
 
 
-def _wish(target: int | None, minimum: int, patience: float, bandwidth: float | None) -> Wish:
-    wish = Wish(
+def _wish(
+    target: int | None, minimum: int, patience: float, bandwidth: float | None
+) -> GroupRequest:
+    wish = GroupRequest(
         minimum=arguments.whole("min_group_size", minimum, 1, limits.MAX_GROUP),
         patience=arguments.seconds("matchmaking_time", patience),
     )
@@ -319,7 +321,7 @@ def _encode_gather(gather: Any) -> bytes:
     return encoded
 
 
-def _with_rules(wish: Wish, rules: GroupRules, me: str) -> Wish:
+def _with_rules(wish: GroupRequest, rules: GroupRules, me: str) -> GroupRequest:
     if not isinstance(rules, GroupRules):
         raise arguments.refuse("rules", "a zswarm.GroupRules", rules)
     most, expect = limits.MAX_GROUP, rules.expect

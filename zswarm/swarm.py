@@ -15,19 +15,19 @@ from typing import Any, Protocol
 from zswarm import arguments
 from zswarm.errors import ConfigError, RemoteError, ZswarmError, ZswarmTimeout
 from zswarm.net.secret import Secret, read_key_file
+from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.digest import fingerprint
-from zswarm.protocol.joining import Enter
-from zswarm.protocol.membership import Store
+from zswarm.protocol.membership import StoreRecord
 from zswarm.protocol.peer import Peer
+from zswarm.runtime.averaging.averager_registry import AveragerRegistry
+from zswarm.runtime.bind_config import choose_siting, require_admission
 from zswarm.runtime.engine import Engine
-from zswarm.runtime.lookout import Lookout
-from zswarm.runtime.mailroom import OWN_TOPICS, Handler, Mailroom
-from zswarm.runtime.siting import choose_siting, require_admission
-from zswarm.runtime.switchboard import Switchboard
+from zswarm.runtime.membership_watcher import MembershipWatcher
+from zswarm.runtime.rpc import OWN_TOPICS, Handler, RpcService
 from zswarm.wire import limits
 from zswarm.wire.address import parse_addresses
 from zswarm.wire.base import Malformed
-from zswarm.wire.member import Offer, Role
+from zswarm.wire.member import AveragerInfo, Role
 from zswarm.wire.values import decode_value, encode_value
 
 _FLUSH_SECONDS = 0.5
@@ -54,7 +54,7 @@ class PeerInfo:
     address: str | None
     role: Role = "peer"
     round_trip: float | None = None
-    offers: tuple[Offer, ...] = ()
+    offers: tuple[AveragerInfo, ...] = ()
 
     @property
     def client_mode(self) -> bool:
@@ -126,13 +126,13 @@ class Swarm:
         self._closing = threading.RLock()
         self._closed = False
         self._dependents: list[Closable] = []
-        self._lookout = self.engine.service(Lookout)
-        self._mailroom = self.engine.service(Mailroom)
-        self._board = self.engine.service(Switchboard)
+        self._lookout = self.engine.service(MembershipWatcher)
+        self._mailroom = self.engine.service(RpcService)
+        self._board = self.engine.service(AveragerRegistry)
         _open_swarms.add(self)
         try:
             self.engine.reactor.start()
-            self._lookout.join(Enter(tuple(map(str, peers)), siting.dial_back), join_timeout)
+            self._lookout.join(JoinSwarm(tuple(map(str, peers)), siting.dial_back), join_timeout)
         except BaseException:
             self.close()
             raise
@@ -190,11 +190,11 @@ class Swarm:
         peers = parse_addresses(initial_peers, argument="initial_peers")
         require_admission(peers, self._admitted)
         self.engine.check()
-        self.engine.post(Enter(tuple(map(str, peers))))
+        self.engine.post(JoinSwarm(tuple(map(str, peers))))
 
     def store(self, key: str, value: Any, ttl: float = 60.0, subkey: str | None = None) -> None:
         """Set a small record that all peers see, for `ttl` seconds. The latest write wins."""
-        record = Store(
+        record = StoreRecord(
             arguments.name("key", key),
             None if subkey is None else arguments.name("subkey", subkey, empty=True),
             encode_value(value),

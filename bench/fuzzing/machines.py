@@ -16,11 +16,11 @@ from msgspec import inspect
 
 from bench.fuzzing import Target
 from bench.fuzzing.wire import example
-from zswarm.protocol.calls import StepDone, StepFailed
-from zswarm.protocol.mail import Arrived, Handled
-from zswarm.protocol.peer import Depart, Tick
+from zswarm.protocol.peer import LeaveSwarm, Tick
 from zswarm.protocol.round import work
-from zswarm.protocol.transfer import local
+from zswarm.protocol.rpc import ValueArrived, ValueHandled
+from zswarm.protocol.step_events import StepDone, StepFailed
+from zswarm.protocol.transfer import events
 from zswarm.testing import Machine, World
 from zswarm.testing.sim.averager import CHUNK_BYTES
 from zswarm.testing.sim.world import SimPeer
@@ -28,7 +28,7 @@ from zswarm.wire import codec
 from zswarm.wire.base import Malformed
 from zswarm.wire.link import Lane, LinkDown, Received, Send
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 from zswarm.wire.transfer import HASH_BYTES, MIN_CHUNK_BYTES, Manifest
 
 _MODES = (Mode.NODE, Mode.NODE, Mode.CLIENT)
@@ -46,7 +46,7 @@ def _stage(scene: int) -> tuple[World, SimPeer, list[str]]:
     """All step, and all load the state from each other. Also gives the possible senders."""
     moment, victim = _SCENES[scene % len(_SCENES)]
     world = World(0, chunks=_CHUNKS)
-    peers = world.found([Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)], Wish())
+    peers = world.found([Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)], GroupRequest())
     for peer in peers:
         peer.averager.step(timeout=_STEP_TIMEOUT)
         peer.state.load(None)
@@ -93,20 +93,20 @@ class _Driver:
                 self.stepping = False
                 if isinstance(action, StepFailed):
                     _check_text(str(action.text), *action.setbacks)
-            case local.Loaded() | local.LoadFailed():
+            case events.Loaded() | events.LoadFailed():
                 assert self.loading, "a load ended twice"
                 self.loading = False
-                if isinstance(action, local.Loaded):
+                if isinstance(action, events.Loaded):
                     self.downloads.remove(action.download)
                 else:
                     _check_text(*itertools.chain(*action.peers))
-            case local.MakeSnapshot():
+            case events.MakeSnapshot():
                 self.snapshots.add(action.snapshot)
-            case local.DropSnapshot():
+            case events.DropSnapshot():
                 self.snapshots.remove(action.snapshot)
-            case local.OpenDownload():
+            case events.OpenDownload():
                 self.downloads.add(action.download)
-            case local.DropDownload():
+            case events.DropDownload():
                 self.downloads.remove(action.download)
 
     def _answers(self, action: object) -> list[Any]:
@@ -124,14 +124,14 @@ class _Driver:
                 if payload != _BYTES:
                     return [work.WorkFailed(round_id, "garbled", "bad", chunk)]
                 return [work.Staged(round_id, chunk)]
-            case local.MakeSnapshot(number):
-                return [local.SnapshotMade(number, (0, 0), _MANIFEST)]
-            case local.ReadChunks(_, peer, ticket, indices):
-                return [local.ChunkRead(peer, ticket, i, _BYTES, len(_BYTES)) for i in indices]
-            case local.StoreChunk(number, index, payload):
-                return [local.ChunkStored(number, index, payload == _BYTES)]
-            case Arrived():
-                return [Handled(action.peer, action.letter)]
+            case events.MakeSnapshot(number):
+                return [events.SnapshotMade(number, (0, 0), _MANIFEST)]
+            case events.ReadChunks(_, peer, ticket, indices):
+                return [events.ChunkRead(peer, ticket, i, _BYTES, len(_BYTES)) for i in indices]
+            case events.StoreChunk(number, index, payload):
+                return [events.ChunkStored(number, index, payload == _BYTES)]
+            case ValueArrived():
+                return [ValueHandled(action.peer, action.letter)]
         return []
 
 
@@ -158,7 +158,7 @@ def _peer(data: bytes) -> bool:
                 driver.handle(LinkDown(sender, Lane(len(encoded) % 2), "reset"))
     driver.wait(_SILENCE, while_busy=True)
     assert not driver.busy, f"still busy after {_SILENCE:g} s of silence: {vars(driver)}"
-    driver.handle(Depart())
+    driver.handle(LeaveSwarm())
     assert not driver.downloads, "a download outlived its peer"
     return accepted
 

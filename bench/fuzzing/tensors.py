@@ -12,8 +12,8 @@ import xxhash
 from bench.fuzzing import Target
 from bench.fuzzing.wire import frame_value, unframe_value
 from zswarm.tensors.codecs import BUILT_IN
-from zswarm.tensors.snapshot_copy import SnapshotCopy
-from zswarm.tensors.snapshot_layout import Layout, encode_outline, unpack
+from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
+from zswarm.tensors.snapshot.layout import SnapshotLayout, encode_outline, unpack
 from zswarm.tensors.tensorset import TensorSet
 from zswarm.wire.base import Malformed
 from zswarm.wire.transfer import MIN_CHUNK_BYTES, Manifest
@@ -57,7 +57,7 @@ def _layout_seeds() -> list[bytes]:
     for metadata in _METADATA:
         outline = encode_outline(metadata, large := [])
         seeds.append(bytes([len(large)]) + unframe_value(outline))
-        seeds.append(b"\xff" + b"".join(Layout(_SCHEMA, _TENSORS, metadata).pieces()))
+        seeds.append(b"\xff" + b"".join(SnapshotLayout(_SCHEMA, _TENSORS, metadata).pieces()))
     return seeds
 
 

@@ -16,14 +16,17 @@ from zswarm.net.session import Envelopes, Session
 from zswarm.wire import codec, greeting, rounds
 from zswarm.wire.address import parse_address
 from zswarm.wire.base import Malformed
-from zswarm.wire.schema import Entry, Schema
+from zswarm.wire.schema import Schema, TensorSpec
 from zswarm.wire.values import decode_value, encode_value
 
 _US = Identity()
 _SCHEMAS = (
-    Schema([Entry("0", (3, 4), "float32"), Entry("1", (), "int64")]),
+    Schema([TensorSpec("0", (3, 4), "float32"), TensorSpec("1", (), "int64")]),
     Schema(
-        [Entry("a", (0, 2), "bfloat16", "int8"), Entry("module.b", (0, 2), "bfloat16", "int8", 0)],
+        [
+            TensorSpec("a", (0, 2), "bfloat16", "int8"),
+            TensorSpec("module.b", (0, 2), "bfloat16", "int8", 0),
+        ],
         "trimmed_mean",
         named=True,
     ),

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 
-from zswarm.runtime.mailroom import REPORT_TOPIC, Mailroom
+from zswarm.runtime.rpc import REPORT_TOPIC, RpcService
 
 ZSWARM = [sys.executable, "-m", "zswarm"]
 MARKUP = '<img src=x onerror="document.title=1"><script>window.ran=1</script>'
@@ -34,7 +34,7 @@ def running(*arguments, program=ZSWARM, **options):
 
 
 def answer_reports(swarm, handler):
-    swarm.engine.service(Mailroom).handlers[REPORT_TOPIC] = lambda sender, value: handler()
+    swarm.engine.service(RpcService).handlers[REPORT_TOPIC] = lambda sender, value: handler()
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from bench.netlab import Lab
 from tests.cli.kit import ZSWARM, running
 from tests.optim.kit import together
 from zswarm.cli.auxiliary import assisting
-from zswarm.cli.bench import CODECS
-from zswarm.cli.trial import Trial
-from zswarm.runtime.gauge import GAUGE_TOPIC, LARGEST_PROBE
+from zswarm.cli.bench.command import CODECS
+from zswarm.cli.bench.timed_rounds import TimedRounds
+from zswarm.runtime.link_probe import GAUGE_TOPIC, LARGEST_PROBE
 from zswarm.testing import local_swarm
 
 
@@ -61,7 +61,7 @@ def test_two_machines_time_and_check_rounds(cli):
 def trials(swarms, *codecs):
     return together(
         *(
-            lambda s=s, c=c: Trial(s, len(swarms), 0.6, 1, c, 30)
+            lambda s=s, c=c: TimedRounds(s, len(swarms), 0.6, 1, c, 30)
             for s, c in zip(swarms, codecs, strict=True)
         )
     )

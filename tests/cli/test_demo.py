@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.optim.kit import until
-from zswarm.cli import demo
-from zswarm.cli.demo_cast import Ending
+from zswarm.cli.demo import command
+from zswarm.cli.demo.processes import FinalModel
 from zswarm.errors import ZswarmError
 
 
@@ -82,7 +82,7 @@ def test_a_peer_that_dies_unasked_fails_the_demo(tmp_path):
 def test_different_models_fail_the_demo():
     class Diverged:
         def finish(self):
-            return {name: Ending(9, name, 1, 2.0, "") for name in ("birch", "fir")}
+            return {name: FinalModel(9, name, 1, 2.0, "") for name in ("birch", "fir")}
 
     with pytest.raises(ZswarmError, match="different models"):
-        demo._conclude(Diverged())
+        command._conclude(Diverged())

@@ -43,7 +43,7 @@ def test_a_healthy_swarm_passes_every_check(doctor):
 
 
 def test_a_name_that_is_not_found(doctor, monkeypatch):
-    monkeypatch.setattr("zswarm.cli.examination.resolve", lambda host: [])
+    monkeypatch.setattr("zswarm.cli.doctor.runner.resolve", lambda host: [])
     code, checks = doctor("lab-a.invalid:1")
     assert (code, list(checks)) == (3, ["name"])
     assert checks["name"]["detail"] == "lab-a.invalid was not found"
@@ -89,7 +89,7 @@ def in_background(serve, stop):
 
 
 def test_another_program_and_another_protocol_version_are_told_apart(cli, monkeypatch):
-    monkeypatch.setattr("zswarm.cli.checks.OBSERVER_JOIN_SECONDS", 2.0)
+    monkeypatch.setattr("zswarm.cli.doctor.checks.OBSERVER_JOIN_SECONDS", 2.0)
     stopped = threading.Event()
     with (
         http.server.ThreadingHTTPServer(

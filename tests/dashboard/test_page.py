@@ -12,9 +12,9 @@ import torch
 import zswarm
 from tests.cli.kit import MARKUP, answer_reports, await_records, publish, training_record
 from zswarm.dashboard import serve
-from zswarm.dashboard.answers import read_report, read_training
-from zswarm.dashboard.sighting import Sighting
-from zswarm.dashboard.surveyor import Surveyor
+from zswarm.dashboard.collector import OverviewCollector
+from zswarm.dashboard.parse import read_report, read_training
+from zswarm.dashboard.peer_state import PeerState
 from zswarm.net.identity import Identity
 from zswarm.swarm import PeerInfo
 from zswarm.testing import local_swarm
@@ -141,7 +141,7 @@ def crowd(count):
             peer, step=59, target=4096, history=history, samples_per_second=speed
         )
         info = PeerInfo(peer, f"peer-{index}", f"tcp://127.0.0.1:{7000 + index}")
-        sighting = Sighting(info, training=read_training({"": record}))
+        sighting = PeerState(info, training=read_training({"": record}))
         if index == 40:
             sighting.silence = "no answer"
         else:
@@ -154,8 +154,10 @@ def test_a_hundred_peers_put_those_in_trouble_first_and_can_be_filtered_and_sort
 ):
     peers = list(crowd(100))
     records = [record for peer in peers for record in peer.training]
-    monkeypatch.setattr("zswarm.dashboard.answers.read_training", lambda value: records)
-    monkeypatch.setattr(Surveyor, "_sightings", lambda self: self.follow_training() and peers)
+    monkeypatch.setattr("zswarm.dashboard.parse.read_training", lambda value: records)
+    monkeypatch.setattr(
+        OverviewCollector, "_sightings", lambda self: self.follow_training() and peers
+    )
     with zswarm.Swarm() as swarm, visit(swarm) as page:
         names = page.locator("#peers .name")
         expect(page.locator("#tile-peers p")).to_have_text("99 training · 1 unreachable")

@@ -11,8 +11,8 @@ from zswarm.net.secret import Secret
 from zswarm.net.transport import Transport
 from zswarm.wire.address import Address
 from zswarm.wire.link import Lane, Received, Send
-from zswarm.wire.mail import Credit
 from zswarm.wire.member import Member
+from zswarm.wire.rpc import Credit
 
 PATIENCE = 20.0
 LOOPBACK = Address("127.0.0.1", 0)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from zswarm.net.identity import Identity, verify
-from zswarm.wire.member import Member, Offer
+from zswarm.wire.member import AveragerInfo, Member
 
 CHANGES = {
     "id": Identity().peer_id,
@@ -15,7 +15,7 @@ CHANGES = {
     "role": "node",
     "alternates": ("tcp://other:1",),
     "relays": ("abc",),
-    "offers": (Offer("run", "", helper=True),),
+    "offers": (AveragerInfo("run", "", helper=True),),
     "signature": b"short",
 }
 
@@ -28,6 +28,6 @@ def test_each_identity_has_its_own_short_id():
 
 @pytest.mark.parametrize("field", Member.__struct_fields__)
 def test_the_signature_covers_every_field_of_a_card(field):
-    card = Identity().sign(Member("x", name="lab", offers=(Offer("run", ""),)))
+    card = Identity().sign(Member("x", name="lab", offers=(AveragerInfo("run", ""),)))
     assert verify(card)
     assert not verify(replace(card, **{field: CHANGES[field]}))

@@ -13,7 +13,7 @@ from zswarm.wire.address import parse_address
 from zswarm.wire.codec import encode
 from zswarm.wire.greeting import PREAMBLE, Proof, Reject, encode_note
 from zswarm.wire.link import LinkDown, LinkUp, Received
-from zswarm.wire.mail import Credit
+from zswarm.wire.rpc import Credit
 
 KEY = generate_key()
 MESSAGE = encode(Credit(7, 0))

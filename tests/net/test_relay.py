@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.net.peers import eventually
-from zswarm.net import routes
+from zswarm.net import connection_pool
 from zswarm.net.identity import Identity
 from zswarm.net.secret import generate_key
 from zswarm.net.session import Envelopes
@@ -10,7 +10,7 @@ from zswarm.wire import limits
 from zswarm.wire.codec import encode
 from zswarm.wire.greeting import Forwarded
 from zswarm.wire.link import Connect, Lane, LinkDown, LinkUp, Received
-from zswarm.wire.mail import Credit
+from zswarm.wire.rpc import Credit
 
 
 def client(start, *relays, **options):
@@ -115,7 +115,7 @@ def test_a_relay_can_neither_forge_nor_alter_nor_replay(start, raw):
 
 
 def test_a_client_keeps_only_its_idle_link_to_its_relay(start, monkeypatch):
-    monkeypatch.setattr(routes, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(connection_pool, "IDLE_SECONDS", 0.1)
     relay, other = start(), start()
     a = client(start, relay)
     a.send(other)

@@ -14,13 +14,13 @@ import pytest
 
 from tests.net.peers import eventually
 from zswarm.errors import JoinError
-from zswarm.net import routes
+from zswarm.net import connection_pool
 from zswarm.net.secret import generate_key
 from zswarm.wire import limits
 from zswarm.wire.address import Address, parse_address
 from zswarm.wire.codec import decode
 from zswarm.wire.link import Connect, Disconnect, Greet, Lane, LinkDown, LinkUp, Received, Send
-from zswarm.wire.mail import Credit
+from zswarm.wire.rpc import Credit
 
 KEY = generate_key()
 either_way = pytest.mark.parametrize("secret", [None, KEY], ids=["open", "secret"])
@@ -238,7 +238,7 @@ def test_the_queue_of_a_dial_is_bounded(start, silent, monkeypatch):
 
 
 def test_a_link_that_its_dialler_has_lost_is_replaced(start, raw, monkeypatch):
-    monkeypatch.setattr(routes, "_CROSSING_SECONDS", 0)
+    monkeypatch.setattr(connection_pool, "_CROSSING_SECONDS", 0)
     a = start()
     old, new = raw(a).greet(), raw(a)
     a.expect(LinkUp)
@@ -252,7 +252,7 @@ def test_a_link_that_its_dialler_has_lost_is_replaced(start, raw, monkeypatch):
 
 @either_way
 def test_idle_links_close_unreported_and_lose_nothing(start, monkeypatch, secret):
-    monkeypatch.setattr(routes, "IDLE_SECONDS", 0.004)
+    monkeypatch.setattr(connection_pool, "IDLE_SECONDS", 0.004)
     a, b = start(secret=secret), start(secret=secret)
     pause = threading.Event()
     for number in range(100):

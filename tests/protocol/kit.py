@@ -1,9 +1,9 @@
 """Short ways to script the real machines on the simulated network."""
 
-from zswarm.protocol.calls import StepDone
+from zswarm.protocol.step_events import StepDone
 from zswarm.testing import Machine, World
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 TIMEOUT = 10.0
 
@@ -14,7 +14,7 @@ def swarm(modes, *, seed=0, chunks=8, machine=None, **wish):
         modes = [Mode.NODE] * modes
     world = World(seed, peer_timeout=TIMEOUT, chunks=chunks)
     machines = [Machine(f"p{i}", mode, **(machine or {})) for i, mode in enumerate(modes)]
-    peers = world.found(machines, Wish(**wish))
+    peers = world.found(machines, GroupRequest(**wish))
     world.clock.run(0.5)
     return world, sorted(peers, key=lambda p: (p.process.address is None, p.process.id))
 

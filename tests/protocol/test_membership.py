@@ -1,12 +1,12 @@
 import pytest
 
 from tests.protocol.kit import TIMEOUT, ids, swarm
-from zswarm.protocol.membership import Store
+from zswarm.protocol.membership import StoreRecord
 from zswarm.testing import Machine, World
 from zswarm.wire.gossip import Death, Gossip
 from zswarm.wire.link import Received
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 SIZES = pytest.mark.parametrize("size", [5, 70], ids=["direct", "gossiped"])
 
@@ -26,7 +26,9 @@ def modes(size):
 @pytest.mark.parametrize("size", [8, 48])
 def test_peers_that_start_at_one_instant_make_one_swarm(size):
     world = World(size)
-    peers = [world.spawn(Machine(f"p{i}", mode), Wish()) for i, mode in enumerate(modes(size))]
+    peers = [
+        world.spawn(Machine(f"p{i}", mode), GroupRequest()) for i, mode in enumerate(modes(size))
+    ]
     for peer in peers:
         world.join(peer, [peers[0].process.address])
     world.clock.run(0.1 if size == 8 else TIMEOUT)
@@ -35,13 +37,13 @@ def test_peers_that_start_at_one_instant_make_one_swarm(size):
 
 def test_a_restarted_meeting_point_is_found_again():
     world = World(0)
-    point, peer = (world.spawn(Machine(name), Wish()) for name in ("point", "peer"))
+    point, peer = (world.spawn(Machine(name), GroupRequest()) for name in ("point", "peer"))
     world.join(point, [])
     world.join(peer, [point.process.address])
     world.clock.run(1)
     world.crash(point)
     world.clock.run(10 * TIMEOUT)
-    world.join(world.spawn(Machine("point"), Wish()), [])
+    world.join(world.spawn(Machine("point"), GroupRequest()), [])
     world.clock.run(1.5 * TIMEOUT)
     assert one_swarm(world)
 
@@ -80,8 +82,8 @@ def test_a_long_partition_heals_and_its_records_merge(size):
             world.cut(near, far, 12 * TIMEOUT)
     world.clock.run(11 * TIMEOUT)
     assert not one_swarm(world)
-    peers[0].process.handle(Store("key", "a", b"1", 1000))
-    peers[1].process.handle(Store("key", "b", b"2", 1000))
+    peers[0].process.handle(StoreRecord("key", "a", b"1", 1000))
+    peers[1].process.handle(StoreRecord("key", "b", b"2", 1000))
     world.clock.run(9 * TIMEOUT)
     assert one_swarm(world)
     assert all(sorted(read(peer, "key")) == [b"1", b"2"] for peer in peers)
@@ -99,7 +101,7 @@ def test_a_false_report_of_death_is_refuted():
 def test_simultaneous_writes_settle_on_one_value_and_expire_everywhere(size):
     world, peers = swarm(modes(size))
     for index, peer in enumerate(peers[-3:]):
-        peer.process.handle(Store("key", None, bytes([index]), 20.0))
+        peer.process.handle(StoreRecord("key", None, bytes([index]), 20.0))
     world.clock.run(2)
     assert len({value for peer in peers for value in read(peer, "key")}) == 1
     assert all(read(peer, "key") for peer in peers)
@@ -109,10 +111,10 @@ def test_simultaneous_writes_settle_on_one_value_and_expire_everywhere(size):
 
 def test_an_expired_write_does_not_let_an_older_one_return():
     world, peers = swarm(3)
-    peers[0].process.handle(Store("key", None, b"old", 1000.0))
+    peers[0].process.handle(StoreRecord("key", None, b"old", 1000.0))
     world.clock.run(1)
     for peer in peers[:2]:
         world.cut(peer, peers[2], 3 * TIMEOUT)
-    peers[0].process.handle(Store("key", None, b"new", 1.0))
+    peers[0].process.handle(StoreRecord("key", None, b"new", 1.0))
     world.clock.run(8 * TIMEOUT)
     assert [read(peer, "key") for peer in peers] == [[], [], []]

@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from tests.protocol.kit import TIMEOUT, swarm
 from zswarm.protocol.peer import Tick
-from zswarm.testing.sim.network import Lazy
+from zswarm.testing.sim.network import LazyPayload
 from zswarm.wire import codec
 from zswarm.wire.link import Received, Send
 
@@ -72,7 +72,7 @@ def test_nonsense_is_survived_and_all_that_we_send_stays_valid(seed):
             except codec.Malformed:
                 continue
             payload = rng.choice((None, b"", b"\x90", b"x" * 100))
-            if isinstance(send.payload, Lazy):
+            if isinstance(send.payload, LazyPayload):
                 payload = b"x" * 100
             now += rng.choice((0, 0, 0, 0, 0.01, TIMEOUT / 20))
             actions = machines.handle(Received(sender, message, payload), now)

@@ -7,7 +7,7 @@ import torch
 from tests.tensors.group import CHUNK, average, randn, same_bits, workspace
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import BUILT_IN, Codec, Int8
-from zswarm.tensors.faults import BadPayload, NonFinite
+from zswarm.tensors.errors import BadPayload, NonFinite
 
 LOSSY = ["fp16", "bf16", "int8", "int4"]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.tensors.group import CHUNK, average, randn, same_bits, workspace
-from zswarm.tensors.faults import BadPayload
+from zswarm.tensors.errors import BadPayload
 
 
 def model(seed):

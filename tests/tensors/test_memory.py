@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from zswarm.tensors import memory
-from zswarm.tensors.memory import GIL_BYTES, Scratch, copy_all
+from zswarm.tensors.memory import GIL_BYTES, ScratchPool, copy_all
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -42,7 +42,7 @@ def test_a_read_only_target_is_refused():
 
 
 def test_scratch_is_reused_after_chunks_have_changed_their_size(monkeypatch):
-    scratch = Scratch()
+    scratch = ScratchPool()
     small = [scratch.take(2**18, torch.uint8) for _ in range(100)]
     small.clear()
     mapped, usual = [], memory._map

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from zswarm import segments
 from zswarm.errors import ConfigError
-from zswarm.tensors import snapshot_layout
-from zswarm.tensors.snapshot import Abandoned, Snapshot
-from zswarm.tensors.snapshot_copy import SnapshotCopy
-from zswarm.tensors.snapshot_layout import Layout, unpack
+from zswarm.tensors.snapshot import layout
+from zswarm.tensors.snapshot.donor_copy import Snapshot, SnapshotAbandoned
+from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
+from zswarm.tensors.snapshot.layout import SnapshotLayout, unpack
 from zswarm.tensors.tensorset import TensorSet
 from zswarm.wire.base import Malformed
 from zswarm.wire.schema import Schema
@@ -24,7 +24,7 @@ linux_only = pytest.mark.skipif(not segments.shareable(), reason="needs Linux")
 
 def take(tensors, metadata=None):
     schema = TensorSet(tensors).schema
-    layout = Layout(schema, tensors, metadata)
+    layout = SnapshotLayout(schema, tensors, metadata)
     snapshot = Snapshot(layout.size)
     return schema, snapshot, snapshot.fill(layout, lambda: True).result()
 
@@ -72,7 +72,7 @@ def odd_tensors(device="cpu"):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_tensors_of_any_dtype_shape_and_stride_arrive_exactly(monkeypatch, device):
-    monkeypatch.setattr(snapshot_layout, "SLICE_BYTES", 10_000)
+    monkeypatch.setattr(layout, "SLICE_BYTES", 10_000)
     tensors = odd_tensors(device)
     found, metadata = carry(tensors, {"again": tensors})
     assert_same(found, tensors)
@@ -156,7 +156,7 @@ def test_a_local_reader_gets_nothing_once_the_snapshot_is_freed():
     assert next(reading)
     snapshot.free()
     assert list(reading) == [False]
-    with pytest.raises(Abandoned):
+    with pytest.raises(SnapshotAbandoned):
         snapshot.read(0, False)
 
 
@@ -170,8 +170,8 @@ def test_systems_without_memfd_or_pread_use_a_temporary_file(monkeypatch):
 
 def test_the_copy_stops_when_nobody_wants_it():
     tensors = [torch.zeros(100)]
-    layout = Layout(TensorSet(tensors).schema, tensors, None)
-    with pytest.raises(Abandoned):
+    layout = SnapshotLayout(TensorSet(tensors).schema, tensors, None)
+    with pytest.raises(SnapshotAbandoned):
         Snapshot(layout.size).fill(layout, lambda: False)
 
 
@@ -190,15 +190,15 @@ def test_what_cannot_travel_is_named():
     tensors = [torch.zeros(2)]
     schema = TensorSet(tensors).schema
     with pytest.raises(ConfigError, match=r"metadata\['a'\]\[1\]: it is a set"):
-        Layout(schema, tensors, {"a": (0, set())})
+        SnapshotLayout(schema, tensors, {"a": (0, set())})
     with pytest.raises(ConfigError, match="dtype"):
-        Layout(schema, tensors, np.full(5000, None))
+        SnapshotLayout(schema, tensors, np.full(5000, None))
     loop = []
     loop.append(loop)
     with pytest.raises(ConfigError, match="holds itself"):
-        Layout(schema, tensors, loop)
+        SnapshotLayout(schema, tensors, loop)
     with pytest.raises(ConfigError, match="no longer"):
-        Layout(schema, [torch.zeros(3)], None)
+        SnapshotLayout(schema, [torch.zeros(3)], None)
 
 
 def with_outline(value, body=b"", length=None):

@@ -8,13 +8,13 @@ import torch
 
 from tests.tensors.group import CHUNK, average, exchange, randn, run_round, same_bits, workspace
 from zswarm.errors import ConfigError
-from zswarm.tensors import threads
-from zswarm.tensors.access import Access
+from zswarm.tensors import openmp
 from zswarm.tensors.codecs import BUILT_IN
-from zswarm.tensors.faults import BadPayload, NonFinite, Superseded
-from zswarm.tensors.gate import Gate
+from zswarm.tensors.errors import BadPayload, NonFinite, Superseded
+from zswarm.tensors.fence import Fence
+from zswarm.tensors.host_copy import HostCopier
 from zswarm.tensors.workspace import Workspace
-from zswarm.wire.schema import Entry, Schema
+from zswarm.wire.schema import Schema, TensorSpec
 
 TOLERANCE = {"none": 0, "lz4": 0, "fp16": 0.005, "bf16": 0.04, "int8": 0.04, "int4": 0.7}
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -256,7 +256,7 @@ def test_tensors_are_untouched_until_the_commit_and_by_an_incomplete_one():
 def test_an_interrupt_during_the_commit_leaves_no_mix(monkeypatch):
     peers = [[torch.full((3,), v), torch.full((3, 3), v).T] for v in (0.0, 2.0)]
     attempt = exchange([workspace(peer) for peer in peers])[0]
-    write, calls = Access._upload, []
+    write, calls = HostCopier._upload, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -264,7 +264,7 @@ def test_an_interrupt_during_the_commit_leaves_no_mix(monkeypatch):
             raise KeyboardInterrupt
         write(*arguments)
 
-    monkeypatch.setattr(Access, "_upload", interrupted)
+    monkeypatch.setattr(HostCopier, "_upload", interrupted)
     with pytest.raises(KeyboardInterrupt):
         attempt.commit()
     assert all(tensor.eq(1).all() for tensor in peers[0])
@@ -282,7 +282,7 @@ def test_a_late_call_of_an_abandoned_pass_cannot_reach_the_next():
 
 
 def test_shutting_the_gate_waits_for_the_calls_inside():
-    gate, order = Gate(), []
+    gate, order = Fence(), []
     closer = threading.Thread(target=lambda: (gate.shut(), order.append("shut")))
 
     def refused():
@@ -301,12 +301,12 @@ def test_shutting_the_gate_waits_for_the_calls_inside():
     assert order == ["left", "shut"]
 
 
-@pytest.mark.skipif(threads._set_team is None, reason="this torch does not use OpenMP")
+@pytest.mark.skipif(openmp._set_team is None, reason="this torch does not use OpenMP")
 def test_torch_is_serial_only_inside_a_call_and_only_on_that_thread():
     def observe():
         torch.get_num_threads()
-        threads.restore(3)
-        with Gate():
+        openmp.restore(3)
+        with Fence():
             inside = torch.get_num_threads()
         return inside, torch.get_num_threads()
 
@@ -399,7 +399,7 @@ def test_only_plain_means_of_contiguous_cpu_tensors_run_inline():
 
 
 def test_an_auxiliary_reducer_allocates_for_chunks_and_not_for_the_schema():
-    space = Workspace(Schema([Entry("0", (2**36,), "float32")]), None)
+    space = Workspace(Schema([TensorSpec("0", (2**36,), "float32")]), None)
     attempt = space.begin(2**20, [1, 1], None)
     rows = [torch.full((2**20,), value).numpy().tobytes() for value in (0.0, 2.0, 1.0)]
     assert bytes(attempt.reduce(len(attempt.sizes) - 1, rows[:2])) == rows[2]
@@ -407,7 +407,7 @@ def test_an_auxiliary_reducer_allocates_for_chunks_and_not_for_the_schema():
 
 def test_an_auxiliary_reducer_says_what_it_does_not_know():
     with pytest.raises(ConfigError, match="custom codec 'topk'"):
-        Workspace(Schema([Entry("0", (9,), "float32", "topk")]), None)
+        Workspace(Schema([TensorSpec("0", (9,), "float32", "topk")]), None)
     with pytest.raises(ConfigError, match="reduction 'krum'"):
         Workspace(Schema([], "krum"), None)
 

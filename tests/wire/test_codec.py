@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from zswarm.wire import codec
 from zswarm.wire.base import Malformed
 from zswarm.wire.gossip import Ping
-from zswarm.wire.rounds import Chunk, Join, Wish
+from zswarm.wire.rounds import Chunk, GroupRequest, Join
 
 pack = msgspec.msgpack.encode
 
@@ -26,7 +26,7 @@ def test_fields_that_a_later_version_appends_are_ignored():
         pack(["Chunk", "a.1", -1]),
         pack(["Chunk", "\x1b[2J", 1]),
         pack(Ping(float("nan"))),
-        pack(Join("p", 1, Wish(weight=float("inf")))),
+        pack(Join("p", 1, GroupRequest(weight=float("inf")))),
         b"\x93\xa4Ping\xc0" + b"\x91" * 1_000_000 + b"\xc0",
         b"\x92\xa6Gossip\xdd\xff\xff\xff\xff",
     ],
@@ -44,7 +44,7 @@ def test_bad_messages_are_refused_in_little_memory(data):
 
 @given(st.integers(0, 40), st.integers(0, 8), st.binary(max_size=8))
 def test_a_damaged_message_is_refused_or_decodes_to_a_valid_one(at, cut, junk):
-    data = pack(Join("prefix", 1, Wish(expect=("a", "b"))))
+    data = pack(Join("prefix", 1, GroupRequest(expect=("a", "b"))))
     with contextlib.suppress(Malformed):
         message = codec.decode(data[:at] + junk + data[at + cut :])
         assert codec.decode(codec.encode(message)) == message

@@ -4,14 +4,14 @@ import random
 import pytest
 
 from zswarm.wire.base import Malformed
-from zswarm.wire.schema import MAX_TENSORS, Entry, Schema
+from zswarm.wire.schema import MAX_TENSORS, Schema, TensorSpec
 
-CONV = Entry("unet.conv_in.weight", (320, 4, 3, 3), "float32")
+CONV = TensorSpec("unet.conv_in.weight", (320, 4, 3, 3), "float32")
 
 
 def variant(reduction="mean", named=True, **changes):
     fields = {"name": "z", "shape": CONV.shape, "dtype": "float32", **changes}
-    return Schema([CONV, Entry(**fields)], reduction, named=named)
+    return Schema([CONV, TensorSpec(**fields)], reduction, named=named)
 
 
 DIFFERENCES = {
@@ -23,7 +23,7 @@ DIFFERENCES = {
     "tensor 'z' exists here, but not there": variant(name="y"),
     "the tensors are a mapping from names here, a sequence there": variant(named=False),
     "tensor 'zz\\x1b' exists there, but not here": Schema(
-        [*variant().entries, Entry("zz\x1b", (), "bool")], named=True
+        [*variant().entries, TensorSpec("zz\x1b", (), "bool")], named=True
     ),
 }
 
@@ -64,7 +64,7 @@ def test_a_schema_survives_the_wire_and_counts_ties_once():
         variant(tie=0, shape=(1,)),
         variant(codec="a\nb"),
         variant(name="n" * 1001),
-        Schema([Entry("", (), "bool")] * (MAX_TENSORS + 1)),
+        Schema([TensorSpec("", (), "bool")] * (MAX_TENSORS + 1)),
     ],
     ids=itertools.count(),
 )

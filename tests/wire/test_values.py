@@ -162,7 +162,7 @@ def test_damaged_bytes_are_malformed_or_a_value_that_can_be_sent_on():
 
 def test_values_schemas_and_faults_work_without_importing_torch():
     script = (
-        "import sys, numpy, zswarm.tensors.faults, zswarm.wire.values as v;"
+        "import sys, numpy, zswarm.tensors.errors, zswarm.wire.values as v;"
         "v.decode_value(v.encode_value([numpy.ones(2)]));"
         "sys.exit('torch' in sys.modules)"
     )

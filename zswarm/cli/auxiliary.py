@@ -28,12 +28,12 @@ def assisting(
     with contextlib.ExitStack() as stack:
         roots = list(dict.fromkeys(prefixes))
         for prefix in roots:
-            stack.callback(_Assistant(swarm, prefix).close)
-        stack.callback(_Follower(swarm, roots, linger).close)
+            stack.callback(_AuxiliaryWorker(swarm, prefix).close)
+        stack.callback(_PrefixFollower(swarm, roots, linger).close)
         yield
 
 
-class _Assistant:
+class _AuxiliaryWorker:
     """Steps one auxiliary averager. A step blocks until some contributor wants a round."""
 
     def __init__(self, swarm: Swarm, prefix: str) -> None:
@@ -64,13 +64,13 @@ class _Assistant:
                 logger.debug("a round of %r had %d members", averager.prefix, len(result.peers))
 
 
-class _Follower:
+class _PrefixFollower:
     """Keeps one assistant for each prefix under the roots that some other peer offers."""
 
     def __init__(self, swarm: Swarm, roots: list[str], linger: float) -> None:
         self._swarm, self._roots, self._linger = swarm, roots, linger
         self._under = tuple(f"{root.removesuffix('/')}/" for root in roots)
-        self._assistants: dict[str, _Assistant] = {}
+        self._assistants: dict[str, _AuxiliaryWorker] = {}
         self._unused_since: dict[str, float] = {}
         self._changed = threading.Event()
         self._closed = self._full = False
@@ -118,4 +118,4 @@ class _Follower:
         self._full = len(new) > room
         for prefix in new[:room]:
             if not self._closed:
-                self._assistants[prefix] = _Assistant(self._swarm, prefix)
+                self._assistants[prefix] = _AuxiliaryWorker(self._swarm, prefix)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from zswarm.cli.exits import until_stopped
-from zswarm.cli.options import Entry, entering, listening, option, seconds
+from zswarm.cli.options import JoinOptions, entering, listening, option, seconds
 from zswarm.dashboard import serve
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 @seconds("--peer-timeout", 10.0, "The silence after which a peer counts as dead.")
 @seconds("--join-timeout", 30.0, "For how long --peers are tried.")
 def node(
-    entry: Entry,
+    entry: JoinOptions,
     listen: str | None,
     announce: str | None,
     aux: tuple[str, ...],
@@ -85,7 +85,7 @@ def node(
             swarm.engine.check()
 
 
-def _invitation(swarm: Swarm, entry: Entry) -> list[str]:
+def _invitation(swarm: Swarm, entry: JoinOptions) -> list[str]:
     # A node that nobody can reach goes on as a client, so others must use the way that it came.
     address = swarm.address or str(entry.peers[0])
     admission = ", insecure=True" if entry.insecure else ""

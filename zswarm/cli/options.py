@@ -59,7 +59,7 @@ def listening(command: F) -> F:
 
 
 @dataclass(frozen=True)
-class Entry:
+class JoinOptions:
     """How to get into the swarm."""
 
     peers: tuple[Address, ...]
@@ -82,7 +82,7 @@ class Entry:
 
 
 def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add the flags of an `Entry`, which the command gets as its first argument."""
+    """Add the flags of an `JoinOptions`, which the command gets as its first argument."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @option(
@@ -118,7 +118,9 @@ def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callabl
             addresses = parse_addresses(peers, argument="--peers")
             if peers_required and not addresses:
                 raise ConfigError("--peers is empty: give the address of any peer, as host:port")
-            command(Entry(addresses, _secret(secret_file), secret_file or None, insecure), **rest)
+            command(
+                JoinOptions(addresses, _secret(secret_file), secret_file or None, insecure), **rest
+            )
 
         return run
 

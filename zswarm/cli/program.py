@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from zswarm._version import __version__
-from zswarm.cli.bench import bench
-from zswarm.cli.demo import demo
-from zswarm.cli.doctor import doctor
+from zswarm.cli.bench.command import bench
+from zswarm.cli.demo.command import demo
+from zswarm.cli.doctor.command import doctor
 from zswarm.cli.exits import Exit, exit_code
 from zswarm.cli.keygen import keygen
 from zswarm.cli.node import node

@@ -12,7 +12,7 @@ import click
 
 from zswarm.cli import terminal
 from zswarm.cli.exits import until_stopped
-from zswarm.cli.options import OBSERVER_JOIN_SECONDS, Entry, entering, option, seconds
+from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions, entering, option, seconds
 from zswarm.cli.terminal import NOTHING, duration, number, table
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ _COLOURS = {"unreachable": "red", "waiting": "yellow", "training": "green", "ave
 @seconds("--interval", 2.0, "The pause between looks.")
 @option("--json", "as_json", is_flag=True, help="Print one line of JSON for each look.")
 @seconds("--join-timeout", OBSERVER_JOIN_SECONDS, "For how long --peers are tried.")
-def status(entry: Entry, watch: bool, interval: float, as_json: bool, join_timeout: float) -> None:
+def status(
+    entry: JoinOptions, watch: bool, interval: float, as_json: bool, join_timeout: float
+) -> None:
     """Show who is here, who is slow, and why anyone waits.
 
     It joins as an observer, which never counts toward a group.
@@ -40,9 +42,9 @@ def status(entry: Entry, watch: bool, interval: float, as_json: bool, join_timeo
       zswarm status --peers 127.0.0.1:31337 --watch
       zswarm status --peers 127.0.0.1:31337 --json | jq '.runs[0].step'
     """
-    from zswarm.dashboard.surveyor import Surveyor
+    from zswarm.dashboard.collector import OverviewCollector
 
-    with entry.observe(join_timeout=join_timeout) as swarm, Surveyor(swarm) as surveyor:
+    with entry.observe(join_timeout=join_timeout) as swarm, OverviewCollector(swarm) as surveyor:
         if not watch:
             _show(surveyor.survey(), as_json, redraw=False)
             return

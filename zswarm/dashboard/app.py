@@ -10,7 +10,7 @@ import msgspec
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from zswarm.dashboard.metrics import SwarmCollector
+from zswarm.dashboard.metrics import PrometheusCollector
 from zswarm.dashboard.overview import Overview
 from zswarm.errors import ZswarmError
 from zswarm.wire.address import Address
@@ -62,7 +62,7 @@ def make_app(survey: Callable[[], Overview], names: Collection[str]) -> flask.Fl
     @app.get("/metrics")
     def metrics() -> flask.Response:
         registry = CollectorRegistry()
-        registry.register(SwarmCollector(survey()))
+        registry.register(PrometheusCollector(survey()))
         encode, content_type = choose_encoder(flask.request.headers.get("Accept", ""))
         return flask.Response(encode(registry), content_type=content_type)
 

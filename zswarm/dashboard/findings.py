@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from zswarm.dashboard.overview import Event, Finding
-from zswarm.dashboard.sighting import Sighting, listed, quoted
+from zswarm.dashboard.peer_state import PeerState, listed, quoted
 from zswarm.dashboard.stragglers import LONG_WAIT
 from zswarm.dashboard.timeline import lost_peer
 from zswarm.text import printable
@@ -16,7 +16,7 @@ _OF_A_KIND = 4
 _RECENT_SECONDS = 120.0
 
 
-def find_faults(peers: Sequence[Sighting], events: Sequence[Event]) -> list[Finding]:
+def find_faults(peers: Sequence[PeerState], events: Sequence[Event]) -> list[Finding]:
     return [
         *_silent(peers),
         *_lost(peers, events),
@@ -41,7 +41,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(shown, key=lambda finding: finding.severity != "problem")
 
 
-def waits(peer: Sighting) -> tuple[str, str] | None:
+def waits(peer: PeerState) -> tuple[str, str] | None:
     """The run or prefix on which this peer has long been waiting, and its own reason."""
     for record in peer.training:
         if record.state == "waiting" and record.waiting:
@@ -52,7 +52,7 @@ def waits(peer: Sighting) -> tuple[str, str] | None:
     return None
 
 
-def _silent(peers: Sequence[Sighting]) -> Iterator[Finding]:
+def _silent(peers: Sequence[PeerState]) -> Iterator[Finding]:
     for peer in peers:
         if peer.silence:
             address = peer.info.address
@@ -67,7 +67,7 @@ def _silent(peers: Sequence[Sighting]) -> Iterator[Finding]:
             )
 
 
-def _lost(peers: Sequence[Sighting], events: Sequence[Event]) -> Iterator[Finding]:
+def _lost(peers: Sequence[PeerState], events: Sequence[Event]) -> Iterator[Finding]:
     accounted = {peer.name for peer in peers}
     for event in events:
         name = lost_peer(event.text)
@@ -82,7 +82,7 @@ def _lost(peers: Sequence[Sighting], events: Sequence[Event]) -> Iterator[Findin
             )
 
 
-def _not_finite(peers: Sequence[Sighting]) -> Iterator[Finding]:
+def _not_finite(peers: Sequence[PeerState]) -> Iterator[Finding]:
     for peer in peers:
         for record in peer.training:
             if not math.isfinite(loss := record.metrics.get("loss", 0.0)):
@@ -95,8 +95,8 @@ def _not_finite(peers: Sequence[Sighting]) -> Iterator[Finding]:
                 )
 
 
-def _without_reducer(peers: Sequence[Sighting]) -> Iterator[Finding]:
-    prefixes: dict[str, list[Sighting]] = defaultdict(list)
+def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
+    prefixes: dict[str, list[PeerState]] = defaultdict(list)
     for peer in peers:
         for offer in peer.info.offers:
             prefixes[offer.prefix].append(peer)
@@ -118,8 +118,8 @@ def _without_reducer(peers: Sequence[Sighting]) -> Iterator[Finding]:
         )
 
 
-def _waiting(peers: Sequence[Sighting]) -> Iterator[Finding]:
-    prefixes: dict[str, list[tuple[Sighting, str]]] = defaultdict(list)
+def _waiting(peers: Sequence[PeerState]) -> Iterator[Finding]:
+    prefixes: dict[str, list[tuple[PeerState, str]]] = defaultdict(list)
     for peer in sorted(peers, key=lambda peer: peer.name):
         if peer.report is not None and (wait := waits(peer)) is not None:
             prefixes[wait[0]].append((peer, wait[1]))
@@ -129,7 +129,7 @@ def _waiting(peers: Sequence[Sighting]) -> Iterator[Finding]:
         yield Finding("waiting", "warning", [peer.id for peer in members], cause, "")
 
 
-def _other_versions(peers: Sequence[Sighting]) -> Iterator[Finding]:
+def _other_versions(peers: Sequence[PeerState]) -> Iterator[Finding]:
     versions = Counter(peer.report.version for peer in peers if peer.report)
     if len(versions) > 1:
         usual = versions.most_common(1)[0][0]

@@ -42,7 +42,7 @@ _PEER_COUNTERS = {
 }
 
 
-class SwarmCollector(Collector):
+class PrometheusCollector(Collector):
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
 

@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from zswarm.dashboard import answers
+from zswarm.dashboard import parse
 from zswarm.dashboard.overview import Finding
-from zswarm.dashboard.sighting import Sighting, listed, quoted
-from zswarm.runtime.mailroom import SCHEMA_TOPIC
+from zswarm.dashboard.peer_state import PeerState, listed, quoted
+from zswarm.runtime.rpc import SCHEMA_TOPIC
 from zswarm.swarm import Swarm
 from zswarm.text import printable
 from zswarm.wire.schema import Schema
@@ -25,15 +25,15 @@ _MOST = 4  # differences that are looked into at once
 _RETRY_SECONDS = 10.0
 _REMEDY = "Give all peers the same model and settings, or each model its own run_id or prefix."
 
-_Parties = dict[str, list[Sighting]]  # by digest
+_Parties = dict[str, list[PeerState]]  # by digest
 
 
 class _Standing(Struct, array_like=True):
     """The start of an optimizer's standing, whose own module needs torch."""
 
-    terms: answers.Name
-    frozen: answers.Name
-    phase: answers.Name
+    terms: parse.Name
+    frozen: parse.Name
+    phase: parse.Name
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Split:
     topic: str
     compare: Callable[[Any, Any], str | None]
     digests: tuple[str, str]  # the odd party first
-    parties: tuple[list[Sighting], list[Sighting]]
+    parties: tuple[list[PeerState], list[PeerState]]
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ class Mismatches:
         self._swarm, self._timeout = swarm, timeout
         self._known: dict[tuple[str, ...], tuple[str | None, float]] = {}
 
-    def find(self, peers: Sequence[Sighting]) -> list[Finding]:
+    def find(self, peers: Sequence[PeerState]) -> list[Finding]:
         splits = list(self._of_runs(peers))
         runs = tuple(f"{split.prefix}/" for split in splits)
         splits += (split for split in _of_prefixes(peers) if not split.prefix.startswith(runs))
@@ -67,7 +67,7 @@ class Mismatches:
         findings = [self._finding(split) for split in splits]
         return findings + self._turned_away({peer for f in findings for peer in f.peers}, peers)
 
-    def _of_runs(self, peers: Sequence[Sighting]) -> Iterator[_Split]:
+    def _of_runs(self, peers: Sequence[PeerState]) -> Iterator[_Split]:
         for run_id in sorted({record.run_id for p in peers for record in p.training})[:64]:
             records = self._get(f"zswarm/run/{run_id}")
             terms: _Parties = defaultdict(list)
@@ -118,9 +118,9 @@ class Mismatches:
             cause += f"\nSeen from {min(peer.name for peer in odd)}, {printable(difference, 600)}."
         return Finding("mismatch", "problem", [peer.id for peer in odd], cause, _REMEDY)
 
-    def _turned_away(self, named: set[str], peers: Sequence[Sighting]) -> list[Finding]:
+    def _turned_away(self, named: set[str], peers: Sequence[PeerState]) -> list[Finding]:
         """Such a peer's script has usually ended by the time somebody looks."""
-        records = answers.read_records(self._get(answers.MISMATCH_KEY), answers.Mismatch)
+        records = parse.read_records(self._get(parse.MISMATCH_KEY), parse.Mismatch)
         offering = {(peer.id, offer.prefix) for peer in peers for offer in peer.info.offers}
         offering |= {(peer.id, record.run_id) for peer in peers for record in peer.training}
         return [
@@ -137,7 +137,7 @@ class Mismatches:
         ]
 
 
-def _of_prefixes(peers: Sequence[Sighting]) -> Iterator[_Split]:
+def _of_prefixes(peers: Sequence[PeerState]) -> Iterator[_Split]:
     prefixes: dict[str, _Parties] = defaultdict(lambda: defaultdict(list))
     for peer in peers:
         for offer in peer.info.offers:

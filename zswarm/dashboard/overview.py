@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from zswarm.dashboard.answers import Phases
+from zswarm.dashboard.parse import Phases
 
 Severity = Literal["problem", "warning"]
 
@@ -45,7 +45,7 @@ class Run(Struct):
     curve: list[tuple[int, float]]  # step, mean loss
 
 
-class Round(Struct):
+class RoundRow(Struct):
     id: str
     prefix: str
     age: float
@@ -77,6 +77,6 @@ class Overview(Struct):
     address: str | None
     peers: list[PeerRow]
     runs: list[Run]
-    rounds: list[Round]  # the newest first
+    rounds: list[RoundRow]  # the newest first
     findings: list[Finding]  # the worst first
     events: list[Event]  # the newest first

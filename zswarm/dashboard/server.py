@@ -15,7 +15,7 @@ from waitress import wasyncore
 from waitress.server import create_server
 
 from zswarm.dashboard.app import make_app
-from zswarm.dashboard.surveyor import Surveyor
+from zswarm.dashboard.collector import OverviewCollector
 from zswarm.errors import JoinError, ZswarmError
 from zswarm.net.resolve import resolve
 from zswarm.swarm import Swarm
@@ -30,7 +30,7 @@ _FOLLOW_SECONDS = 1.0
 def serving(swarm: Swarm, address: str | int, hosts: Iterable[str]) -> Iterator[str]:
     wanted = _site(address)
     names = {name.lower().rstrip(".") for name in (wanted.host, *hosts)}
-    with _bind(wanted) as sock, Surveyor(swarm) as surveyor:
+    with _bind(wanted) as sock, OverviewCollector(swarm) as surveyor:
         bound = Address(*sock.getsockname()[:2])
         if not bound.is_loopback:
             names.add(socket.gethostname().lower())
@@ -89,7 +89,7 @@ def _answering(app: flask.Flask, sock: socket.socket) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _following(surveyor: Surveyor) -> Iterator[None]:
+def _following(surveyor: OverviewCollector) -> Iterator[None]:
     """Keep the loss curves whole while nobody looks."""
     stopped = threading.Event()
 

@@ -6,9 +6,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from zswarm.dashboard.answers import AveragerState, Training
-from zswarm.dashboard.overview import Finding, Round
-from zswarm.dashboard.sighting import Sighting, listed, quoted
+from zswarm.dashboard.overview import Finding, RoundRow
+from zswarm.dashboard.parse import AveragerState, Training
+from zswarm.dashboard.peer_state import PeerState, listed, quoted
 
 SLOW_FACTOR = 3.0  # how far below the others' median counts as slow
 LONG_WAIT = 2.0
@@ -19,7 +19,7 @@ _MISSED_ROUNDS = 3
 _WARM_UP = 5.0
 
 
-def find_stragglers(peers: Sequence[Sighting], rounds: Sequence[Round]) -> list[Finding]:
+def find_stragglers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> list[Finding]:
     """At most one finding for each peer."""
     recent = [round_ for round_ in rounds if round_.age < _RECENT_SECONDS]
     found: dict[str, Finding] = {}
@@ -34,7 +34,7 @@ def find_stragglers(peers: Sequence[Sighting], rounds: Sequence[Round]) -> list[
     return list(found.values())
 
 
-Blame = Iterator[tuple[Sighting, str, str]]
+Blame = Iterator[tuple[PeerState, str, str]]
 
 
 def _typical(values: Sequence[float]) -> float:
@@ -42,8 +42,8 @@ def _typical(values: Sequence[float]) -> float:
     return statistics.median_high(values) if values else 0.0
 
 
-def _slow_trainers(peers: Sequence[Sighting]) -> Blame:
-    runs: dict[str, list[tuple[Sighting, Training]]] = defaultdict(list)
+def _slow_trainers(peers: Sequence[PeerState]) -> Blame:
+    runs: dict[str, list[tuple[PeerState, Training]]] = defaultdict(list)
     for peer in peers:
         for record in peer.training if peer.report else ():
             if record.state != "loading":
@@ -68,8 +68,8 @@ def _slow_trainers(peers: Sequence[Sighting]) -> Blame:
                 )
 
 
-def _absentees(peers: Sequence[Sighting]) -> Blame:
-    prefixes: dict[str, list[tuple[Sighting, AveragerState]]] = defaultdict(list)
+def _absentees(peers: Sequence[PeerState]) -> Blame:
+    prefixes: dict[str, list[tuple[PeerState, AveragerState]]] = defaultdict(list)
     for peer in peers:
         for averager in peer.averagers:
             prefixes[averager.prefix].append((peer, averager))
@@ -96,9 +96,9 @@ def _absentees(peers: Sequence[Sighting]) -> Blame:
                 yield peer, f"{cause}, and misses the others' rounds", "See what its script does."
 
 
-def _latecomers(peers: Sequence[Sighting], rounds: Sequence[Round]) -> Blame:
+def _latecomers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> Blame:
     by_id = {peer.id: peer for peer in peers}
-    prefixes: dict[str, list[Round]] = defaultdict(list)
+    prefixes: dict[str, list[RoundRow]] = defaultdict(list)
     for round_ in rounds:
         prefixes[round_.prefix].append(round_)
     for prefix, all_rounds in prefixes.items():
@@ -120,7 +120,7 @@ def _latecomers(peers: Sequence[Sighting], rounds: Sequence[Round]) -> Blame:
                 )
 
 
-def _slow_links(peers: Sequence[Sighting], rounds: Sequence[Round]) -> Blame:
+def _slow_links(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> Blame:
     if not any(round_.phases.transfer > _NOTICEABLE for round_ in rounds[:_RECENT_ROUNDS]):
         return
     speeds = [(p, p.report.bandwidth) for p in peers if p.report and p.report.bandwidth]

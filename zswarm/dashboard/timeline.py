@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from zswarm.dashboard.answers import Phases, RoundEntry
-from zswarm.dashboard.overview import Event, Round
-from zswarm.dashboard.sighting import Sighting
+from zswarm.dashboard.overview import Event, RoundRow
+from zswarm.dashboard.parse import Phases, RoundEntry
+from zswarm.dashboard.peer_state import PeerState
 from zswarm.text import printable
 
 _SAME_MOMENT = 3.0  # seconds within which equal texts from two peers are one event
@@ -17,7 +17,7 @@ _NAMED = 8
 _GOODBYE = "it left"
 
 
-def merge_rounds(peers: Sequence[Sighting]) -> list[Round]:
+def merge_rounds(peers: Sequence[PeerState]) -> list[RoundRow]:
     """The newest first."""
     by_id = {peer.id: peer for peer in peers}
     accounts: dict[tuple[str, str], dict[str, RoundEntry]] = defaultdict(dict)
@@ -43,11 +43,11 @@ def _after_matchmaking(entry: RoundEntry) -> Phases:
 
 
 def _merge(
-    entries: dict[str, RoundEntry], waited: dict[str, float], peers: dict[str, Sighting]
-) -> Round:
+    entries: dict[str, RoundEntry], waited: dict[str, float], peers: dict[str, PeerState]
+) -> RoundRow:
     first, last = max(waited, key=waited.__getitem__), min(waited, key=waited.__getitem__)
     entry = entries[first]
-    merged = Round(
+    merged = RoundRow(
         printable(entry.round),
         printable(entry.prefix),
         entry.age + peers[first].age,
@@ -68,7 +68,7 @@ def _merge(
     return merged
 
 
-def merge_events(peers: Sequence[Sighting]) -> list[Event]:
+def merge_events(peers: Sequence[PeerState]) -> list[Event]:
     """The newest first."""
     told: list[tuple[float, bool, str, str]] = []
     for peer in peers:
@@ -105,7 +105,7 @@ def lost_peer(text: str) -> str | None:
     return name if told and reason != _GOODBYE else None
 
 
-def _hearsay(text: str, age: float, teller: Sighting) -> bool:
+def _hearsay(text: str, age: float, teller: PeerState) -> bool:
     """To a newcomer, everyone who was there before it has just joined."""
     assert teller.report is not None
     return text.endswith(" joined") and teller.report.uptime - age < 1.0

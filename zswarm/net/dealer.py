@@ -8,10 +8,10 @@ import socket
 import zmq
 
 from zswarm.net import sockets
+from zswarm.net.context import TransportContext
 from zswarm.net.descriptors import Descriptor
 from zswarm.net.link import CLOSED, Link
 from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
-from zswarm.net.station import Station
 from zswarm.wire.address import Address
 from zswarm.wire.link import Lane
 
@@ -23,7 +23,7 @@ _NEVER_MS = 10**9
 
 
 class Dealer(Link):
-    def __init__(self, station: Station, target: Address, lane: Lane) -> None:
+    def __init__(self, station: TransportContext, target: Address, lane: Lane) -> None:
         """Start to connect to an IP address. Raises `ZMQError` or `OSError` without descriptors."""
         sock = sockets.open_socket(station.context, zmq.DEALER, ":" in target.host)
         try:

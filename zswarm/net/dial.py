@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from zswarm.errors import ConfigError
-from zswarm.net.attempt import Attempt, Failure
+from zswarm.net.connect import ConnectAttempt, ConnectFailure
+from zswarm.net.context import TransportContext
 from zswarm.net.reactor import Timer
-from zswarm.net.station import Station
 from zswarm.wire import limits
 from zswarm.wire.address import Address, parse_address
 from zswarm.wire.link import Lane
@@ -17,7 +17,7 @@ from zswarm.wire.link import Lane
 _HEAD_START = 0.25  # that each address gets before the next is tried beside it
 _IPS_PER_NAME = 4
 
-Failures = dict[Address, Failure]
+Failures = dict[Address, ConnectFailure]
 
 
 def dialable(texts: Iterable[str | None]) -> list[Address]:
@@ -43,11 +43,11 @@ class Dial:
 
     def __init__(
         self,
-        station: Station,
+        station: TransportContext,
         addresses: list[Address],
         lane: Lane,
         expected: str | None,
-        won: Callable[[Attempt], object],
+        won: Callable[[ConnectAttempt], object],
         lost: Callable[[Failures], None],
         *,
         timeout: float,
@@ -58,7 +58,7 @@ class Dial:
         self._addresses = addresses
         self._untried: deque[tuple[Address, str | None]] = deque((a, None) for a in addresses)
         self._resolving: dict[Address, Callable[[list[str]], None]] = {}
-        self._attempts: list[Attempt] = []
+        self._attempts: list[ConnectAttempt] = []
         self._failures: Failures = {}
         self._head_start = min(_HEAD_START, timeout / (2 * len(addresses)))
         self._started = station.reactor.now()
@@ -89,7 +89,9 @@ class Dial:
             self._station.resolver.lookup(address.host, callback)
         else:
             self._attempts.append(
-                Attempt(self._station, address, ip, self._lane, self._expected, self._finished)
+                ConnectAttempt(
+                    self._station, address, ip, self._lane, self._expected, self._finished
+                )
             )
 
     def _resolved(self, address: Address, ips: list[str]) -> None:
@@ -97,13 +99,13 @@ class Dial:
             return
         usable = [ip for ip in ips if not Address(ip, 0).is_wildcard][:_IPS_PER_NAME]
         if not usable:
-            self._failures[address] = Failure(
+            self._failures[address] = ConnectFailure(
                 f"the name '{address.host}' was not found; check its spelling, or use an IP address"
             )
         self._untried.extendleft((address, ip) for ip in reversed(usable))
         self._advance()
 
-    def _finished(self, attempt: Attempt, failure: Failure | None) -> None:
+    def _finished(self, attempt: ConnectAttempt, failure: ConnectFailure | None) -> None:
         self._attempts.remove(attempt)
         if failure is None:
             self.cancel()
@@ -119,7 +121,7 @@ class Dial:
             self._head_start = 0
         self._advance()
 
-    def _record(self, address: Address, failure: Failure) -> None:
+    def _record(self, address: Address, failure: ConnectFailure) -> None:
         """Of a name's IP addresses the first speaks, unless a later one says more than refused."""
         earlier = self._failures.get(address)
         vague = failure.refused or failure.reason.startswith("cannot connect")
@@ -131,7 +133,7 @@ class Dial:
         for attempt in self._attempts:
             self._record(attempt.address, attempt.silence(seconds))
         for address in self._resolving:
-            self._failures[address] = Failure(
+            self._failures[address] = ConnectFailure(
                 f"the name '{address.host}' was not found within {seconds:.3g} s; "
                 "check this machine's DNS, or use an IP address"
             )
@@ -139,5 +141,5 @@ class Dial:
 
     def _give_up(self) -> None:
         self.cancel()
-        untried = Failure("no time was left to try it")
+        untried = ConnectFailure("no time was left to try it")
         self._lost({address: self._failures.get(address, untried) for address in self._addresses})

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import zmq
 
+from zswarm.net.context import TransportContext
 from zswarm.net.reactor import Source
 from zswarm.net.session import Session, Tagger
 from zswarm.net.sockets import LAST, MORE, Socket, lend, send
-from zswarm.net.station import Station
 from zswarm.wire.base import Payload
-from zswarm.wire.greeting import Note, encode_note
+from zswarm.wire.greeting import LinkMessage, encode_note
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
@@ -28,7 +28,9 @@ class Link(abc.ABC):
     on_message: Callable[[Link, bytes, zmq.Frame | None], None]
     on_broken: Callable[[Link, str], None]
 
-    def __init__(self, station: Station, sock: Socket, source: Source, route: bytes | None) -> None:
+    def __init__(
+        self, station: TransportContext, sock: Socket, source: Source, route: bytes | None
+    ) -> None:
         self.station = station
         self.socket = sock
         self.source = source
@@ -79,7 +81,7 @@ class Link(abc.ABC):
         counters.messages_sent += 1
         counters.bytes_sent += len(header)
 
-    def tell(self, note: Note) -> None:
+    def tell(self, note: LinkMessage) -> None:
         self.send(encode_note(note))
 
     def unwritable(self, full: bool) -> None:

@@ -13,14 +13,14 @@ import zmq
 
 from zswarm.errors import JoinError
 from zswarm.net import sockets
+from zswarm.net.context import RateLimit, TransportContext
 from zswarm.net.descriptors import Descriptor
-from zswarm.net.gate import Gate
 from zswarm.net.link import CLOSED, Link, unreported
 from zswarm.net.reactor import Timer
 from zswarm.net.resolve import resolve
 from zswarm.net.session import Session
 from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
-from zswarm.net.station import RateLimit, Station
+from zswarm.net.zap import ZapHandler
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed
@@ -40,7 +40,7 @@ _SRCFD = int(zmq.SRCFD)
 class _Connection:
     descriptor: Descriptor | None
     # Several only for a moment, when a late `Hello` came by an earlier owner of the descriptor.
-    links: list[Accepted] = field(default_factory=list)
+    links: list[AcceptedLink] = field(default_factory=list)
     heard: bool = False  # its `Hello` has arrived
 
     def shut_down(self) -> None:
@@ -48,7 +48,7 @@ class _Connection:
             self.descriptor.shut_down()
 
 
-class Accepted(Link):
+class AcceptedLink(Link):
     """A connection that another peer dialled."""
 
     challenge: tuple[Member, Session] | None = None
@@ -72,14 +72,16 @@ class Accepted(Link):
 
 
 class Listener:
-    def __init__(self, station: Station, listen: Address, adopt: Callable[[Link], None]) -> None:
+    def __init__(
+        self, station: TransportContext, listen: Address, adopt: Callable[[Link], None]
+    ) -> None:
         self.station, self._adopt = station, adopt
         self.listening: Descriptor | None = None
         self.connections: dict[int, _Connection] = {}
         self._ungreeted: dict[_Connection, Timer] = {}
-        self._links: dict[bytes, Accepted] = {}
+        self._links: dict[bytes, AcceptedLink] = {}
         self._released: dict[bytes, None] = {}  # their late messages are no fault
-        self._ended: list[Accepted] = []
+        self._ended: list[AcceptedLink] = []
         self._ended_at = 0.0
         self._weighing = False
         self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, station.reactor.now)
@@ -92,7 +94,7 @@ class Listener:
         self.socket = sockets.open_socket(station.context, zmq.ROUTER, ":" in hosts[0])
         self.socket.set(zmq.ROUTER_MANDATORY, True)
         self.socket.set(zmq.BACKLOG, limits.MAX_UNGREETED)
-        self._gate = Gate(station, station.secret, self.socket) if station.secret else None
+        self._gate = ZapHandler(station, station.secret, self.socket) if station.secret else None
         self._monitor = Monitor(station.reactor, self.socket, _WATCHED, self._on_event)
         self.source = sockets.watch(station.reactor, self.socket, self._drain, Lane.CONTROL)
         try:
@@ -113,7 +115,7 @@ class Listener:
         for link in self._links.values():
             link.open = False
 
-    def release(self, link: Accepted, linger: float) -> None:
+    def release(self, link: AcceptedLink, linger: float) -> None:
         """Forget a link. With `linger`, its dialler gets that long to hang up first."""
         assert link.route is not None
         connection = link.connection
@@ -127,7 +129,7 @@ class Listener:
         elif link.peer:
             connection.shut_down()
 
-    def ended(self, links: list[Accepted]) -> None:
+    def ended(self, links: list[AcceptedLink]) -> None:
         """Break these links once their last messages have been read."""
         if not self._ended:
             self._ended_at = self.station.reactor.now()
@@ -245,7 +247,7 @@ class Listener:
         self._monitor.drain()
         if (connection := self.connections.get(fd)) is None:
             return
-        link = Accepted(self, route, connection)
+        link = AcceptedLink(self, route, connection)
         link.host, link.on_message, link.on_broken = host, self._on_proof, unreported
         try:
             if frame.more or len(frame) > limits.MAX_GREETING_BYTES:
@@ -259,7 +261,7 @@ class Listener:
         except Malformed as error:
             station.malformed(host, error)
 
-    def _on_hello(self, link: Accepted, hello: Hello, raw: bytes) -> None:
+    def _on_hello(self, link: AcceptedLink, hello: Hello, raw: bytes) -> None:
         station = self.station
         if hello.expected not in (None, station.identity.peer_id):
             link.tell(Reject("another peer listens there now", other_peer=True))
@@ -278,7 +280,7 @@ class Listener:
             link.tell(Welcome(station.card(), nonce, session.proof))
 
     def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
-        assert isinstance(link, Accepted) and link.challenge is not None
+        assert isinstance(link, AcceptedLink) and link.challenge is not None
         card, session = link.challenge
         try:
             note = decode_note(header, limits.MAX_GREETING_BYTES)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
+from zswarm.net.connection_pool import ConnectionPool
+from zswarm.net.context import TransportContext
 from zswarm.net.identity import peer_id_of
 from zswarm.net.link import NO_PAYLOAD, Link
-from zswarm.net.routes import Routes
 from zswarm.net.session import Envelopes
-from zswarm.net.station import Station
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
@@ -33,7 +33,7 @@ _OVERHEAD = 256  # charged for each message, so that small ones are bounded too
 
 
 @dataclass(slots=True)
-class _Account:
+class _RelayFlow:
     """What we forward to and from one peer on one lane."""
 
     held: int = 0  # bytes that it has not acknowledged
@@ -45,7 +45,7 @@ def _cost(sealed: bytes, payload: Payload) -> int:
 
 
 class Relay:
-    def __init__(self, station: Station, routes: Routes) -> None:
+    def __init__(self, station: TransportContext, routes: ConnectionPool) -> None:
         self._station, self._routes = station, routes
         self._numbers = itertools.count(1)
         self._envelopes: dict[bytes, Envelopes] = {}
@@ -55,7 +55,7 @@ class Relay:
         self._latest: tuple[dict[str, int], ...] = ({}, {})  # the number that we sent last
         self._expected: dict[tuple[str, Lane], tuple[Link, int]] = {}  # see `CatchUp`
         self._failed: dict[str, str] = {}  # the relay that let us down last
-        self._accounts: tuple[dict[str, _Account], ...] = ({}, {})
+        self._accounts: tuple[dict[str, _RelayFlow], ...] = ({}, {})
         self._held = 0
         self._taken: dict[Link, int] = {}
         routes.overtakes = self._overtakes
@@ -103,8 +103,8 @@ class Relay:
         elif target == self._station.identity.peer_id or not routes.reach(target, lane):
             link.tell(Unrelayed(target, "it is not connected to the relay"))
         else:
-            accounts.setdefault(link.peer, _Account()).partners.add(target)
-            account = accounts.setdefault(target, _Account())
+            accounts.setdefault(link.peer, _RelayFlow()).partners.add(target)
+            account = accounts.setdefault(target, _RelayFlow())
             account.partners.add(link.peer)
             account.held += cost
             self._held += cost
@@ -214,7 +214,7 @@ class Relay:
 
     def _close_account(self, peer: str, lane: Lane) -> set[str]:
         accounts = self._accounts[lane]
-        account = accounts.pop(peer, None) or _Account()
+        account = accounts.pop(peer, None) or _RelayFlow()
         self._held -= account.held
         for partner in account.partners & accounts.keys():
             accounts[partner].partners.discard(peer)

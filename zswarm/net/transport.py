@@ -12,21 +12,21 @@ from typing import Any
 import zmq
 
 from zswarm.errors import JoinError
-from zswarm.net.ballast import HOLD_FROM, Ballast
+from zswarm.net.connection_pool import ConnectionPool
+from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
-from zswarm.net.greeter import Greeter
+from zswarm.net.dial_back import DialBackService
+from zswarm.net.heap_pin import HOLD_FROM, HeapPin
 from zswarm.net.identity import Identity
 from zswarm.net.link import NO_PAYLOAD, Link
-from zswarm.net.listener import Accepted, Listener
+from zswarm.net.listener import AcceptedLink, Listener
 from zswarm.net.reactor import Reactor
 from zswarm.net.relay import Relay
 from zswarm.net.resolve import Resolver, interface_hosts
-from zswarm.net.routes import Routes
 from zswarm.net.secret import Secret
-from zswarm.net.shared import SHARE_FROM, SharedReader, SharedSender
-from zswarm.net.slots import Shelved
-from zswarm.net.station import Station
+from zswarm.net.shared_memory.channel import SHARE_FROM, SharedReader, SharedSender
+from zswarm.net.shared_memory.segment import RetainedBytes
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed, Payload
@@ -72,22 +72,22 @@ class Transport:
         self._reactor = reactor
         self._listener: Listener | None = None
         self._flush_until = 0.0
-        self._stuck: list[Accepted] = []
+        self._stuck: list[AcceptedLink] = []
         context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, min(int(context.get(zmq.SOCKET_LIMIT)), 16384))
         timeout = min(peer_timeout, DIAL_SECONDS)
-        self._station = station = Station(
+        self._station = station = TransportContext(
             reactor, context, Resolver(reactor), identity, secret, timeout, card, deliver
         )
-        self._routes = routes = Routes(station, directory, self._on_message)
+        self._routes = routes = ConnectionPool(station, directory, self._on_message)
         self._chosen = routes.chosen
         self._relay = relay = Relay(station, routes)
-        self._greeter = greeter = Greeter(station, routes)
+        self._greeter = greeter = DialBackService(station, routes)
         self._sharing = sharing = SharedSender(station, routes, shared_memory)
         self._reading = reading = SharedReader(station, routes, shared_memory)
-        self._ballast = Ballast(station)
+        self._ballast = HeapPin(station)
         self._notes: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
-            greeting.Summon: routes.on_summon,
+            greeting.DialRequest: routes.on_summon,
             greeting.Idle: routes.on_idle,
             greeting.IdleAnswer: routes.on_idle_answer,
             greeting.DialBack: greeter.on_dial_back,
@@ -155,7 +155,7 @@ class Transport:
         owner = payload.obj if isinstance(payload, memoryview) else None
         if isinstance(owner, zmq.Frame):
             return self._ballast.may_keep(owner, behind)
-        return isinstance(owner, Shelved)
+        return isinstance(owner, RetainedBytes)
 
     def stay_warm(self, seconds: float) -> None:
         """From now on, keep idle buffers for so long. Call from any thread."""
@@ -271,7 +271,7 @@ class Transport:
                 link
                 for links in self._routes.links.values()
                 for link in links
-                if isinstance(link, Accepted) and link.lane is Lane.BULK
+                if isinstance(link, AcceptedLink) and link.lane is Lane.BULK
             ]
             self._routes.count = 0
         finally:

@@ -25,7 +25,7 @@ from zswarm.swarm import Swarm
 
 if TYPE_CHECKING:
     from zswarm.results import RoundResult
-    from zswarm.runtime.state import LoadedState, Progress
+    from zswarm.runtime.state_transfer.exchange import LoadedState, Progress
 
 logger = logging.getLogger("zswarm.optim")
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from zswarm.optim.standing import Phase, Standing
-from zswarm.protocol.membership import Store
+from zswarm.protocol.membership import StoreRecord
 from zswarm.wire.base import Malformed
 from zswarm.wire.values import decode_value, encode_value
 
@@ -153,7 +153,7 @@ class Board:
         if first:  # only store() tells of a refusal, and it waits for the I/O thread to do so
             swarm.store(self._key, encoded, ttl=_TTL, subkey=swarm.peer_id)
         else:
-            swarm.engine.post(Store(self._key, swarm.peer_id, encode_value(encoded), _TTL))
+            swarm.engine.post(StoreRecord(self._key, swarm.peer_id, encode_value(encoded), _TTL))
 
     def close(self) -> None:
         self._unwatch()

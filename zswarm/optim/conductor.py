@@ -21,7 +21,7 @@ from zswarm.optim.lanes import Lanes
 from zswarm.optim.method import Update
 from zswarm.optim.seat import Seat, Wait
 from zswarm.optim.standing import Phase
-from zswarm.runtime.state import Progress
+from zswarm.runtime.state_transfer.exchange import Progress
 
 logger = logging.getLogger("zswarm.optim")
 

@@ -16,7 +16,7 @@ from zswarm.optim.method import Method
 from zswarm.optim.options import Options
 from zswarm.optim.replica import fingerprint
 from zswarm.optim.site import Site
-from zswarm.runtime.state import LoadedState, Progress, StateExchange
+from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
 from zswarm.tensors.tensorset import TensorSet
 
 if TYPE_CHECKING:

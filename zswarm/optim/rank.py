@@ -23,7 +23,7 @@ from zswarm.optim.terms import Terms
 
 if TYPE_CHECKING:
     from zswarm.results import RoundResult
-    from zswarm.runtime.state import LoadedState
+    from zswarm.runtime.state_transfer.exchange import LoadedState
     from zswarm.swarm import Swarm
 
 

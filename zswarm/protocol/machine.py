@@ -77,7 +77,7 @@ class Context:
         self.log.append((self.real, text))
 
 
-class Machine:
+class StateMachine:
     """One protocol. A message handler raises `Malformed` before it changes any state."""
 
     def __init__(self, ctx: Context) -> None:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from zswarm.protocol import overlay
 from zswarm.protocol.digest import bucket
-from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.machine import Context, StateMachine
 from zswarm.protocol.records import Records
-from zswarm.protocol.view import Grave
+from zswarm.protocol.view import DeadPeer
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.gossip import Death, Gossip, Record, Sync
@@ -30,7 +30,7 @@ _BATCH_BYTES = limits.MAX_HEADER_BYTES // 2
 
 
 @dataclass(slots=True)
-class Store:
+class StoreRecord:
     key: str
     subkey: str | None
     value: bytes
@@ -42,7 +42,7 @@ class StoreRefused:
     key: str
 
 
-class Membership(Machine):
+class Membership(StateMachine):
     def __init__(
         self,
         ctx: Context,
@@ -62,7 +62,7 @@ class Membership(Machine):
         self.hearsay: Callable[[Death, bool], None] = lambda death, old_news: None
         self.repaired: Callable[[str], None] = lambda peer: None  # it has told us all it knows
         self.messages = {Gossip: self._on_gossip, Sync: self._on_sync}
-        self.commands = {Store: self._on_store}
+        self.commands = {StoreRecord: self._on_store}
 
     @property
     def published(self) -> bool:
@@ -102,7 +102,7 @@ class Membership(Machine):
         if member is None:
             return
         death = Death(peer, member.incarnation, reason[:200], left=False)
-        view.dead[peer] = Grave(member, death, ctx.now, certain, ctx.now + ctx.beat)
+        view.dead[peer] = DeadPeer(member, death, ctx.now, certain, ctx.now + ctx.beat)
         if len(view.dead) > _MAX_GRAVES:
             del view.dead[next(iter(view.dead))]
         for table in (view.heard, view.watched_since, view.round_trip):
@@ -158,7 +158,7 @@ class Membership(Machine):
             goodbye = Death(self.ctx.me, self.ctx.view.me.incarnation, "it left", left=True)
             self._tell(overlay.neighbours(self.ctx.view), [*self._news, goodbye])
 
-    def _on_store(self, store: Store) -> None:
+    def _on_store(self, store: StoreRecord) -> None:
         record = self._records.write(store.key, store.subkey, store.value, store.ttl)
         if record is None:
             self.ctx.emit(StoreRefused(store.key))

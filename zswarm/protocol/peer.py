@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from zswarm.protocol.detector import Detector
-from zswarm.protocol.joining import Joining
-from zswarm.protocol.machine import CommandHandler, Context, Machine, MessageHandler
-from zswarm.protocol.mail import Mail
-from zswarm.protocol.matchmaking.lobby import Lobby
+from zswarm.protocol.bootstrap import Bootstrap
+from zswarm.protocol.failure_detector import FailureDetector
+from zswarm.protocol.machine import CommandHandler, Context, MessageHandler, StateMachine
+from zswarm.protocol.matchmaking.host import Host
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.records import Records
 from zswarm.protocol.rollcall import RollCalls
-from zswarm.protocol.round.rounds import Rounds
+from zswarm.protocol.round.router import RoundRouter
+from zswarm.protocol.rpc import Rpc
 from zswarm.protocol.steps import Steps
 from zswarm.protocol.transfer import Donor, Joiner
 from zswarm.protocol.view import View
@@ -31,7 +31,7 @@ class Tick:
 
 
 @dataclass(slots=True)
-class Depart:
+class LeaveSwarm:
     """This peer is closing. Its last actions say so to the others."""
 
 
@@ -59,13 +59,13 @@ class Peer:
         ctx.wake_at = ctx.now
         self.records = Records(ctx)
         self.membership = Membership(ctx, self.records, sign, verify)
-        self.detector = Detector(ctx, self.membership, self.records)
-        self.joining = Joining(ctx, self.membership)
+        self.detector = FailureDetector(ctx, self.membership, self.records)
+        self.joining = Bootstrap(ctx, self.membership)
         roll_calls = RollCalls(ctx, self.membership)
-        self.rounds = Rounds(ctx)
+        self.rounds = RoundRouter(ctx)
         self.steps = Steps(ctx, self.membership, roll_calls, self.rounds)
         self.donor, self.joiner = Donor(ctx), Joiner(ctx)
-        self._machines: list[Machine] = [
+        self._machines: list[StateMachine] = [
             self.records,
             self.membership,
             self.detector,
@@ -73,8 +73,8 @@ class Peer:
             roll_calls,
             self.rounds,
             self.steps,
-            Lobby(ctx, self.membership, roll_calls),
-            Mail(ctx),
+            Host(ctx, self.membership, roll_calls),
+            Rpc(ctx),
             self.donor,
             self.joiner,
         ]
@@ -84,7 +84,7 @@ class Peer:
             LinkUp: self._on_link_up,
             LinkDown: self._on_link_down,
             Tick: self._on_tick,
-            Depart: self._on_depart,
+            LeaveSwarm: self._on_depart,
         }
         for machine in self._machines:
             self._messages.update(machine.messages)
@@ -167,7 +167,7 @@ class Peer:
         for machine in self._machines:
             machine.tick()
 
-    def _on_depart(self, _: Depart) -> None:
+    def _on_depart(self, _: LeaveSwarm) -> None:
         self._departed = True
         for machine in reversed(self._machines):
             machine.leave()

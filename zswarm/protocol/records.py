@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from zswarm.protocol.digest import Digest, bucket, fingerprint
-from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.machine import Context, StateMachine
 from zswarm.wire import limits
 from zswarm.wire.gossip import Record
 
@@ -31,7 +31,7 @@ class _Entry:
     expired: bool = False
 
 
-class Records(Machine):
+class Records(StateMachine):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self.digest = Digest()

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from zswarm.protocol.machine import Context, Machine
+from zswarm.protocol.machine import Context, StateMachine
 from zswarm.protocol.membership import Membership
 from zswarm.wire.base import Malformed, Payload
-from zswarm.wire.gossip import Present, RollCall
+from zswarm.wire.gossip import RollCall, RollCallReply
 
 
 @dataclass(slots=True)
-class Call:
+class PendingRollCall:
     number: int
     waiting: dict[str, None]  # an ordered set, so that one seed gives one history
     deadline: float
@@ -20,25 +20,27 @@ class Call:
     done: Callable[[], None]
 
 
-class RollCalls(Machine):
+class RollCalls(StateMachine):
     def __init__(self, ctx: Context, membership: Membership) -> None:
         super().__init__(ctx)
         self._membership = membership
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, PendingRollCall] = {}
         self._serial = 0
-        self.messages = {RollCall: self._on_call, Present: self._on_present}
+        self.messages = {RollCall: self._on_call, RollCallReply: self._on_present}
 
-    def start(self, peers: Iterable[str], seconds: float, done: Callable[[], None]) -> Call:
+    def start(
+        self, peers: Iterable[str], seconds: float, done: Callable[[], None]
+    ) -> PendingRollCall:
         """Call `done` once these peers have answered or died, or `seconds` have passed."""
         ctx = self.ctx
         self._serial += 1
-        call = Call(self._serial, dict.fromkeys(peers), ctx.now + seconds, ctx.now, done)
+        call = PendingRollCall(self._serial, dict.fromkeys(peers), ctx.now + seconds, ctx.now, done)
         self._calls[call.number] = call
         ctx.watch((self, call.number), call.waiting)
         self._advance(call)
         return call
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: PendingRollCall) -> None:
         self._calls.pop(call.number, None)
         self.ctx.watch((self, call.number), ())
 
@@ -51,7 +53,7 @@ class RollCalls(Machine):
             call.waiting.pop(peer, None)
             self._advance(call)
 
-    def _advance(self, call: Call) -> None:
+    def _advance(self, call: PendingRollCall) -> None:
         ctx = self.ctx
         if call.number not in self._calls:
             return
@@ -63,16 +65,16 @@ class RollCalls(Machine):
             for peer in call.waiting:
                 ctx.send(peer, RollCall(call.number, ctx.view.me))
 
-    def _take(self, sender: str, message: RollCall | Present) -> None:
+    def _take(self, sender: str, message: RollCall | RollCallReply) -> None:
         if message.card.id != sender:
             raise Malformed("a roll call with another peer's card")
         self._membership.learn(message.card)
 
     def _on_call(self, sender: str, message: RollCall, _: Payload) -> None:
         self._take(sender, message)
-        self.ctx.send(sender, Present(message.call, self.ctx.view.me))
+        self.ctx.send(sender, RollCallReply(message.call, self.ctx.view.me))
 
-    def _on_present(self, sender: str, message: Present, _: Payload) -> None:
+    def _on_present(self, sender: str, message: RollCallReply, _: Payload) -> None:
         self._take(sender, message)
         if (call := self._calls.get(message.call)) is not None:
             call.waiting.pop(sender, None)

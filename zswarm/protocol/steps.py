@@ -9,26 +9,26 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from zswarm.protocol import overlay
-from zswarm.protocol.calls import (
+from zswarm.protocol.machine import Context, StateMachine
+from zswarm.protocol.matchmaking import host_ranking
+from zswarm.protocol.matchmaking.explain import Explanation, explain, lacks_reducer, outvoted
+from zswarm.protocol.matchmaking.seeker import Seeker, SeekerHistory
+from zswarm.protocol.membership import Membership
+from zswarm.protocol.rollcall import RollCalls
+from zswarm.protocol.round.bandwidth import Bandwidth
+from zswarm.protocol.round.member import Round, RoundOutcome, check_plan
+from zswarm.protocol.round.router import RoundRouter
+from zswarm.protocol.step_events import (
     MATCHMAKING_SECONDS,
+    AveragerOpened,
     CancelStep,
-    Close,
+    CloseAverager,
     Failure,
-    Open,
-    Opened,
+    OpenAverager,
     StartStep,
     StepDone,
     StepFailed,
 )
-from zswarm.protocol.machine import Context, Machine
-from zswarm.protocol.matchmaking import rank
-from zswarm.protocol.matchmaking.explain import Explanation, explain, lacks_reducer, outvoted
-from zswarm.protocol.matchmaking.search import Memory, Search
-from zswarm.protocol.membership import Membership
-from zswarm.protocol.rollcall import RollCalls
-from zswarm.protocol.round.member import Ending, Round, check_plan
-from zswarm.protocol.round.meter import Bandwidth
-from zswarm.protocol.round.rounds import Rounds
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
@@ -45,7 +45,7 @@ class Step:
     call: StartStep
     started: float
     deadline: float
-    search: Search = field(init=False)  # the latest one
+    search: Seeker = field(init=False)  # the latest one
     round: Round | None = None
     gathers: tuple[bytes, ...] = ()
     setbacks: list[str] = field(default_factory=list)
@@ -56,9 +56,9 @@ class Step:
     ending: tuple[Failure, str] | None = None  # set when this peer ends the round on purpose
 
 
-class Steps(Machine):
+class Steps(StateMachine):
     def __init__(
-        self, ctx: Context, membership: Membership, roll_calls: RollCalls, rounds: Rounds
+        self, ctx: Context, membership: Membership, roll_calls: RollCalls, rounds: RoundRouter
     ) -> None:
         super().__init__(ctx)
         self._membership = membership
@@ -66,14 +66,14 @@ class Steps(Machine):
         self._rounds = rounds
         self._tickets = 0
         self._slots_at, self._slots_version = 0.0, -1
-        self._memories: defaultdict[str, Memory] = defaultdict(Memory)
+        self._memories: defaultdict[str, SeekerHistory] = defaultdict(SeekerHistory)
         self.steps: dict[str, Step] = {}
         self.bandwidth, self._narrowest = Bandwidth(), Bandwidth()
         rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
         self.messages = {Begin: self._on_begin, Waiting: self._on_waiting}
         self.commands = {
-            Open: self._on_open,
-            Close: self._on_close,
+            OpenAverager: self._on_open,
+            CloseAverager: self._on_close,
             StartStep: self._on_start,
             CancelStep: self._on_cancel,
         }
@@ -99,7 +99,7 @@ class Steps(Machine):
 
     # Calls
 
-    def _on_open(self, command: Open) -> None:
+    def _on_open(self, command: OpenAverager) -> None:
         ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
         self._membership.publish(offers=(*view.me.offers, command.offer))
         hosts = sorted(p for p in view.offers[prefix] if p != ctx.me and p not in view.clients)
@@ -107,10 +107,10 @@ class Steps(Machine):
         self._roll_calls.start(
             hosts if overlay.is_small(view) else hosts[:2],
             min(seconds, ctx.peer_timeout),
-            lambda: ctx.emit(Opened(prefix)),
+            lambda: ctx.emit(AveragerOpened(prefix)),
         )
 
-    def _on_close(self, command: Close) -> None:
+    def _on_close(self, command: CloseAverager) -> None:
         if (step := self.steps.get(command.prefix)) is not None:
             self._stop(step, "cancelled", "was closed")
         self._memories.pop(command.prefix, None)
@@ -126,7 +126,7 @@ class Steps(Machine):
 
     def _claim_slot(self, prefix: str) -> None:
         view = self.ctx.view
-        slot = rank.assign_slots(view, prefix).get(view.me.id)
+        slot = host_ranking.assign_slots(view, prefix).get(view.me.id)
         if slot is not None and slot != view.offers[prefix][view.me.id].slot:
             offers = (replace(o, slot=slot) if o.prefix == prefix else o for o in view.me.offers)
             self._membership.publish(offers=tuple(offers))
@@ -168,7 +168,7 @@ class Steps(Machine):
         if not wish.declared:
             wish = replace(wish, bandwidth=self.bandwidth.value, narrowest=self._narrowest.value)
         step.round = None
-        step.search = Search(self.ctx, call.prefix, wish, self._memories[call.prefix], self._ticket)
+        step.search = Seeker(self.ctx, call.prefix, wish, self._memories[call.prefix], self._ticket)
         if self._may_go_on(step):
             step.search.update()
 
@@ -197,7 +197,7 @@ class Steps(Machine):
 
     def tick(self) -> None:
         ctx, view = self.ctx, self.ctx.view
-        if len(view.live) > rank.POOL and ctx.now >= self._slots_at:
+        if len(view.live) > host_ranking.POOL and ctx.now >= self._slots_at:
             # Peers that took one slot at the same moment sort that out before they next step.
             self._slots_at = ctx.now + ctx.beat
             if self._slots_version != view.version:
@@ -267,7 +267,7 @@ class Steps(Machine):
 
     # The end of a round
 
-    def _on_ended(self, step: Step, ending: Ending) -> None:
+    def _on_ended(self, step: Step, ending: RoundOutcome) -> None:
         round_ = step.round
         assert round_ is not None
         if round_.scatter is not None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from zswarm.protocol.digest import Digest, fingerprint
 from zswarm.text import printable
 from zswarm.wire.gossip import Death
-from zswarm.wire.member import Member, Offer
+from zswarm.wire.member import AveragerInfo, Member
 
 
 @dataclass(slots=True)
-class Grave:
+class DeadPeer:
     member: Member
     death: Death
     at: float
@@ -26,10 +26,10 @@ class View:
     def __init__(self, me: Member) -> None:
         self.me = me
         self.live: dict[str, Member] = {}
-        self.dead: dict[str, Grave] = {}
+        self.dead: dict[str, DeadPeer] = {}
         self.listeners: list[str] = []  # sorted
         self.clients: dict[str, Member] = {}
-        self.offers: dict[str, dict[str, Offer]] = {}  # prefix -> peer -> offer
+        self.offers: dict[str, dict[str, AveragerInfo]] = {}  # prefix -> peer -> offer
         self.digest = Digest()
         self.version = 0  # rises with each change
         self.heard: dict[str, float] = {}

@@ -18,9 +18,9 @@ from zswarm.net.identity import Identity, verify
 from zswarm.net.reactor import Reactor, Timer
 from zswarm.net.secret import Secret
 from zswarm.net.transport import Transport
-from zswarm.protocol.joining import Readdress
-from zswarm.protocol.peer import Depart, Peer, Tick
-from zswarm.runtime.pool import Pool, Task
+from zswarm.protocol.bootstrap import AddressLearned
+from zswarm.protocol.peer import LeaveSwarm, Peer, Tick
+from zswarm.runtime.thread_pool import Task, ThreadPool
 from zswarm.wire.address import Address
 from zswarm.wire.link import Connect, Disconnect, Greet, Send
 from zswarm.wire.member import Member, Role
@@ -64,9 +64,11 @@ class Engine:
         self._timer: Timer | None = None
         self._timer_at = math.inf
         self._follow_dials = announce is None
-        self._workers = Pool("zswarm-work", min(os.cpu_count() or 1, 4), self._on_worker_error)
-        self._callers = Pool("zswarm-call", _BLOCKING_THREADS, self._on_worker_error)
-        self._servers = Pool("zswarm-handler", _BLOCKING_THREADS, self._on_worker_error)
+        self._workers = ThreadPool(
+            "zswarm-work", min(os.cpu_count() or 1, 4), self._on_worker_error
+        )
+        self._callers = ThreadPool("zswarm-call", _BLOCKING_THREADS, self._on_worker_error)
+        self._servers = ThreadPool("zswarm-handler", _BLOCKING_THREADS, self._on_worker_error)
         self.reactor = Reactor("zswarm-io", self._on_crash)
         self.transport = Transport(
             self.reactor,
@@ -192,12 +194,12 @@ class Engine:
         if dialled is not None and self._follow_dials and self.peer.joining.joined:
             self._follow_dials = False
             if not self.peer.joining.doors:
-                self.dispatch(Readdress(dialled))
+                self.dispatch(AddressLearned(dialled))
 
     def close(self) -> None:
         if self.reactor.forked:
             return
-        self.post(Depart())
+        self.post(LeaveSwarm())
         self.transport.close(_FLUSH_SECONDS)
         self._stop(ZswarmError("this swarm is closed"))
         self._workers.close(timeout=10.0)  # a commit in progress must end whole

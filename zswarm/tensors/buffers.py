@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from zswarm.tensors.access import Access
-from zswarm.tensors.layout import Lane, Span
-from zswarm.tensors.memory import Pages, Scratch, bytes_of
+from zswarm.tensors.host_copy import HostCopier
+from zswarm.tensors.layout import FlatVector, Span
+from zswarm.tensors.memory import Pages, ScratchPool, bytes_of
 from zswarm.tensors.tensorset import TensorSet
 
 
 class Buffers:
     """Staging for the result, scratch for chunks, and the way to the user's tensors."""
 
-    def __init__(self, lanes: list[Lane], tensor_set: TensorSet | None) -> None:
+    def __init__(self, lanes: list[FlatVector], tensor_set: TensorSet | None) -> None:
         self._lanes = lanes
         self._tensor_set = tensor_set
         self.release()
 
     def release(self) -> None:
-        self.scratch = Scratch()
-        self._pages: dict[Lane, Pages] = {}
-        self.staging: dict[Lane, Tensor] = {}
-        self.staging_bytes: dict[Lane, memoryview] = {}
+        self.scratch = ScratchPool()
+        self._pages: dict[FlatVector, Pages] = {}
+        self.staging: dict[FlatVector, Tensor] = {}
+        self.staging_bytes: dict[FlatVector, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
-        self._access: Access | None = None
+        self._access: HostCopier | None = None
 
     def stage(self) -> None:
         if not self.staging:
@@ -44,7 +44,7 @@ class Buffers:
         self._pages[span.lane].discard(span.start, span.stop)
 
     @property
-    def access(self) -> Access:
+    def access(self) -> HostCopier:
         if self._access is None:
             raise RuntimeError("an auxiliary reducer has no tensors to read or write")
         return self._access
@@ -55,5 +55,5 @@ class Buffers:
             return
         self._tensor_set.refresh(quick=quick)
         if self._access is None or self._access.binding != self._tensor_set.binding:
-            self._access = Access(self._tensor_set, self.scratch)
+            self._access = HostCopier(self._tensor_set, self.scratch)
         self._access.follow_caller()

@@ -17,7 +17,7 @@ from zswarm.wire.schema import Schema
 MIN_CHUNK_ELEMENTS = 2**14
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """Elements [start, stop) of one tensor, which lie from `at` on in a range of a lane."""
 
     tensor: int
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     at: int
 
 
-class Lane:
+class FlatVector:
     """The tensors of one dtype and codec as one flat vector, each padded to the codec's block."""
 
     def __init__(self, dtype: torch.dtype, codec: Codec) -> None:
@@ -46,20 +46,20 @@ class Lane:
     def wire_bytes(self, elements: int) -> int:
         return self.codec.wire_bytes(elements, self.coded)
 
-    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, start: int, stop: int) -> Iterator[TensorSlice]:
         """What [start, stop) holds, in order. The gaps between pieces are padding."""
         for place in range(bisect_right(self._offsets, start) - 1, len(self._offsets)):
             offset, (tensor, elements) = self._offsets[place], self._tensors[place]
             if offset >= stop:
                 return
             first = max(start - offset, 0)
-            yield Piece(tensor, first, min(stop - offset, elements), offset + first - start)
+            yield TensorSlice(tensor, first, min(stop - offset, elements), offset + first - start)
 
 
 class Span(NamedTuple):
     """A range of a lane."""
 
-    lane: Lane
+    lane: FlatVector
     start: int
     stop: int
 
@@ -68,8 +68,8 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[Lane]:
-    lanes: dict[tuple[str, str], Lane] = {}
+def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector]:
+    lanes: dict[tuple[str, str], FlatVector] = {}
     for index, entry in enumerate(schema.entries):
         elements = entry.elements
         if entry.tie is not None or not elements:
@@ -85,7 +85,7 @@ def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[Lane]:
             raise ConfigError(f"{schema.label(entry)} is {entry.dtype}: upgrade torch to use that")
         codec = carrier(chosen, dtype, elements)
         if (entry.dtype, codec.name) not in lanes:
-            lanes[entry.dtype, codec.name] = Lane(dtype, codec)
+            lanes[entry.dtype, codec.name] = FlatVector(dtype, codec)
         lanes[entry.dtype, codec.name].append(index, elements)
     return list(lanes.values())
 
@@ -93,7 +93,7 @@ def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[Lane]:
 class Chunks:
     """The lanes cut into chunks. No chunk spans two lanes."""
 
-    def __init__(self, lanes: list[Lane], chunk_elements: int) -> None:
+    def __init__(self, lanes: list[FlatVector], chunk_elements: int) -> None:
         low, high = MIN_CHUNK_ELEMENTS, limits.MAX_CHUNK_ELEMENTS
         if not low <= chunk_elements <= high or chunk_elements & (chunk_elements - 1):
             raise ConfigError(
@@ -101,7 +101,7 @@ class Chunks:
             )
         self.sizes: list[int] = []
         self._firsts: list[int] = []
-        self._steps: list[tuple[Lane, int]] = []
+        self._steps: list[tuple[FlatVector, int]] = []
         for lane in lanes:
             step = chunk_elements // 2 if lane.dtype.itemsize == 8 else chunk_elements
             self._firsts.append(len(self.sizes))

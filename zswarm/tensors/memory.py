@@ -62,7 +62,7 @@ def _map(nbytes: int) -> mmap.mmap:
     return memory
 
 
-class Scratch:
+class ScratchPool:
     """Lends chunk-sized tensors. Memory is lent again only once nothing refers to it.
 
     So a payload stays intact for as long as the network holds it, and yet a round touches a few

@@ -15,7 +15,7 @@ from zswarm.tensors.compression import Compression, as_codec
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire import schema as bounds
-from zswarm.wire.schema import Entry, Schema, bare_name
+from zswarm.wire.schema import Schema, TensorSpec, bare_name
 
 REDUCTIONS = ("mean", "trimmed_mean", "centered_clip")
 
@@ -92,13 +92,13 @@ class TensorSet:
             found.append(list(map(Tensor.stride, tensors)))
         return found
 
-    def _with_codecs(self, plain: Schema, compression: Compression) -> list[Entry]:
+    def _with_codecs(self, plain: Schema, compression: Compression) -> list[TensorSpec]:
         choose = None
         if callable(compression) and not isinstance(compression, Codec | type):
             choose = compression
         else:
             codec = as_codec(compression)
-        entries: list[Entry] = []
+        entries: list[TensorSpec] = []
         for entry in plain.entries:
             if entry.tie is not None:
                 codec = self.codecs[entries[entry.tie].codec]
@@ -107,7 +107,7 @@ class TensorSet:
                 codec = as_codec(choice, f"compression for {plain.label(entry)}")
             if type(self.codecs.setdefault(codec.name, codec)) is not type(codec):
                 raise ConfigError(f"compression: two different codecs are named '{codec.name}'")
-            entries.append(Entry(entry.name, entry.shape, entry.dtype, codec.name, entry.tie))
+            entries.append(TensorSpec(entry.name, entry.shape, entry.dtype, codec.name, entry.tie))
         return entries
 
 
@@ -162,7 +162,7 @@ def _describe(names: list[str], tensors: list[Tensor], named: bool) -> Schema:
         shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
         place = (tensor.device, tensor.data_ptr(), shape, tensor.stride(), dtype)
         tie = first.setdefault(place, index) if tensor.numel() and tensor.data_ptr() else index
-        entries.append(Entry(name, shape, dtype, tie=None if tie == index else tie))
+        entries.append(TensorSpec(name, shape, dtype, tie=None if tie == index else tie))
     return Schema(entries, named=named)
 
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from zswarm.errors import ConfigError
 from zswarm.tensors.buffers import Buffers
+from zswarm.tensors.chunk_ops import ChunkOps
 from zswarm.tensors.codecs import RAW
-from zswarm.tensors.feedback import Feedback
-from zswarm.tensors.gate import Gate
+from zswarm.tensors.error_feedback import ErrorFeedback
+from zswarm.tensors.fence import Fence
 from zswarm.tensors.layout import Chunks, plan_lanes
-from zswarm.tensors.passes import Pass
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
 from zswarm.wire import limits
 from zswarm.wire.schema import Schema
 
-__all__ = ["Pass", "Workspace"]
+__all__ = ["ChunkOps", "Workspace"]
 
 
 class Workspace:
@@ -57,10 +57,10 @@ class Workspace:
         )
         lossy = [lane for lane in self._lanes if not lane.codec.lossless]
         wanted = error_feedback and self._has_tensors and lossy
-        self._feedback = Feedback(schema, lossy) if wanted else None
+        self._feedback = ErrorFeedback(schema, lossy) if wanted else None
         self._buffers = Buffers(self._lanes, tensor_set)
         self._chunks: dict[int, Chunks] = {}
-        self._gate = Gate()
+        self._gate = Fence()
         self._lock = threading.Lock()
         self._checked = False  # whether check() has run since the last begin()
 
@@ -74,7 +74,7 @@ class Workspace:
                 self._buffers.rebind()
                 self._checked = True
 
-    def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> Pass:
+    def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> ChunkOps:
         """End the previous pass, waiting for its running calls, and start another.
 
         `weights` has an entry for each contributor in member order. `own` is our place there,
@@ -88,14 +88,14 @@ class Workspace:
             if chunk_elements not in self._chunks:
                 self._chunks[chunk_elements] = Chunks(self._lanes, chunk_elements)
             self._gate.shut()
-            self._gate = Gate()
+            self._gate = Fence()
             if own is not None:
                 self._buffers.rebind(quick=self._checked)
                 self._checked = False
                 self._buffers.stage()
                 if self._feedback is not None:
                     self._feedback.prepare()
-            return Pass(
+            return ChunkOps(
                 self.schema,
                 self._chunks[chunk_elements],
                 self._buffers,

@@ -7,12 +7,12 @@ import operator
 
 import msgspec
 
-from zswarm.wire import gossip, limits, mail, rounds, transfer
+from zswarm.wire import gossip, limits, rounds, rpc, transfer
 from zswarm.wire.base import Malformed, Message
 
 MESSAGES: tuple[type[Message], ...] = (
     *gossip.MESSAGES,
-    *mail.MESSAGES,
+    *rpc.MESSAGES,
     *rounds.MESSAGES,
     *transfer.MESSAGES,
 )

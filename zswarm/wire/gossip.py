@@ -39,13 +39,13 @@ class Pong(Message, frozen=True):
     records: Count
 
 
-class Probe(Message, frozen=True):
+class IndirectPing(Message, frozen=True):
     """Please ping `target` for me."""
 
     target: PeerId
 
 
-class Vouch(Message, frozen=True):
+class IndirectPong(Message, frozen=True):
     """`target` answered me."""
 
     target: PeerId
@@ -75,9 +75,9 @@ class RollCall(Message, frozen=True):
     card: Member
 
 
-class Present(Message, frozen=True):
+class RollCallReply(Message, frozen=True):
     call: Count
     card: Member
 
 
-MESSAGES = (Ping, Pong, Probe, Vouch, Gossip, Sync, RollCall, Present)
+MESSAGES = (Ping, Pong, IndirectPing, IndirectPong, Gossip, Sync, RollCall, RollCallReply)

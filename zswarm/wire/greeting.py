@@ -34,11 +34,11 @@ class OtherVersion(Malformed):
         )
 
 
-class Note(Struct, frozen=True, array_like=True, tag=True, gc=False):
+class LinkMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """Fields go by position, and trailing ones that we do not know are ignored."""
 
 
-class Hello(Note, frozen=True):
+class Hello(LinkMessage, frozen=True):
     """The dialler's first words."""
 
     lane: Lane
@@ -48,52 +48,52 @@ class Hello(Note, frozen=True):
     nonce: Digest
 
 
-class Welcome(Note, frozen=True):
+class Welcome(LinkMessage, frozen=True):
     card: Member
     nonce: Digest
     proof: Digest
 
 
-class Proof(Note, frozen=True):
+class Proof(LinkMessage, frozen=True):
     """Ends the greeting. Messages may follow at once."""
 
     proof: Digest
 
 
-class Reject(Note, frozen=True):
+class Reject(LinkMessage, frozen=True):
     reason: Text
     other_peer: bool = False
 
 
-class Idle(Note, frozen=True):
+class Idle(LinkMessage, frozen=True):
     """The dialler would close. It sends nothing until it has the answer."""
 
     received: Count  # if the other end has sent more, something is still on its way
 
 
-class IdleAnswer(Note, frozen=True):
+class IdleAnswer(LinkMessage, frozen=True):
     agreed: bool
 
 
-class Summon(Note, frozen=True):
+class DialRequest(LinkMessage, frozen=True):
     """I cannot dial you: please dial me on this lane."""
 
     lane: Lane
 
 
-class DialBack(Note, frozen=True):
+class DialBack(LinkMessage, frozen=True):
     """Please try these addresses of mine, and this port on the host that you see me come from."""
 
     addresses: Endpoints
     port: Annotated[int, Meta(ge=1, le=65535)] | None
 
 
-class DialledBack(Note, frozen=True):
+class DialledBack(LinkMessage, frozen=True):
     reachable: Endpoints | None  # None: too busy to try
     problem: Text = ""
 
 
-class Forward(Note, frozen=True):
+class Forward(LinkMessage, frozen=True):
     """To a relay: please pass this on, with the payload."""
 
     target: PeerId
@@ -101,7 +101,7 @@ class Forward(Note, frozen=True):
     sealed: bytes
 
 
-class Forwarded(Note, frozen=True):
+class Forwarded(LinkMessage, frozen=True):
     """From a relay."""
 
     key: Annotated[bytes, Meta(min_length=64, max_length=64)]  # the sender's, and so its id
@@ -109,45 +109,45 @@ class Forwarded(Note, frozen=True):
     sealed: bytes
 
 
-class Taken(Note, frozen=True):
+class Taken(LinkMessage, frozen=True):
     """To a relay: this many more of the bytes that it forwarded have arrived."""
 
     size: Count
 
 
-class Unrelayed(Note, frozen=True):
+class Unrelayed(LinkMessage, frozen=True):
     """From a relay: messages to or from this peer may have been lost."""
 
     peer: PeerId
     reason: Text
 
 
-class CatchUp(Note, frozen=True):
+class CatchUp(LinkMessage, frozen=True):
     """Tell me once my relayed messages up to this number are in: I would not overtake them."""
 
     number: Count
 
 
-class CaughtUp(Note, frozen=True):
+class CaughtUp(LinkMessage, frozen=True):
     pass
 
 
-class SegmentOffer(Note, frozen=True):
+class SegmentOffer(LinkMessage, frozen=True):
     """If you can open this segment, payloads may travel through it. It replaces any earlier one."""
 
     handle: Annotated[str, Meta(max_length=64)]
     network: Annotated[str, Meta(max_length=64)]  # the sender's network namespace
 
 
-class SegmentAnswer(Note, frozen=True):
+class SegmentAnswer(LinkMessage, frozen=True):
     opened: bool
 
 
-class SegmentGone(Note, frozen=True):
+class SegmentGone(LinkMessage, frozen=True):
     """No more payloads will come through the segment offered last."""
 
 
-class Stored(Note, frozen=True):
+class Stored(LinkMessage, frozen=True):
     """A message whose payload lies in the sender's segment."""
 
     ticket: Count
@@ -156,27 +156,27 @@ class Stored(Note, frozen=True):
     message: bytes
 
 
-class Released(Note, frozen=True):
+class Released(LinkMessage, frozen=True):
     """These payloads will not be read again."""
 
     tickets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
 
 
 NOTES = (
-    *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, Summon, DialBack, DialledBack),
+    *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, DialRequest, DialBack, DialledBack),
     *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 
 _ANY_NOTE: Any = functools.reduce(operator.or_, NOTES)
-_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(_ANY_NOTE)
+_decoder: msgspec.msgpack.Decoder[LinkMessage] = msgspec.msgpack.Decoder(_ANY_NOTE)
 
 
-def encode_note(note: Note) -> bytes:
+def encode_note(note: LinkMessage) -> bytes:
     return PREAMBLE + msgspec.msgpack.encode(note)
 
 
-def decode_note(data: bytes, limit: int = limits.MAX_NOTE_BYTES) -> Note:
+def decode_note(data: bytes, limit: int = limits.MAX_NOTE_BYTES) -> LinkMessage:
     if not data.startswith(PREAMBLE):
         if data.startswith(MAGIC) and len(data) >= len(PREAMBLE):
             raise OtherVersion(int.from_bytes(data[len(MAGIC) : len(PREAMBLE)], "big"))

@@ -3,7 +3,7 @@
 KIB = 1024
 MIB = 1024 * KIB
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 MAX_HEADER_BYTES = 2 * MIB  # one encoded message, without its payload
 MAX_PAYLOAD_BYTES = 16 * MIB  # the bulk frame that may follow a message

@@ -22,7 +22,7 @@ class Mode(enum.Enum):
     AUX = "aux"
 
 
-class Offer(Part, frozen=True):
+class AveragerInfo(Part, frozen=True):
     """One averager of a peer."""
 
     prefix: Name
@@ -43,5 +43,5 @@ class Member(Part, frozen=True):
     role: Role = "peer"
     alternates: Annotated[tuple[Endpoint, ...], Meta(max_length=8)] = ()
     relays: Annotated[tuple[PeerId, ...], Meta(max_length=4)] = ()  # listeners that a client holds
-    offers: Annotated[tuple[Offer, ...], Meta(max_length=limits.MAX_OFFERS)] = ()
+    offers: Annotated[tuple[AveragerInfo, ...], Meta(max_length=limits.MAX_OFFERS)] = ()
     signature: Annotated[bytes, Meta(max_length=64)] = b""

@@ -43,7 +43,7 @@ Cause = Literal[
 ]
 
 
-class Wish(Part, frozen=True):
+class GroupRequest(Part, frozen=True):
     """What one call of step() asks of a group."""
 
     schema: Token = ""
@@ -78,7 +78,7 @@ class Join(Message, frozen=True):
 
     prefix: Name
     ticket: Count
-    wish: Wish
+    wish: GroupRequest
 
 
 class Leave(Message, frozen=True):
@@ -95,7 +95,7 @@ class Waiting(Message, frozen=True):
     notes: Annotated[tuple[tuple[PeerId, Name], ...], _Group]  # what each peer is doing
 
 
-class Seat(Part, frozen=True):
+class GroupMember(Part, frozen=True):
     peer: PeerId
     ticket: Count
     mode: Mode
@@ -108,7 +108,7 @@ class Begin(Message, frozen=True):
 
     prefix: Name
     round: Token
-    seats: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=limits.MAX_GROUP)]
+    seats: Annotated[tuple[GroupMember, ...], Meta(min_length=1, max_length=limits.MAX_GROUP)]
     schema: Token
     chunk_elements: Annotated[int, Meta(ge=1 << 14, le=limits.MAX_CHUNK_ELEMENTS)]
     window: Annotated[int, Meta(ge=1, le=4096)]  # chunks of one contributor at one reducer

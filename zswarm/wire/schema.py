@@ -40,7 +40,7 @@ def bare_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-class Entry(Part, frozen=True):
+class TensorSpec(Part, frozen=True):
     """One tensor. `tie` is the index of an earlier entry that is the very same memory."""
 
     name: Annotated[str, Meta(max_length=MAX_TENSOR_NAME)]
@@ -59,7 +59,7 @@ class Entry(Part, frozen=True):
 
 
 class _Encoded(Part, frozen=True):
-    entries: Annotated[tuple[Entry, ...], Meta(max_length=MAX_TENSORS)]
+    entries: Annotated[tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]
     reduction: _Label
     named: bool
 
@@ -75,7 +75,7 @@ class Schema:
     """
 
     def __init__(
-        self, entries: Iterable[Entry], reduction: str = "mean", *, named: bool = False
+        self, entries: Iterable[TensorSpec], reduction: str = "mean", *, named: bool = False
     ) -> None:
         self.entries = tuple(entries)
         self.reduction = reduction
@@ -142,12 +142,12 @@ class Schema:
             return f"the reduction is '{self.reduction}' here, '{other.reduction}' there"
         return None
 
-    def label(self, entry: Entry) -> str:
+    def label(self, entry: TensorSpec) -> str:
         """How errors refer to a tensor."""
         name = printable(entry.name, 200)
         return f"tensor '{name}'" if self.named else f"tensor {name}"
 
-    def _key(self, entry: Entry) -> str | None:
+    def _key(self, entry: TensorSpec) -> str | None:
         return bare_name(entry.name) if self.named else None
 
     def _name_difference(self, other: Schema) -> str | None:
@@ -178,7 +178,7 @@ class Schema:
             return f"the number of tensors is {len(self.entries)} here, {len(other.entries)} there"
         return None
 
-    def _tie(self, entry: Entry) -> str:
+    def _tie(self, entry: TensorSpec) -> str:
         return "not tied" if entry.tie is None else f"tied to {self.label(self.entries[entry.tie])}"
 
     def __eq__(self, other: object) -> bool:

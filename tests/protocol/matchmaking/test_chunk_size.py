@@ -2,20 +2,21 @@ import pytest
 import torch
 
 from tests.tensors.group import workspace
-from zswarm.protocol.matchmaking.grouping import Seeker
+from zswarm.protocol.matchmaking.grouping import WaitingSeeker
 from zswarm.protocol.matchmaking.plan import plan
-from zswarm.protocol.round.meter import Meter
+from zswarm.protocol.round.bandwidth import BandwidthMeter
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 FLOATS = 25_000_000
 
 
 def begin(in_place, **speeds):
     wishes = [
-        Wish(in_place=it, elements=FLOATS, wire_bytes=4 * FLOATS, **speeds) for it in in_place
+        GroupRequest(in_place=it, elements=FLOATS, wire_bytes=4 * FLOATS, **speeds)
+        for it in in_place
     ]
-    group = [Seeker(str(n), 1, wish, Mode.NODE, 0, 0, 0) for n, wish in enumerate(wishes)]
+    group = [WaitingSeeker(str(n), 1, wish, Mode.NODE, 0, 0, 0) for n, wish in enumerate(wishes)]
     return plan("prefix", "round", group)
 
 
@@ -25,7 +26,7 @@ def chunk_bytes(in_place, bandwidth=1e9):
 
 def measured(rates):
     """What a peer asks for after a round in which its partners' chunks came at these rates."""
-    meter = Meter(window=3)
+    meter = BandwidthMeter(window=3)
     for seat, rate in enumerate(rates):
         for chunk in range(3):
             meter.arrived(seat, 2**20, chunk * 2**20 / rate)

@@ -3,7 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from zswarm.protocol.matchmaking.plan import shares
-from zswarm.protocol.round.scatter import split
+from zswarm.protocol.round.scatter_reduce import split
 from zswarm.wire.member import Mode
 
 members = st.lists(st.tuples(st.sampled_from(Mode), st.floats(1, 1000)), min_size=2, max_size=8)

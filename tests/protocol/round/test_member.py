@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.protocol.kit import TIMEOUT, finish, group, ids, step, swarm, when
-from zswarm.protocol.calls import StepDone
+from zswarm.protocol.step_events import StepDone
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin, Chunk, Join, Ready, Result, Status

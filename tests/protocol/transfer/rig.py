@@ -9,11 +9,11 @@ from collections import Counter
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.transfer import Donor, Joiner
-from zswarm.protocol.transfer import local as do
+from zswarm.protocol.transfer import events as do
 from zswarm.protocol.view import View
 from zswarm.wire import codec
 from zswarm.wire.link import Lane, Send
-from zswarm.wire.member import Member, Offer
+from zswarm.wire.member import AveragerInfo, Member
 from zswarm.wire.transfer import Manifest, StateChunk
 
 MIB = 2**20
@@ -124,7 +124,7 @@ class Rig:
 
     def add(self, name, *, rate=10 * MIB, delay=0.001, content="a", version=(1, 0), **options):
         address = None if options.get("client") else f"tcp://{name}:1"
-        offers = tuple(Offer(prefix, "s") for prefix in options.get("offers", ()))
+        offers = tuple(AveragerInfo(prefix, "s") for prefix in options.get("offers", ()))
         member = Member(name, name=name, address=address, offers=offers)
         node = Node(self, member, rate, delay, content, version, options.get("chunks", 30))
         for other in self.nodes.values():

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.protocol.transfer.rig import PREFIX, Rig
-from zswarm.protocol.transfer.local import SnapshotFailed, Unshare
+from zswarm.protocol.transfer.events import SnapshotFailed, Unshare
 from zswarm.wire.base import Malformed
 from zswarm.wire.transfer import (
     MAX_LEASES,

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from tests.protocol.transfer.rig import MIB, PREFIX, Rig, manifest_of
-from zswarm.protocol.transfer.attempt import MAX_DONORS
 from zswarm.protocol.transfer.candidates import SAMPLE
+from zswarm.protocol.transfer.events import CancelLoad, Loaded, Share
 from zswarm.protocol.transfer.joiner import PARTIAL_TTL
-from zswarm.protocol.transfer.local import CancelLoad, Loaded, Share
+from zswarm.protocol.transfer.load_attempt import MAX_DONORS
 from zswarm.wire.base import Malformed
 from zswarm.wire.link import Lane
 from zswarm.wire.transfer import Grant, Inquire, Manifest, Release, StateChunk

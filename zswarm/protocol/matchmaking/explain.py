@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zswarm.protocol.matchmaking.grouping import NO_REDUCER
 from zswarm.protocol.view import View
 from zswarm.text import printable
-from zswarm.wire.rounds import Waiting, Wish
+from zswarm.wire.rounds import GroupRequest, Waiting
 
 OTHER_MODEL = "different model"
 _ROWS = 24
@@ -30,7 +30,7 @@ class Explanation:
         return "\n".join([*lines, self.remedy]).rstrip()
 
 
-def outvoted(view: View, prefix: str, wish: Wish, patient: bool) -> bool:
+def outvoted(view: View, prefix: str, wish: GroupRequest, patient: bool) -> bool:
     """Whether our schema is the odd one out.
 
     Between parties of equal size that cannot go on, both are told, but not while `patient` and
@@ -53,7 +53,7 @@ def outvoted(view: View, prefix: str, wish: Wish, patient: bool) -> bool:
 def explain(
     view: View,
     prefix: str,
-    wish: Wish,
+    wish: GroupRequest,
     host: str,
     waiting: Waiting | None,
     waited: float,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 READY = "ready"
 NO_REDUCER = "nobody can reduce, as all are clients"
@@ -18,10 +18,10 @@ _LINGER = 0.25  # peers that arrive together stay together, even if time was up 
 
 
 @dataclass(slots=True)
-class Seeker:
+class WaitingSeeker:
     peer: str
     ticket: int
-    wish: Wish
+    wish: GroupRequest
     mode: Mode
     arrived: float
     patient_until: float
@@ -30,8 +30,8 @@ class Seeker:
 
 
 @dataclass(slots=True)
-class Verdict:
-    group: list[Seeker] = field(default_factory=list)
+class GroupDecision:
+    group: list[WaitingSeeker] = field(default_factory=list)
     early: bool = False  # it rests on the view being complete
     reason: str = ""
     review_at: float = math.inf
@@ -40,12 +40,12 @@ class Verdict:
 
 
 def decide(
-    party: Sequence[Seeker],
+    party: Sequence[WaitingSeeker],
     missing: Sequence[str],
     missing_helpers: Sequence[str],
     is_coming: Callable[[str], bool],
     now: float,
-) -> Verdict:
+) -> GroupDecision:
     """`party` is in order of arrival, has one schema and key, and is more than helpers."""
     principals = [seeker for seeker in party if not seeker.wish.helper]
     needed = min(len(principals), max(max(s.wish.minimum for s in principals), 1))
@@ -83,29 +83,29 @@ def decide(
         full = _pick(principals, target, math.ceil(target / groups), strict=mix)
         if len(full) < target:
             reason = "waiting for peers of other groups, so that the groups mix"
-            return Verdict(reason=reason, review_at=mixing_until, shunned=shunned)
+            return GroupDecision(reason=reason, review_at=mixing_until, shunned=shunned)
         full = _with_reducer(full, kept)
         if not _shortfall(full):
-            return Verdict(_within_limits(full), gave_up=not patient)
+            return GroupDecision(_within_limits(full), gave_up=not patient)
 
     group = _satisfied(principals[:target] + helpers[: max(target - len(principals), 0)])
     group = _with_reducer(group, kept) if group else group
     if reason := _shortfall(group or kept or party, alone=not missing):
-        return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+        return GroupDecision(reason=reason, review_at=review_at, shunned=shunned)
     if not group:
         reason = "the peers that are ready failed each other in an earlier round"
-        return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+        return GroupDecision(reason=reason, review_at=review_at, shunned=shunned)
     if expired:
-        return Verdict(_within_limits(group), gave_up=True)
+        return GroupDecision(_within_limits(group), gave_up=True)
     if not missing and (not missing_helpers or len(group) >= target):
         early = len(group) < target
-        return Verdict(_within_limits(group), early=early, review_at=review_at)
+        return GroupDecision(_within_limits(group), early=early, review_at=review_at)
     absent = len(missing) + len(missing_helpers)
     reason = f"{len(group)} ready, waiting for {absent} more until matchmaking_time has passed"
-    return Verdict(reason=reason, review_at=review_at, shunned=shunned)
+    return GroupDecision(reason=reason, review_at=review_at, shunned=shunned)
 
 
-def _shortfall(group: Sequence[Seeker], alone: bool = True) -> str:
+def _shortfall(group: Sequence[WaitingSeeker], alone: bool = True) -> str:
     """What keeps these seekers from being a group. `alone`: nobody else is expected."""
     wishes = [seeker.wish for seeker in group if not seeker.wish.helper]
     if not wishes:
@@ -122,7 +122,7 @@ def _shortfall(group: Sequence[Seeker], alone: bool = True) -> str:
     return ""
 
 
-def _satisfied(seekers: Sequence[Seeker]) -> list[Seeker]:
+def _satisfied(seekers: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
     """Those who accept a group of this size. One who asks for more does not hold up the rest."""
     group = list(seekers)
     while True:
@@ -138,7 +138,7 @@ def _satisfied(seekers: Sequence[Seeker]) -> list[Seeker]:
         group = content
 
 
-def _without_conflicts(party: Sequence[Seeker]) -> tuple[list[Seeker], list[str]]:
+def _without_conflicts(party: Sequence[WaitingSeeker]) -> tuple[list[WaitingSeeker], list[str]]:
     """Leave out whoever is at odds with the most others, until nobody is."""
     kept = {seeker.peer: seeker for seeker in party}
     shunned: list[str] = []
@@ -155,14 +155,16 @@ def _without_conflicts(party: Sequence[Seeker]) -> tuple[list[Seeker], list[str]
     return list(kept.values()), shunned
 
 
-def _pick(seekers: Sequence[Seeker], size: int, quota: int, strict: bool) -> list[Seeker]:
+def _pick(
+    seekers: Sequence[WaitingSeeker], size: int, quota: int, strict: bool
+) -> list[WaitingSeeker]:
     """A group as Moshpit wants it: all at one round, and at most `quota` from any earlier group.
 
     Failing that, none if `strict`, and otherwise the nearest to it, those furthest behind first.
     """
     taken: Counter[str] = Counter()
-    waves: dict[int, list[Seeker]] = {}
-    spare: list[Seeker] = []
+    waves: dict[int, list[WaitingSeeker]] = {}
+    spare: list[WaitingSeeker] = []
     for seeker in sorted(seekers, key=lambda seeker: seeker.wish.rounds):
         last = seeker.wish.last_round
         taken[last] += 1
@@ -174,7 +176,9 @@ def _pick(seekers: Sequence[Seeker], size: int, quota: int, strict: bool) -> lis
     return [] if strict else [*itertools.chain(*waves.values()), *spare][:size]
 
 
-def _with_reducer(group: list[Seeker], everyone: Sequence[Seeker]) -> list[Seeker]:
+def _with_reducer(
+    group: list[WaitingSeeker], everyone: Sequence[WaitingSeeker]
+) -> list[WaitingSeeker]:
     """Give a group of clients a listener: a helper on top, or else a peer in the last seat."""
     if len(group) < 2 or any(seeker.mode is not Mode.CLIENT for seeker in group):
         return group
@@ -185,7 +189,7 @@ def _with_reducer(group: list[Seeker], everyone: Sequence[Seeker]) -> list[Seeke
     return [*group[:-1], listeners[0]] if listeners else group
 
 
-def _within_limits(group: list[Seeker]) -> list[Seeker]:
+def _within_limits(group: list[WaitingSeeker]) -> list[WaitingSeeker]:
     """In seat order: listeners first, so that one of them leads, and then by id."""
     seated = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
     while sum(len(seeker.wish.gather) for seeker in seated) > limits.MAX_GROUP_GATHER_BYTES:

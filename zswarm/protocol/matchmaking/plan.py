@@ -6,10 +6,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from zswarm.protocol.matchmaking.grouping import Seeker
+from zswarm.protocol.matchmaking.grouping import WaitingSeeker
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Begin, Seat
+from zswarm.wire.rounds import Begin, GroupMember
 
 _FAST = 125e6  # bytes a second; above this, measurements show CPU noise more than links
 _NOISE = 1.7  # measured links within this factor of the best count as equal to it
@@ -58,7 +58,7 @@ def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
     return [part / total for part in parts]
 
 
-def bandwidths(group: Sequence[Seeker]) -> list[float]:
+def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
     """Declared figures as they are, measured ones without their noise, and the median for none."""
     wishes = [seeker.wish for seeker in group]
     best = min(max((w.bandwidth for w in wishes if not w.declared), default=0.0), _FAST)
@@ -71,7 +71,7 @@ def bandwidths(group: Sequence[Seeker]) -> list[float]:
     return [max(figure or usual, 1000.0) for figure in figures]
 
 
-def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
+def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     """`group` is in seat order."""
     wishes = [seeker.wish for seeker in group]
     speeds = bandwidths(group)
@@ -108,7 +108,7 @@ def plan(prefix: str, round_id: str, group: Sequence[Seeker]) -> Begin:
         prefix=prefix,
         round=round_id,
         seats=tuple(
-            Seat(s.peer, s.ticket, s.mode, 0.0 if s.wish.auxiliary else s.wish.weight, part)
+            GroupMember(s.peer, s.ticket, s.mode, 0.0 if s.wish.auxiliary else s.wish.weight, part)
             for s, part in zip(group, parts, strict=True)
         ),
         schema=max(wish.schema for wish in wishes),

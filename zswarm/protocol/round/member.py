@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.round.commit import Commit
-from zswarm.protocol.round.scatter import Scatter
+from zswarm.protocol.round.scatter_reduce import ScatterReduce
 from zswarm.protocol.round.work import (
     Abandon,
     Encoded,
@@ -27,7 +27,7 @@ from zswarm.wire.rounds import Abort, Begin, Cause, Chunk, Outliers, Ready, Resu
 
 
 @dataclass(slots=True)
-class Ending:
+class RoundOutcome:
     answer: Ready | Abort  # what we tell anyone who asks later
     committed: bool = False
     unknown: bool = False  # cut off: others may have committed
@@ -53,7 +53,9 @@ def check_plan(begin: Begin) -> None:
 
 
 class Round:
-    def __init__(self, ctx: Context, begin: Begin, ended: Callable[[Round, Ending], None]) -> None:
+    def __init__(
+        self, ctx: Context, begin: Begin, ended: Callable[[Round, RoundOutcome], None]
+    ) -> None:
         self._ctx = ctx
         self._ended = ended
         self.begin = begin
@@ -62,7 +64,7 @@ class Round:
         self.seat_of = {peer: seat for seat, peer in enumerate(self.peers)}
         self.me = self.seat_of[ctx.me]
         self._others = [seat for seat in range(len(self.peers)) if seat != self.me]
-        self.scatter: Scatter | None = None
+        self.scatter: ScatterReduce | None = None
         self.commit = Commit(len(self.peers), self.me)
         self.held = False
         self.over = False
@@ -132,8 +134,8 @@ class Round:
         if scatter.done and not self.held:
             self._hold()
 
-    def _on_prepared(self, event: Prepared) -> Scatter:
-        scatter = self.scatter = Scatter(self._ctx, self.begin, self.me, event.sizes)
+    def _on_prepared(self, event: Prepared) -> ScatterReduce:
+        scatter = self.scatter = ScatterReduce(self._ctx, self.begin, self.me, event.sizes)
         if self.begin.bulk and self._ctx.view.me.address is None:
             for seat in scatter.partners:
                 self._ctx.emit(Connect(self.peers[seat], Lane.BULK))
@@ -217,7 +219,7 @@ class Round:
         answer = Ready(self.id, commit.table(), self.outliers, final=True)
         if self._recovering or (self.me == 0 and len(self.peers) > 2):
             self._send(self._others, answer)
-        self._end(Ending(answer, committed=True))
+        self._end(RoundOutcome(answer, committed=True))
 
     def _report(self) -> Message:
         if self.commit.ready:
@@ -231,7 +233,7 @@ class Round:
         assert not self.commit.ready
         answer = Abort(self.id, cause, seat, reason[: limits.MAX_TEXT], chunk)
         self._send(self._others, answer)
-        ending = Ending(answer, unknown=self.held and cause != "left" and self._cut_off())
+        ending = RoundOutcome(answer, unknown=self.held and cause != "left" and self._cut_off())
         if cause == "stalled":
             ending.suspects = self._suspects()
         if cause in ("stalled", "garbled") and seat is not None and seat != self.me:
@@ -244,7 +246,7 @@ class Round:
             self.commit.drop(seat)
         answer = Ready(self.id, self.commit.table(), self.outliers, final=True)
         self._send(self._others, answer)
-        self._end(Ending(answer, unknown=True))
+        self._end(RoundOutcome(answer, unknown=True))
 
     def _on_abort(self, seat: int, message: Abort) -> None:
         if message.seat is not None and message.seat >= len(self.peers):
@@ -258,7 +260,7 @@ class Round:
             if self.commit.ready or (self.me == 0 and seat != message.seat):
                 self._send([other for other in self._others if other != seat], message)
             suspects = self._suspects() if message.cause == "stalled" else []
-            self._end(Ending(message, suspects=suspects))
+            self._end(RoundOutcome(message, suspects=suspects))
 
     def on_peer_lost(self, seat: int, reason: str) -> None:
         if self.commit.ready:
@@ -341,7 +343,7 @@ class Round:
             if self.peers[seat] not in self._ctx.view.dead:
                 self._ctx.send(self.peers[seat], message)
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: RoundOutcome) -> None:
         self.over = True
         self._ctx.watch(self, ())
         if not ending.committed:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from zswarm.protocol.machine import Context
-from zswarm.protocol.transfer.download import Feed
+from zswarm.protocol.transfer.download import DonorRequests
 from zswarm.text import printable
 from zswarm.wire.base import Payload
 from zswarm.wire.transfer import Decline, Grant, Manifest, Version
@@ -29,7 +29,7 @@ _REASONS = {
 }
 
 
-class Stage(enum.Enum):
+class CandidateState(enum.Enum):
     """A candidate moves down this list. Only SPARE goes back to the top, under a new ticket."""
 
     ASKED = "has not answered"
@@ -41,14 +41,14 @@ class Stage(enum.Enum):
     OUT = "does not qualify"
 
 
-LEASED = (Stage.BORROWING, Stage.GRANTED, Stage.FEEDING)
+LEASED = (CandidateState.BORROWING, CandidateState.GRANTED, CandidateState.FEEDING)
 
 
 @dataclass(slots=True, eq=False)
 class Candidate:
     peer: str
     ticket: int = 0
-    stage: Stage = Stage.ASKED
+    stage: CandidateState = CandidateState.ASKED
     since: float = 0.0  # when it reached this stage
     heard_at: float = 0.0
     resend_at: float = 0.0
@@ -56,7 +56,7 @@ class Candidate:
     version: Version | None = None  # None until its first answer
     tried: Version | None = None  # a version whose bytes were not the ones being downloaded
     grant: Grant | None = None
-    feed: Feed | None = None
+    feed: DonorRequests | None = None
     lapses: int = 0  # leases that it ended while it was not delivering
     reason: str = ""  # why it is OUT
     schema: Payload = None  # its encoded schema, if that is the reason

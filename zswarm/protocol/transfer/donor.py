@@ -6,8 +6,8 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from zswarm.protocol.machine import Context, Machine
-from zswarm.protocol.transfer.local import (
+from zswarm.protocol.machine import Context, StateMachine
+from zswarm.protocol.transfer.events import (
     ChunkRead,
     DropSnapshot,
     MakeSnapshot,
@@ -42,7 +42,7 @@ MAX_SNAPSHOTS = 2  # for each prefix
 
 
 @dataclass(slots=True, eq=False)
-class Snapshot:
+class LeasedSnapshot:
     id: int
     prefix: str
     version: Version  # until it is made, the version at which it was asked for
@@ -53,23 +53,23 @@ class Snapshot:
 class Lease:
     peer: str
     ticket: int
-    snapshot: Snapshot
+    snapshot: LeasedSnapshot
     wanted: Version  # the donor's version when the joiner asked
     expires: float
 
 
 @dataclass(slots=True)
-class Shelf:
+class SharedPrefix:
     """One prefix. Only its last snapshot can still be in the making."""
 
     share: Share
-    snapshots: list[Snapshot] = field(default_factory=list)  # oldest first
+    snapshots: list[LeasedSnapshot] = field(default_factory=list)  # oldest first
 
 
-class Donor(Machine):
+class Donor(StateMachine):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self.shelves: dict[str, Shelf] = {}
+        self.shelves: dict[str, SharedPrefix] = {}
         self.leases: dict[tuple[str, int], Lease] = {}  # by joiner and ticket
         # A Borrow that was overtaken by its own Release must not start a lease.
         self._ended: deque[tuple[str, int]] = deque(maxlen=1024)
@@ -113,7 +113,7 @@ class Donor(Machine):
             assert shelf.share.sharing or not shelf.snapshots
 
     def _share(self, share: Share) -> None:
-        self.shelves.setdefault(share.prefix, Shelf(share)).share = share
+        self.shelves.setdefault(share.prefix, SharedPrefix(share)).share = share
         if not share.sharing:
             for lease in self._leases_on(share.prefix):
                 self._end(lease, "private")
@@ -169,13 +169,13 @@ class Donor(Machine):
             self.ctx.emit(Connect(peer, Lane.BULK))  # the joiner cannot dial a client
         self._report(lease)
 
-    def _snapshot_for(self, prefix: str, version: Version) -> Snapshot:
+    def _snapshot_for(self, prefix: str, version: Version) -> LeasedSnapshot:
         snapshots = self.shelves[prefix].snapshots
         if snapshots:
             last = snapshots[-1]
             if last.made is None or last.version == version or len(snapshots) >= MAX_SNAPSHOTS:
                 return last
-        snapshots.append(Snapshot(next(self._ids), prefix, version))
+        snapshots.append(LeasedSnapshot(next(self._ids), prefix, version))
         self.ctx.counters["state_snapshots"] += 1
         self.ctx.emit(MakeSnapshot(snapshots[-1].id, prefix))
         return snapshots[-1]
@@ -258,7 +258,7 @@ class Donor(Machine):
         self._drop_if_unused(lease.snapshot)
         self._watch()
 
-    def _drop_if_unused(self, snapshot: Snapshot) -> None:
+    def _drop_if_unused(self, snapshot: LeasedSnapshot) -> None:
         if not any(lease.snapshot is snapshot for lease in self.leases.values()):
             self.shelves[snapshot.prefix].snapshots.remove(snapshot)
             self.ctx.emit(DropSnapshot(snapshot.id))

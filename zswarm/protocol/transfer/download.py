@@ -15,7 +15,7 @@ _PACK_BELOW = 200 * MIB  # bytes a second; on a faster link lz4 costs more than 
 
 
 @dataclass(slots=True)
-class Feed:
+class DonorRequests:
     """The chunks asked of one donor. Its window is the only flow control that they get."""
 
     heard_at: float  # the last arrival, or the first request after a pause
@@ -88,12 +88,12 @@ class Download:
                 taken.append(index)
         return taken
 
-    def take_back(self, feed: Feed) -> None:
+    def take_back(self, feed: DonorRequests) -> None:
         """Offer a feed's chunks to all again. One that still arrives is used."""
         self._queue.extendleft(reversed(feed.asked))
         feed.asked.clear()
 
-    def arrived(self, feed: Feed, index: int, wire_bytes: int, now: float) -> None:
+    def arrived(self, feed: DonorRequests, index: int, wire_bytes: int, now: float) -> None:
         if index == feed.probe and index in feed.asked:
             for lost in list(itertools.takewhile(lambda earlier: earlier != index, feed.asked)):
                 del feed.asked[lost]

@@ -6,11 +6,10 @@ import itertools
 import math
 from typing import Literal
 
-from zswarm.protocol.machine import Context, Machine
-from zswarm.protocol.transfer.attempt import Attempt
-from zswarm.protocol.transfer.candidates import LEASED, Candidate, Stage
-from zswarm.protocol.transfer.download import Download, Feed
-from zswarm.protocol.transfer.local import (
+from zswarm.protocol.machine import Context, StateMachine
+from zswarm.protocol.transfer.candidates import LEASED, Candidate, CandidateState
+from zswarm.protocol.transfer.download import DonorRequests, Download
+from zswarm.protocol.transfer.events import (
     CancelLoad,
     ChunkStored,
     DropDownload,
@@ -20,6 +19,7 @@ from zswarm.protocol.transfer.local import (
     LoadProgress,
     StoreChunk,
 )
+from zswarm.protocol.transfer.load_attempt import LoadAttempt
 from zswarm.protocol.transfer.releases import Releases
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.link import Lane
@@ -37,10 +37,10 @@ from zswarm.wire.transfer import (
 PARTIAL_TTL = 120.0  # how long a failed load's verified chunks wait for a retry
 
 
-class Joiner(Machine):
+class Joiner(StateMachine):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self.attempts: dict[str, Attempt] = {}  # by prefix
+        self.attempts: dict[str, LoadAttempt] = {}  # by prefix
         self.partials: dict[str, Download] = {}  # by prefix, while it has no attempt
         self._numbers = itertools.count(1)  # for tickets and downloads
         self._releases = Releases(ctx)
@@ -65,7 +65,7 @@ class Joiner(Machine):
     def peer_lost(self, peer: str, reason: str) -> None:
         for attempt in list(self.attempts.values()):
             candidate = attempt.candidates.get(peer)
-            if candidate is not None and candidate.stage is not Stage.OUT:
+            if candidate is not None and candidate.stage is not CandidateState.OUT:
                 attempt.exclude(candidate, f"is gone: {reason}")
                 self._advance(attempt)
 
@@ -92,7 +92,7 @@ class Joiner(Machine):
         if load.prefix in self.attempts:
             self._fail(self.attempts[load.prefix], "timeout")
         partial = self.partials.pop(load.prefix, None)
-        attempt = Attempt(self.ctx, load, partial, self._numbers, self._releases)
+        attempt = LoadAttempt(self.ctx, load, partial, self._numbers, self._releases)
         self.attempts[load.prefix] = attempt
         self._advance(attempt)
 
@@ -104,7 +104,7 @@ class Joiner(Machine):
         if download is not None:
             self.ctx.emit(DropDownload(download.id))
 
-    def _advance(self, attempt: Attempt) -> None:
+    def _advance(self, attempt: LoadAttempt) -> None:
         if self._finish(attempt):
             return
         if attempt.deadline < math.inf and self.ctx.overdue(attempt.deadline):
@@ -114,7 +114,7 @@ class Joiner(Machine):
         else:
             self._finish(attempt)  # a retry can find that its last chunks were stored meanwhile
 
-    def _finish(self, attempt: Attempt) -> bool:
+    def _finish(self, attempt: LoadAttempt) -> bool:
         download, version = attempt.download, attempt.version
         if download is None or version is None or not download.complete:
             return False
@@ -124,7 +124,7 @@ class Joiner(Machine):
         self.ctx.emit(Loaded(attempt.load.load, download.id, version, given, attempt.wire_bytes))
         return True
 
-    def _fail(self, attempt: Attempt, cause: Literal["timeout", "no donor"]) -> None:
+    def _fail(self, attempt: LoadAttempt, cause: Literal["timeout", "no donor"]) -> None:
         failed = LoadFailed(attempt.load.load, cause, attempt.standings())
         del self.attempts[attempt.load.prefix]
         attempt.end()
@@ -140,7 +140,9 @@ class Joiner(Machine):
             failed.other_schema = (self.ctx.view.label(other.peer), other.schema)
         self.ctx.emit(failed)
 
-    def _find(self, peer: str, ticket: int, *stages: Stage) -> tuple[Attempt, Candidate] | None:
+    def _find(
+        self, peer: str, ticket: int, *stages: CandidateState
+    ) -> tuple[LoadAttempt, Candidate] | None:
         for attempt in self.attempts.values():
             candidate = attempt.candidates.get(peer)
             if candidate is not None and candidate.ticket == ticket and candidate.stage in stages:
@@ -148,13 +150,13 @@ class Joiner(Machine):
         return None
 
     def _on_holding(self, peer: str, message: Holding, _: Payload) -> None:
-        if found := self._find(peer, message.ticket, Stage.ASKED):
+        if found := self._find(peer, message.ticket, CandidateState.ASKED):
             attempt, candidate = found
             attempt.holding(candidate, message.version)
             self._advance(attempt)
 
     def _on_decline(self, peer: str, message: Decline, payload: Payload) -> None:
-        if found := self._find(peer, message.ticket, Stage.ASKED, *LEASED):
+        if found := self._find(peer, message.ticket, CandidateState.ASKED, *LEASED):
             attempt, candidate = found
             attempt.declined(candidate, message, payload)
             self._advance(attempt)
@@ -171,7 +173,7 @@ class Joiner(Machine):
         found = self._find(peer, message.ticket, *LEASED)
         if found is None:
             self.ctx.send(peer, Release(message.ticket))
-        elif found[1].stage is Stage.BORROWING:
+        elif found[1].stage is CandidateState.BORROWING:
             attempt, candidate = found
             self._heard(candidate, message.ttl)
             attempt.granted(candidate, message)
@@ -185,7 +187,7 @@ class Joiner(Machine):
     def _on_chunk(self, peer: str, message: StateChunk, payload: Payload) -> None:
         if payload is None:
             raise Malformed("a chunk without its bytes")
-        if (found := self._find(peer, message.ticket, Stage.FEEDING)) is None:
+        if (found := self._find(peer, message.ticket, CandidateState.FEEDING)) is None:
             self._on_late_chunk(peer, message, payload)
             return
         attempt, candidate = found
@@ -222,7 +224,7 @@ class Joiner(Machine):
             download.begin_store(chunk.index, peer, direct=False)
             self.ctx.emit(StoreChunk(download.id, chunk.index, payload, chunk.packed))
 
-    def _count(self, attempt: Attempt, size: int) -> None:
+    def _count(self, attempt: LoadAttempt, size: int) -> None:
         attempt.wire_bytes += size
         self.ctx.counters["state_bytes_received"] += size
 
@@ -234,7 +236,7 @@ class Joiner(Machine):
             if attempt.download is not None and attempt.download.id == stored.download:
                 self._stored_for(attempt, attempt.download, stored)
 
-    def _stored_for(self, attempt: Attempt, download: Download, stored: ChunkStored) -> None:
+    def _stored_for(self, attempt: LoadAttempt, download: Download, stored: ChunkStored) -> None:
         peer, direct = download.end_store(stored.index, stored.ok)
         candidate = attempt.candidates.get(peer)
         feed = candidate.feed if candidate else None
@@ -251,5 +253,7 @@ class Joiner(Machine):
             self.ctx.counters["state_chunks_corrupt"] += 1
             attempt.exclude(candidate, "sent a chunk that does not match its hash")
         elif candidate is not None and feed is not None and feed.handle:
-            candidate.feed = Feed(self.ctx.now)  # another machine or user: the network takes over
+            candidate.feed = DonorRequests(
+                self.ctx.now
+            )  # another machine or user: the network takes over
         self._advance(attempt)

@@ -6,8 +6,8 @@ import math
 
 from zswarm.protocol.machine import Context
 from zswarm.protocol.transfer.candidates import Candidate
-from zswarm.protocol.transfer.download import Download, Feed
-from zswarm.protocol.transfer.local import CopyChunks
+from zswarm.protocol.transfer.download import DonorRequests, Download
+from zswarm.protocol.transfer.events import CopyChunks
 from zswarm.wire.limits import MIB
 from zswarm.wire.transfer import MAX_PULL_BYTES, Pull
 
@@ -40,7 +40,7 @@ def pull_more(ctx: Context, download: Download, donors: list[Candidate]) -> None
 
 
 def _ask(
-    ctx: Context, download: Download, donor: Candidate, feed: Feed, indices: list[int]
+    ctx: Context, download: Download, donor: Candidate, feed: DonorRequests, indices: list[int]
 ) -> None:
     for index in indices:
         feed.ask(index, ctx.now)
@@ -58,14 +58,14 @@ def _is_relayed(ctx: Context, peer: str) -> bool:
     return ctx.view.me.address is None and (card is None or card.address is None)
 
 
-def _stall_at(ctx: Context, feed: Feed) -> float:
+def _stall_at(ctx: Context, feed: DonorRequests) -> float:
     pause = max(ctx.peer_timeout / 4, 1.0)
     if feed.gap < math.inf:
         pause = max(pause, 4 * max(feed.gap, feed.latency))
     return feed.heard_at + pause * (2 << min(feed.stalls, 20)) - pause
 
 
-def _probe(ctx: Context, download: Download, donor: Candidate, feed: Feed) -> None:
+def _probe(ctx: Context, download: Download, donor: Candidate, feed: DonorRequests) -> None:
     """The link is slow, or lost something without notice. One further chunk will tell which."""
     feed.stalls += 1
     feed.window = 1
@@ -76,7 +76,9 @@ def _probe(ctx: Context, download: Download, donor: Candidate, feed: Feed) -> No
         download.take_back(feed)
 
 
-def _take_over(ctx: Context, download: Download, idle: Feed, feeds: list[Feed]) -> list[int]:
+def _take_over(
+    ctx: Context, download: Download, idle: DonorRequests, feeds: list[DonorRequests]
+) -> list[int]:
     """At the end, an idle donor is asked for a chunk that a much slower one still owes."""
     ctx.wake(ctx.now + _TAIL_CHECK)
     own = _TAIL_CHECK if idle.latency == math.inf else max(idle.latency, idle.gap)

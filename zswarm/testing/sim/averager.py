@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from zswarm.protocol.calls import CancelStep, Close, Open, Opened, StartStep, StepDone, StepFailed
 from zswarm.protocol.round.member import moves_data
 from zswarm.protocol.round.work import (
     Abandon,
@@ -21,11 +20,20 @@ from zswarm.protocol.round.work import (
     Staged,
     WorkFailed,
 )
-from zswarm.testing.sim.ledger import Ledger
-from zswarm.testing.sim.network import Lazy
+from zswarm.protocol.step_events import (
+    AveragerOpened,
+    CancelStep,
+    CloseAverager,
+    OpenAverager,
+    StartStep,
+    StepDone,
+    StepFailed,
+)
+from zswarm.testing.sim.invariants import InvariantChecker
+from zswarm.testing.sim.network import LazyPayload
 from zswarm.testing.sim.process import Process
-from zswarm.wire.member import Mode, Offer
-from zswarm.wire.rounds import Seat, Wish
+from zswarm.wire.member import AveragerInfo, Mode
+from zswarm.wire.rounds import GroupMember, GroupRequest
 
 PREFIX = "model"
 SCHEMA = "0"
@@ -33,7 +41,9 @@ CHUNK_BYTES = 1 << 16
 
 
 class SimAverager:
-    def __init__(self, process: Process, ledger: Ledger, wish: Wish, chunks: int) -> None:
+    def __init__(
+        self, process: Process, ledger: InvariantChecker, wish: GroupRequest, chunks: int
+    ) -> None:
         self.process = process
         self._ledger = ledger
         self.auxiliary = process.machine.mode is Mode.AUX
@@ -51,12 +61,12 @@ class SimAverager:
         self.last: StepDone | StepFailed | None = None
         self.on_end: Callable[[], object] = lambda: None
         self._staging = [math.nan] * chunks
-        self._contributors: list[Seat] = []
+        self._contributors: list[GroupMember] = []
         self._round = ""
         self._steps = 0
         process.handlers.update(
             {
-                Opened: lambda _: None,
+                AveragerOpened: lambda _: None,
                 Prepare: self._on_prepare,
                 Encode: self._on_encode,
                 Reduce: self._on_reduce,
@@ -68,18 +78,18 @@ class SimAverager:
         )
 
     @property
-    def offer(self) -> Offer:
-        return Offer(PREFIX, SCHEMA, self.auxiliary)
+    def offer(self) -> AveragerInfo:
+        return AveragerInfo(PREFIX, SCHEMA, self.auxiliary)
 
     def open(self) -> None:
-        self.process.handle(Open(self.offer))
+        self.process.handle(OpenAverager(self.offer))
 
     def reopen(self) -> None:
         """Close the averager in the middle of its step, and make another on the same swarm."""
         if self.stepping:
             self.process.clock.note(f"! {self.process.name} closes its averager")
             self._ledger.walked_out(self.process)
-            self.process.handle(Close(PREFIX))
+            self.process.handle(CloseAverager(PREFIX))
             self.open()
 
     def train(self) -> None:
@@ -108,7 +118,7 @@ class SimAverager:
 
     def _on_encode(self, work: Encode) -> None:
         if not self.hung:
-            payload = Lazy(self.values, work.chunk, CHUNK_BYTES)
+            payload = LazyPayload(self.values, work.chunk, CHUNK_BYTES)
             self.process.answer(Encoded(work.round, work.chunk, payload))
 
     def _on_reduce(self, work: Reduce) -> None:
@@ -128,7 +138,7 @@ class SimAverager:
                     return
                 total += seat.weight * value
         self._staging[work.chunk] = total / sum(seat.weight for seat in self._contributors)
-        payload = Lazy(self._staging, work.chunk, CHUNK_BYTES)
+        payload = LazyPayload(self._staging, work.chunk, CHUNK_BYTES)
         self.process.answer(Reduced(work.round, work.chunk, payload))
 
     def _on_stage(self, work: Stage) -> None:

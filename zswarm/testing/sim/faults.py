@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from zswarm.testing.sim.network import Station
+from zswarm.testing.sim.network import SimEndpoint
 from zswarm.testing.sim.world import SimPeer, World
 from zswarm.wire.link import Lane, Send
 from zswarm.wire.rounds import Abort, Begin, Chunk, Join, Ready, Result, Status
@@ -64,7 +64,7 @@ class Faults:
         skip = self._rng.randrange(len(self._world.peers) * self._rng.choice((1, 1, 3)))
         self._trigger = _Trigger(moment, skip) if self._left else None
 
-    def _spy(self, source: Station, send: Send) -> None:
+    def _spy(self, source: SimEndpoint, send: Send) -> None:
         message = send.message
         if self._heal_at_verdict and type(message) is Ready and message.final:
             self._on_verdict(self._world.by_id[source.id], message)

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from unittest import mock
 
-from zswarm.protocol.calls import StartStep
-from zswarm.protocol.matchmaking import rank
+from zswarm.protocol.matchmaking import host_ranking
 from zswarm.protocol.round.commit import Commit
 from zswarm.protocol.round.member import Round
+from zswarm.protocol.step_events import StartStep
 from zswarm.protocol.steps import Steps
 from zswarm.protocol.view import View
 from zswarm.wire.rounds import Ready
@@ -19,7 +19,7 @@ from zswarm.wire.rounds import Ready
 def _equal_time_tie() -> Iterator[None]:
     """A peer turns down a host that called step() at the very same time, as it is no better."""
     called: dict[str, float] = {}
-    on_start, choose_host = Steps._on_start, rank.choose_host
+    on_start, choose_host = Steps._on_start, host_ranking.choose_host
 
     def noting_time(self: Steps, call: StartStep) -> None:
         called[self.ctx.me] = self.ctx.real
@@ -31,7 +31,7 @@ def _equal_time_tie() -> Iterator[None]:
 
     with (
         mock.patch.object(Steps, "_on_start", noting_time),
-        mock.patch.object(rank, "choose_host", tied),
+        mock.patch.object(host_ranking, "choose_host", tied),
     ):
         yield
 

@@ -28,7 +28,7 @@ from zswarm.wire.member import Member
 _BULK = Lane.BULK
 
 
-class Station(Protocol):
+class SimEndpoint(Protocol):
     """One process, as the network sees it."""
 
     id: str
@@ -44,7 +44,7 @@ class Station(Protocol):
     def handle(self, event: object) -> None: ...
 
 
-class Lazy:
+class LazyPayload:
     """A payload that is read when it is delivered, as a zero-copy send may be."""
 
     __slots__ = ("buffer", "index", "nbytes")
@@ -52,8 +52,8 @@ class Lazy:
     def __init__(self, buffer: list[float], index: int, nbytes: int) -> None:
         self.buffer, self.index, self.nbytes = buffer, index, nbytes
 
-    def read(self) -> Lazy:
-        return Lazy([self.buffer[self.index]], 0, self.nbytes)
+    def read(self) -> LazyPayload:
+        return LazyPayload([self.buffer[self.index]], 0, self.nbytes)
 
 
 class Pipe:
@@ -62,7 +62,7 @@ class Pipe:
     __slots__ = ("back", "delay", "free_at", "held", "lane", "open", "source", "target")
     back: Pipe
 
-    def __init__(self, source: Station, target: Station, lane: Lane, delay: float) -> None:
+    def __init__(self, source: SimEndpoint, target: SimEndpoint, lane: Lane, delay: float) -> None:
         self.source, self.target, self.lane, self.delay = source, target, lane, delay
         self.open = True
         self.free_at = 0.0
@@ -79,25 +79,25 @@ class Network:
         self._blocked: dict[Pipe, None] = {}
         self._sending: dict[str, dict[str, float]] = {}  # until when each flow is busy
         self._receiving: dict[str, dict[str, float]] = {}
-        self.stations: dict[str, Station] = {}
-        self.by_address: dict[str, Station] = {}
+        self.stations: dict[str, SimEndpoint] = {}
+        self.by_address: dict[str, SimEndpoint] = {}
         # Faults, counted so that they may overlap: (from, to), or (from, to, lane) for one lane.
         self.cuts: Counter[tuple[object, ...]] = Counter()
         self.undialable: Counter[tuple[str, str]] = Counter()
-        self.spy: Callable[[Station, Send], None] | None = None
+        self.spy: Callable[[SimEndpoint, Send], None] | None = None
         self.encode = False  # pass messages through their encoding, and count the bytes
         self.bytes_sent: Counter[str] = Counter()
 
-    def attach(self, station: Station) -> None:
+    def attach(self, station: SimEndpoint) -> None:
         self.stations[station.id] = station
         self._pipes[station.id] = {}
         if station.address is not None:
             self.by_address[station.address] = station
 
-    def connections(self, station: Station) -> int:
+    def connections(self, station: SimEndpoint) -> int:
         return len(self._pipes[station.id])
 
-    def send(self, source: Station, send: Send) -> None:
+    def send(self, source: SimEndpoint, send: Send) -> None:
         if self.encode:
             data = codec.encode(send.message)
             self.bytes_sent[source.id] += len(data)
@@ -114,7 +114,7 @@ class Network:
         else:
             self._dial(source, send.peer, send.lane).append(send)
 
-    def perform(self, source: Station, action: Connect | Disconnect | Greet) -> None:
+    def perform(self, source: SimEndpoint, action: Connect | Disconnect | Greet) -> None:
         if isinstance(action, Greet):
             self._clock.after(6 * source.latency, self._greet, source, action.address)
         elif isinstance(action, Disconnect):
@@ -129,7 +129,7 @@ class Network:
 
     # Faults
 
-    def stop(self, station: Station, flush: bool) -> None:
+    def stop(self, station: SimEndpoint, flush: bool) -> None:
         """Its process has ended. Without `flush`, what it had queued may be lost."""
         for pipe in list(self._pipes[station.id].values()):
             if station.vanished:
@@ -137,7 +137,7 @@ class Network:
             else:
                 self._shut(pipe, flush or self._rng.random() < 0.5)
 
-    def reset(self, one: Station, other: Station, lane: Lane) -> None:
+    def reset(self, one: SimEndpoint, other: SimEndpoint, lane: Lane) -> None:
         if (pipe := self._pipes[one.id].get((other.id, lane))) is not None:
             pipe.back.open = False
             self._shut(pipe, flush=False)
@@ -156,10 +156,10 @@ class Network:
         source, target = pipe.source.id, pipe.target.id
         return (source, target) in self.cuts or (source, target, pipe.lane) in self.cuts
 
-    def _reaches(self, one: Station, other: Station) -> bool:
+    def _reaches(self, one: SimEndpoint, other: SimEndpoint) -> bool:
         return (one.id, other.id) not in self.cuts and (other.id, one.id) not in self.cuts
 
-    def _dial(self, source: Station, peer: str, lane: Lane) -> list[Send]:
+    def _dial(self, source: SimEndpoint, peer: str, lane: Lane) -> list[Send]:
         key = (source.id, peer, lane)
         if key not in self._dials:
             queue: list[Send] = []
@@ -186,7 +186,7 @@ class Network:
             del self._dials[key]
             self._tell(source, LinkDown(target.id, lane, "no answer"), 0.0)
 
-    def _establish(self, source: Station, target: Station, lane: Lane) -> None:
+    def _establish(self, source: SimEndpoint, target: SimEndpoint, lane: Lane) -> None:
         delay = (source.latency + target.latency) * self._rng.uniform(1.0, 1.5)
         there, back = Pipe(source, target, lane, delay), Pipe(target, source, lane, delay)
         there.back, back.back = back, there
@@ -212,7 +212,7 @@ class Network:
         when = max(pipe.free_at if flush else 0.0, self._clock.now + pipe.delay)
         self._clock.at(when, self._arrive, pipe, None)
 
-    def _greet(self, source: Station, address: str) -> None:
+    def _greet(self, source: SimEndpoint, address: str) -> None:
         target = self.by_address.get(address)
         if target and target.running and not target.frozen and self._reaches(source, target):
             if (target.id, Lane.CONTROL) not in self._pipes[source.id] and target is not source:
@@ -234,7 +234,7 @@ class Network:
         pipe.free_at = when
         self._clock.at(when, self._arrive, pipe, send)
 
-    def _carry(self, source: Station, target: Station, payload: Payload) -> float:
+    def _carry(self, source: SimEndpoint, target: SimEndpoint, payload: Payload) -> float:
         """When the last byte is through. Flows share each link evenly, as with TCP."""
         now, size = self._clock.now, getattr(payload, "nbytes", 0)
         out = self._sending.setdefault(source.id, {})
@@ -273,10 +273,10 @@ class Network:
                 del self._pipes[target.id][source.id, pipe.lane]
                 target.handle(LinkDown(source.id, pipe.lane, "closed"))
         elif pipe.open:
-            payload = send.payload.read() if type(send.payload) is Lazy else send.payload
+            payload = send.payload.read() if type(send.payload) is LazyPayload else send.payload
             target.handle(Received(source.id, send.message, payload))
 
-    def _relay(self, source: Station, card: Member, send: Send) -> None:
+    def _relay(self, source: SimEndpoint, card: Member, send: Send) -> None:
         """Through a relay, a message may be lost without anyone being told."""
         target = self.stations[card.id]
         relays = [self.stations[relay] for relay in card.relays]
@@ -288,10 +288,12 @@ class Network:
             when = self._carry(source, target, send.payload) if send.payload else self._clock.now
             self._clock.at(when + delay, self._forward, source, relay, target, send)
 
-    def _forward(self, source: Station, relay: Station, target: Station, send: Send) -> None:
+    def _forward(
+        self, source: SimEndpoint, relay: SimEndpoint, target: SimEndpoint, send: Send
+    ) -> None:
         if self._reaches(relay, target):
-            payload = send.payload.read() if type(send.payload) is Lazy else send.payload
+            payload = send.payload.read() if type(send.payload) is LazyPayload else send.payload
             target.handle(Received(source.id, send.message, payload))
 
-    def _tell(self, station: Station, event: object, delay: float) -> None:
+    def _tell(self, station: SimEndpoint, event: object, delay: float) -> None:
         self._clock.after(delay, station.handle, event)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from zswarm.protocol.joining import Denied, Joined
-from zswarm.protocol.peer import Depart, Peer, Tick, ViewChanged
+from zswarm.protocol.bootstrap import JoinDenied, Joined
+from zswarm.protocol.peer import LeaveSwarm, Peer, Tick, ViewChanged
 from zswarm.protocol.records import RecordChanged
 from zswarm.testing.sim.clock import Clock
 from zswarm.testing.sim.network import Network
@@ -67,7 +67,7 @@ class Process:
             Disconnect: self._perform,
             Greet: self._perform,
             Joined: self._on_joined,
-            Denied: _ignore,
+            JoinDenied: _ignore,
             ViewChanged: _ignore,
             RecordChanged: _ignore,
         }
@@ -105,7 +105,7 @@ class Process:
 
     def leave(self) -> None:
         if self.running and not self.frozen:
-            self.handle(Depart())
+            self.handle(LeaveSwarm())
             self.running = False
             self._network.stop(self, flush=True)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
-from zswarm.protocol.calls import StepDone
+from zswarm.protocol.step_events import StepDone
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.process import Machine
 from zswarm.testing.sim.world import SimPeer, World
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 _LATENCY = 0.0125  # a round trip of 50 ms
 
@@ -42,7 +42,7 @@ def measure_growth(size: int, seed: int = 0) -> Growth:
     """Let a swarm idle, then let one peer join it."""
     world = World(seed)
     clock, network = world.clock, world.network
-    peers = world.found(_machines(size - 1), Wish(), offers=False)
+    peers = world.found(_machines(size - 1), GroupRequest(), offers=False)
     beat = peers[0].process.peer.ctx.beat
     clock.run(1.5 * beat)
     network.encode = True
@@ -50,7 +50,7 @@ def measure_growth(size: int, seed: int = 0) -> Growth:
     idle = sum(network.bytes_sent.values()) / len(peers) / (2 * beat)
 
     network.bytes_sent.clear()
-    began, newcomer = clock.now, world.spawn(_machines(1, size)[0], Wish())
+    began, newcomer = clock.now, world.spawn(_machines(1, size)[0], GroupRequest())
     world.join(newcomer, [str(peers[0].process.address)])
     unaware = [peer.process.peer.view.live for peer in peers]
 
@@ -83,7 +83,7 @@ def measure_mixing(size: int, group: int, waves: int, churn: float = 0.0, seed: 
     A newcomer starts from the values of the peer that it joins through, as after a state transfer.
     """
     world = World(seed, chunks=1)
-    peers = world.found(_machines(size), Wish(target=group))
+    peers = world.found(_machines(size), GroupRequest(target=group))
     mean = statistics.fmean(peer.averager.values[0] for peer in peers)
     errors, largest = [_error(peers)], 0
     for wave in range(waves):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from zswarm.protocol.calls import StepDone
+from zswarm.protocol.step_events import StepDone
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.faults import Faults
 from zswarm.testing.sim.process import Machine
 from zswarm.testing.sim.world import SimPeer, World
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 _TIMEOUT = 10.0
 _LINES = 400
@@ -67,7 +67,7 @@ class Schedule:
         self._loads = rng.random() < 0.3
         self._steps_left: dict[SimPeer, int] = {}
         self._busy = 0
-        self._wish = Wish(
+        self._wish = GroupRequest(
             target=rng.choice((0, self.size, self.size, rng.randint(2, self.size))),
             patience=rng.choice((0.5, 2.0, 5.0)),
         )

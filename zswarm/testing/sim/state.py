@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from zswarm.protocol.digest import fingerprint
-from zswarm.protocol.transfer import local
+from zswarm.protocol.transfer import events
 from zswarm.protocol.transfer.donor import MAX_SNAPSHOTS
 from zswarm.testing.sim.averager import PREFIX, SCHEMA, SimAverager
 from zswarm.testing.sim.clock import Violation
@@ -33,64 +33,64 @@ class SimState:
         self.loaded = 0
         process.handlers.update(
             {
-                local.MakeSnapshot: self._on_make,
-                local.DropSnapshot: lambda drop: self.snapshots.pop(drop.snapshot),
-                local.ReadChunks: self._on_read,
-                local.OpenDownload: self._on_open,
-                local.StoreChunk: self._on_store,
-                local.DropDownload: lambda drop: self.downloads.pop(drop.download),
-                local.LoadProgress: lambda _: None,
-                local.Loaded: self._on_loaded,
-                local.LoadFailed: lambda failed: self._ended(f"cannot load: {failed.cause}"),
+                events.MakeSnapshot: self._on_make,
+                events.DropSnapshot: lambda drop: self.snapshots.pop(drop.snapshot),
+                events.ReadChunks: self._on_read,
+                events.OpenDownload: self._on_open,
+                events.StoreChunk: self._on_store,
+                events.DropDownload: lambda drop: self.downloads.pop(drop.download),
+                events.LoadProgress: lambda _: None,
+                events.Loaded: self._on_loaded,
+                events.LoadFailed: lambda failed: self._ended(f"cannot load: {failed.cause}"),
             }
         )
 
     def share(self, sharing: bool = True) -> None:
         version = None if self._averager.auxiliary else self._version
-        self._process.handle(local.Share(PREFIX, SCHEMA, version, sharing))
+        self._process.handle(events.Share(PREFIX, SCHEMA, version, sharing))
 
     def load(self, timeout: float | None) -> None:
         if not self.loading and not self._averager.auxiliary:
             self._loads += 1
             self.loading = True
             self._process.clock.note(f"{self._process.name} asks for the state")
-            self._process.handle(local.Load(self._loads, PREFIX, SCHEMA, 1 << 30, timeout))
+            self._process.handle(events.Load(self._loads, PREFIX, SCHEMA, 1 << 30, timeout))
 
     def cancel(self) -> None:
-        self._process.handle(local.CancelLoad(PREFIX))
+        self._process.handle(events.CancelLoad(PREFIX))
         if self.loading:
             self._ended("cancels its download")
 
     def _version(self) -> tuple[int, ...]:
         return self._averager.rounds, fingerprint(repr(self._averager.values))
 
-    def _on_make(self, make: local.MakeSnapshot) -> None:
+    def _on_make(self, make: events.MakeSnapshot) -> None:
         version = self._version()
         hashes = b"".join((version[1] + i).to_bytes(HASH_BYTES, "big") for i in range(_CHUNKS))
         manifest = Manifest(_CHUNKS * MIN_CHUNK_BYTES, MIN_CHUNK_BYTES, hashes)
         self.snapshots[make.snapshot] = manifest
         if len(self.snapshots) > MAX_SNAPSHOTS:
             raise Violation(f"{self._process.name} holds {len(self.snapshots)} snapshots")
-        self._process.answer(local.SnapshotMade(make.snapshot, version, manifest))
+        self._process.answer(events.SnapshotMade(make.snapshot, version, manifest))
 
-    def _on_read(self, read: local.ReadChunks) -> None:
+    def _on_read(self, read: events.ReadChunks) -> None:
         for index in read.indices:
             piece = _Piece(self.snapshots[read.snapshot].hash_of(index))
             self._process.answer(
-                local.ChunkRead(read.peer, read.ticket, index, piece, piece.nbytes)
+                events.ChunkRead(read.peer, read.ticket, index, piece, piece.nbytes)
             )
 
-    def _on_open(self, opened: local.OpenDownload) -> None:
+    def _on_open(self, opened: events.OpenDownload) -> None:
         self.downloads[opened.download] = opened.manifest, set()
 
-    def _on_store(self, store: local.StoreChunk) -> None:
+    def _on_store(self, store: events.StoreChunk) -> None:
         manifest, stored = self.downloads[store.download]
         if store.payload.digest != manifest.hash_of(store.index):
             raise Violation(f"{self._process.name} was sent a chunk of another snapshot")
         stored.add(store.index)
-        self._process.answer(local.ChunkStored(store.download, store.index, ok=True))
+        self._process.answer(events.ChunkStored(store.download, store.index, ok=True))
 
-    def _on_loaded(self, loaded: local.Loaded) -> None:
+    def _on_loaded(self, loaded: events.Loaded) -> None:
         if len(self.downloads.pop(loaded.download)[1]) != _CHUNKS:
             raise Violation(f"{self._process.name} loaded a state with chunks missing")
         self.loaded += 1

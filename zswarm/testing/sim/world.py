@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from zswarm.protocol import overlay
-from zswarm.protocol.joining import Enter
+from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.peer import Tick
 from zswarm.protocol.view import View
 from zswarm.testing.sim.averager import SimAverager
 from zswarm.testing.sim.clock import Clock, Violation
-from zswarm.testing.sim.ledger import Disturbance, Ledger
+from zswarm.testing.sim.invariants import Disturbance, InvariantChecker
 from zswarm.testing.sim.network import Network
 from zswarm.testing.sim.process import Machine, Process
 from zswarm.testing.sim.state import SimState
 from zswarm.wire.link import Connect, Lane
-from zswarm.wire.rounds import Wish
+from zswarm.wire.rounds import GroupRequest
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class World:
         self.chunks = chunks
         self.clock = Clock()
         self.network = Network(self.clock, self.rng, dial_timeout=peer_timeout / 2)
-        self.ledger = Ledger(self.clock, peer_timeout)
+        self.ledger = InvariantChecker(self.clock, peer_timeout)
         self.peers: list[SimPeer] = []
         self.by_id: dict[str, SimPeer] = {}
         self.faults_in_force = 0
@@ -49,7 +49,7 @@ class World:
     def live(self) -> list[SimPeer]:
         return [peer for peer in self.peers if peer.process.running]
 
-    def spawn(self, machine: Machine, wish: Wish) -> SimPeer:
+    def spawn(self, machine: Machine, wish: GroupRequest) -> SimPeer:
         process = Process(self.clock, self.network, self.rng, machine, self.peer_timeout)
         averager = SimAverager(process, self.ledger, wish, self.chunks)
         peer = self.by_id[process.id] = SimPeer(process, averager, SimState(averager))
@@ -57,10 +57,15 @@ class World:
         return peer
 
     def join(self, peer: SimPeer, addresses: Iterable[str]) -> None:
-        peer.process.handle(Enter(tuple(addresses)))
+        peer.process.handle(JoinSwarm(tuple(addresses)))
 
     def found(
-        self, machines: Sequence[Machine], wish: Wish, *, offers: bool = True, slots: bool = True
+        self,
+        machines: Sequence[Machine],
+        wish: GroupRequest,
+        *,
+        offers: bool = True,
+        slots: bool = True,
     ) -> list[SimPeer]:
         """Start peers that already know each other, without the traffic of joining.
 

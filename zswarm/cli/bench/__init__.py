@@ -1,0 +1,1 @@
+"""`zswarm bench`: measures links and averaging rounds between machines."""

@@ -1,0 +1,1 @@
+"""`zswarm demo`: trains a small model on several peers of this machine."""

@@ -1,0 +1,1 @@
+"""`zswarm doctor`: checks this machine and its connection to a swarm."""

@@ -1,0 +1,166 @@
+"""The single checks of `zswarm doctor`."""
+
+from __future__ import annotations
+
+import socket
+from dataclasses import dataclass
+from typing import Literal
+
+from zswarm._version import __version__
+from zswarm.cli.exits import Exit
+from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions
+from zswarm.cli.terminal import duration, number
+from zswarm.dashboard.parse import read_report
+from zswarm.errors import AuthError, ConfigError, JoinError, ZswarmError
+from zswarm.net.resolve import is_local
+from zswarm.runtime.averaging.averager_registry import AveragerRegistry
+from zswarm.runtime.membership_watcher import MembershipWatcher
+from zswarm.runtime.rpc import REPORT_TOPIC
+from zswarm.swarm import Swarm
+from zswarm.text import printable
+from zswarm.wire.address import Address, parse_address
+
+PORT_SECONDS = 3.0
+
+_PROBE_SECONDS, _FILL_SECONDS = 2.5, 0.8
+_LONG_ROUND_TRIP, _THIN_LINK = 0.15, 20.0
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    name: str
+    verdict: Literal["ok", "warn", "FAIL", "skip"]
+    detail: str
+    remedy: str = ""
+    exit_code: int = Exit.OK
+
+
+def unreachable(subject: object, name: str, detail: str, remedy: str = "") -> Check:
+    return Check(str(subject), name, "FAIL", detail, remedy, Exit.UNREACHABLE)
+
+
+def check_name(address: Address, ips: list[str] | None) -> Check:
+    """`ips` is None if the look-up took too long."""
+    if ips:
+        detail = "an IP address" if address.ip else f"{address.host} is {', '.join(ips[:4])}"
+        return Check(str(address), "name", "ok", detail)
+    detail = "was not found" if ips is not None else "got no answer from the name server"
+    remedy = "Check its spelling and this machine's DNS, or use the IP address."
+    return unreachable(address, "name", f"{address.host} {detail}", remedy)
+
+
+def check_port(address: Address, ips: list[str]) -> Check:
+    errors: list[OSError] = []
+    for ip in ips[:2]:
+        try:
+            socket.create_connection((ip, address.port), PORT_SECONDS / len(ips[:2])).close()
+            return Check(str(address), "port", "ok", f"{address.port} is open")
+        except OSError as error:
+            errors.append(error)
+    if isinstance(errors[0], ConnectionRefusedError):
+        detail = f"connection refused: nothing listens on port {address.port}"
+        remedy = (
+            "Start the peer, and check the port. For other machines to reach it, it needs "
+            f"--listen :{address.port} (listen= in Python)."
+        )
+    elif isinstance(errors[0], TimeoutError):
+        detail = f"no answer within {PORT_SECONDS:g} s: the machine is down, or a firewall drops it"
+        remedy = f"Allow TCP port {address.port} in its firewall, or forward it on its router."
+    else:
+        detail = f"cannot connect: {str(errors[0].strerror).lower()}"
+        remedy = "Check the address, and this machine's network or VPN."
+    return unreachable(address, "port", detail, remedy)
+
+
+def check_entry(entry: JoinOptions) -> tuple[Check, Swarm | None]:
+    """Join through the entry's one address."""
+    subject = str(entry.peers[0])
+    try:
+        swarm = entry.observe(join_timeout=OBSERVER_JOIN_SECONDS)
+    except ConfigError:
+        if entry.secret or entry.insecure:
+            raise
+        remedy = "Pass the swarm's key with --secret-file, or --insecure if it has none."
+        detail = "none was given, and that peer is on another machine"
+        return Check(subject, "secret", "FAIL", detail, remedy, Exit.DENIED), None
+    except JoinError as error:
+        reason = str(error).partition(f"{subject}: ")[2].partition("\n")[0] or str(error)
+        detail, _, remedy = reason.partition("; ")
+        remedy = remedy and f"{remedy[0].upper()}{remedy[1:]}."
+        if isinstance(error, AuthError):
+            return Check(subject, "secret", "FAIL", detail, remedy, Exit.DENIED), None
+        name = "version" if "protocol version" in reason else "greeting"
+        return unreachable(subject, name, detail, remedy), None
+    if entry.secret:
+        return Check(subject, "secret", "ok", "accepted, and the traffic is encrypted"), swarm
+    if is_local(entry.peers[0]):
+        return Check(subject, "secret", "ok", "none, on this machine"), swarm
+    detail = "none: anyone who can reach the swarm can join it and read its traffic"
+    return Check(subject, "secret", "warn", detail, "Make one with `zswarm keygen`."), swarm
+
+
+def check_version(subject: str, swarm: Swarm, peer: str) -> Check:
+    try:
+        report = read_report(swarm.request(peer, REPORT_TOPIC, None, _PROBE_SECONDS))
+    except ZswarmError as error:
+        return unreachable(subject, "version", printable(str(error)))
+    if report is not None and report.version == __version__:
+        detail = f"{swarm.label(peer)} runs zswarm {__version__}, as this machine does"
+        return Check(subject, "version", "ok", detail)
+    theirs = report.version if report else "of an unknown release"
+    detail = f"{swarm.label(peer)} runs zswarm {theirs}, and this machine {__version__}"
+    return Check(subject, "version", "warn", detail, "Install the same release on both.")
+
+
+def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
+    try:
+        link = swarm.engine.service(AveragerRegistry).gauge.measure(
+            peer, _FILL_SECONDS, _PROBE_SECONDS
+        )
+    except ZswarmError as error:
+        remedy = "If small messages pass and large ones do not, lower the MTU of the VPN or tunnel."
+        return [Check(subject, "bandwidth", "FAIL", printable(str(error)), remedy, Exit.FAILED)]
+    far = "Every round costs several round trips: sync less often, as DiLoCo does."
+    thin = 'Send less with compression="int8", or less often with DiLoCo.'
+    speeds = f"{number(link.upload)} Mbit/s up, {number(link.download)} Mbit/s down"
+    return [
+        _judged(
+            subject,
+            "round trip",
+            duration(link.round_trip),
+            link.round_trip > _LONG_ROUND_TRIP,
+            far,
+        ),
+        _judged(subject, "bandwidth", speeds, min(link.upload, link.download) < _THIN_LINK, thin),
+    ]
+
+
+def check_dial_back(entry: JoinOptions, listen: str | None, announce: str | None) -> Check:
+    """Listen as a script would, and have the swarm try that address."""
+    subject, name = "this machine", "dial-back"
+    intended = bool(listen or announce)
+    bound = parse_address(listen, argument="--listen", listening=True)
+    if not announce and all(map(is_local, (bound, *entry.peers))):
+        return Check(subject, name, "skip", "not needed within one machine")
+    try:
+        with entry.observe(
+            client_mode=False, listen=listen, announce=announce, join_timeout=OBSERVER_JOIN_SECONDS
+        ) as swarm:
+            address, problem = swarm.address, swarm.engine.service(MembershipWatcher).unreachable
+    except JoinError as error:
+        return unreachable(subject, name, printable(str(error)))
+    if address is not None:
+        return Check(subject, name, "ok", f"the swarm reaches it at {address}")
+    detail = f"the swarm cannot reach it, so it would be a client: {printable(problem, 600)}"
+    remedy = (
+        "A client trains, but does not reduce. To change that, open or forward a TCP port, and "
+        "pass it as --listen :PORT and --announce HOST:PORT."
+    )
+    if intended:
+        return Check(subject, name, "FAIL", detail, remedy, Exit.FAILED)
+    return Check(subject, name, "warn", detail, remedy)
+
+
+def _judged(subject: str, name: str, detail: str, poor: bool, remedy: str) -> Check:
+    return Check(subject, name, "warn" if poor else "ok", detail, remedy if poor else "")

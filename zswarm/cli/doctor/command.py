@@ -1,0 +1,48 @@
+"""`zswarm doctor`."""
+
+from __future__ import annotations
+
+import logging
+
+import click
+
+from zswarm.cli import terminal
+from zswarm.cli.options import JoinOptions, entering, listening, option
+
+_COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
+
+
+@click.command()
+@entering(peers_required=True)
+@listening
+@option("--json", "as_json", is_flag=True, help="Print the checks as one line of JSON.")
+def doctor(entry: JoinOptions, listen: str | None, announce: str | None, as_json: bool) -> None:
+    """Check the way from this machine into a swarm.
+
+    For each address: the name, the port, the secret, the version, round trip and bandwidth. Then
+    whether the swarm can dial this machine back, and whether its peers are well. Give --listen and
+    --announce as your script would. The exit code is 0 if no check fails.
+
+    \b
+    Examples:
+      zswarm doctor --peers lab-a:31337 --secret-file swarm.key
+      zswarm doctor --peers lab-a:31337 --secret-file swarm.key --announce home.example:31337
+    """
+    from zswarm.cli.doctor.runner import examine
+
+    logger = logging.getLogger("zswarm")
+    if logger.level == logging.WARNING:  # the checks say the same
+        logger.setLevel(logging.ERROR)
+    checks = examine(entry, listen, announce)
+    if as_json:
+        terminal.echo_json(checks)
+    else:
+        subject = None
+        for check in checks:
+            if check.subject != subject:
+                subject = check.subject
+                terminal.echo([click.style(subject, bold=True)])
+            label = f"  {check.verdict:<4}  {check.name}"
+            colour = _COLOURS.get(check.verdict)
+            terminal.echo(terminal.advice(label, colour, check.detail, check.remedy, 21))
+    click.get_current_context().exit(max(check.exit_code for check in checks))

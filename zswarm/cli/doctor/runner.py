@@ -1,0 +1,115 @@
+"""Runs the checks of `zswarm doctor` side by side, so that their timeouts do not add up."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from zswarm.cli.doctor import checks
+from zswarm.cli.doctor.checks import Check
+from zswarm.cli.exits import Exit
+from zswarm.cli.options import JoinOptions
+from zswarm.dashboard.collector import OverviewCollector
+from zswarm.errors import ConfigError
+from zswarm.net.resolve import resolve
+from zswarm.swarm import Swarm
+from zswarm.wire.address import Address, parse_address
+
+T = TypeVar("T")
+_MOST_ADDRESSES = 32
+_NAME_SECONDS = 3.0
+
+
+def examine(entry: JoinOptions, listen: str | None, announce: str | None) -> list[Check]:
+    if len(entry.peers) > _MOST_ADDRESSES:
+        raise ConfigError(f"--peers: the doctor checks at most {_MOST_ADDRESSES} addresses at once")
+    parse_address(listen, argument="--listen", listening=True)
+    if announce:
+        parse_address(announce, argument="--announce")
+    with contextlib.ExitStack() as stack:
+        examination = _CheckRunner(entry, listen, announce, stack)
+        ways = [_start(lambda at=at: examination.of_address(at)) for at in entry.peers]  # type: ignore[misc]
+        found = [check for way in ways for check in way.result()]
+        return found + [check for part in examination.inside for check in part.result()]
+
+
+class _CheckRunner:
+    def __init__(
+        self,
+        entry: JoinOptions,
+        listen: str | None,
+        announce: str | None,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._entry, self._listen, self._announce, self._stack = entry, listen, announce, stack
+        self._lock, self._line = threading.Lock(), threading.Lock()
+        self.inside: list[Future[list[Check]]] = []  # begun by the first address that lets us in
+
+    def of_address(self, address: Address) -> list[Check]:
+        """Ends with the first check that fails."""
+        try:
+            ips = _start(lambda: resolve(address.host)).result(_NAME_SECONDS)
+        except concurrent.futures.TimeoutError:
+            ips = None
+        found = [checks.check_name(address, ips)]
+        if ips:
+            found.append(checks.check_port(address, ips))
+        if found[-1].verdict == "FAIL":
+            return found
+        entry = dataclasses.replace(self._entry, peers=(address,))
+        admission, swarm = checks.check_entry(entry)
+        found.append(admission)
+        if swarm is None:
+            return found
+        peer = swarm.engine.query(lambda me: me.joining.doors[str(address)].peer)
+        assert peer is not None
+        with self._lock:
+            self._stack.enter_context(swarm)
+            if not self.inside:
+                dial_back = _start(
+                    lambda: [checks.check_dial_back(entry, self._listen, self._announce)]
+                )
+                self.inside = [dial_back, _start(lambda: _of_swarm(swarm))]
+        subject = str(address)
+        version = checks.check_version(subject, swarm, peer)
+        if version.verdict == "FAIL":
+            return [*found, version]
+        # Links share this machine's line, and measuring them in turn would take too long.
+        if not self._line.acquire(blocking=False):
+            skipped = Check(subject, "bandwidth", "skip", "`zswarm bench` measures every link")
+            return [*found, version, skipped]
+        return [*found, version, *checks.check_link(subject, swarm, peer)]
+
+
+def _of_swarm(swarm: Swarm) -> list[Check]:
+    subject = "the swarm"
+    with OverviewCollector(swarm) as surveyor:
+        overview = surveyor.survey()
+    answered = sum(peer.answered is True for peer in overview.peers)
+    count = f"{answered} of {len(overview.peers)} answered"
+    found = [Check(subject, "peers", "ok" if answered == len(overview.peers) else "warn", count)]
+    for finding in overview.findings:
+        check = Check(subject, finding.kind, "warn", finding.cause, finding.remedy)
+        if finding.severity == "problem":
+            check = dataclasses.replace(check, verdict="FAIL", exit_code=Exit.FAILED)
+        found.append(check)
+    return found
+
+
+def _start(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, as neither a name look-up nor a join can be interrupted."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="zswarm-doctor", daemon=True).start()
+    return future

@@ -1,0 +1,121 @@
+"""Turns what the peers said into an `Overview`. No clock, no socket."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from zswarm._version import __version__
+from zswarm.dashboard.findings import find_faults, ranked, waits
+from zswarm.dashboard.loss_curves import LossCurves
+from zswarm.dashboard.overview import Finding, Overview, PeerRow, Run
+from zswarm.dashboard.parse import Training, finite
+from zswarm.dashboard.peer_state import PeerState
+from zswarm.dashboard.stragglers import find_stragglers
+from zswarm.dashboard.timeline import merge_events, merge_rounds
+from zswarm.text import printable
+
+_ROUNDS, _EVENTS, _RUNS, _METRICS = 40, 60, 64, 32
+
+
+def digest(
+    address: str | None,
+    peers: Sequence[PeerState],
+    curves: LossCurves,
+    mismatches: Sequence[Finding],
+) -> Overview:
+    rounds, events = merge_rounds(peers), merge_events(peers)
+    misfits = {peer for finding in mismatches for peer in finding.peers}
+    stragglers = [f for f in find_stragglers(peers, rounds) if f.peers[0] not in misfits]
+    slow = {finding.peers[0] for finding in stragglers}
+    # Joins are many in a large swarm, and must not push the failures out.
+    kept = sorted(events, key=lambda event: not event.failure)[:_EVENTS]
+    return Overview(
+        version=__version__,
+        address=address,
+        peers=sorted((_row(peer, peer.id in slow) for peer in peers), key=_by_name),
+        runs=_runs(peers, curves),
+        rounds=rounds[:_ROUNDS],
+        findings=ranked([*mismatches, *stragglers, *find_faults(peers, events)]),
+        events=sorted(kept, key=lambda event: event.age),
+    )
+
+
+def _by_name(row: PeerRow) -> tuple[str, str]:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), row.name.lower()), row.id
+
+
+def _row(peer: PeerState, slow: bool) -> PeerRow:
+    info, report, wait = peer.info, peer.report, waits(peer)
+    record = min(peer.training, key=lambda r: (r.state == "idle", r.run_id), default=None)
+    row = PeerRow(
+        id=peer.id,
+        name=peer.name,
+        mode="client" if info.client_mode else "node",
+        address=info.address and printable(info.address),
+        state=_state(peer, record),
+        answered=report is not None if report or peer.silence else None,
+        slow=slow,
+        waiting=wait[1] if wait else record.waiting if record else "",
+        run=printable(record.run_id) if record else None,
+        step=record.step if record else None,
+        samples_per_second=record.samples_per_second if record else None,
+        loss=finite(record.metrics.get("loss")) if record else None,
+        bandwidth=report.bandwidth if report else None,
+        round_trip=info.round_trip,
+        version=report.version if report else None,
+        stats=report.stats if report else {},
+    )
+    if info.offers and all(offer.auxiliary for offer in info.offers):
+        row.mode = "aux"
+    elif info.role == "node":
+        row.mode = "meeting point"
+    return row
+
+
+def _state(peer: PeerState, record: Training | None) -> str:
+    if peer.silence:
+        return "unreachable"
+    if record is not None:
+        return record.state
+    if peer.report is None:
+        return "not asked"
+    if any(averager.state == "averaging" for averager in peer.report.averagers):
+        return "averaging"
+    if any(averager.state == "waiting" for averager in peer.averagers):
+        return "waiting"
+    return "ready" if peer.info.role == "node" else "idle"
+
+
+def _runs(peers: Sequence[PeerState], curves: LossCurves) -> list[Run]:
+    """The largest first."""
+    runs: dict[str, list[tuple[PeerState, Training]]] = defaultdict(list)
+    for peer in peers:
+        for record in peer.training:
+            runs[record.run_id].append((peer, record))
+    found = []
+    for run_id in sorted(runs, key=lambda run_id: (-len(runs[run_id]), run_id))[:_RUNS]:
+        records = [record for _, record in runs[run_id]]
+        front = max(records, key=lambda record: record.step)
+        working = [record for peer, record in runs[run_id] if not peer.silence]
+        metrics: dict[str, list[float]] = defaultdict(list)
+        for record in working:
+            for name, value in record.metrics.items():
+                if finite(value) is not None and (name in metrics or len(metrics) < _METRICS):
+                    metrics[name].append(value)
+        found.append(
+            Run(
+                id=printable(run_id),
+                kind=printable(front.kind, 20),
+                peers=len(records),
+                step=front.step,
+                samples=sum(record.samples for record in working if record.step == front.step),
+                target=front.target or None,
+                samples_per_second=sum(record.samples_per_second for record in working),
+                metrics={name: statistics.fmean(values) for name, values in metrics.items()},
+                curve=curves.of(run_id),
+            )
+        )
+    return found

@@ -1,0 +1,177 @@
+"""Reads what other peers say of themselves. It may have any shape: what does not fit is dropped."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from zswarm.text import printable
+from zswarm.wire import limits
+from zswarm.wire.base import PeerId
+
+TRAINING_KEY = "zswarm/training"
+MISMATCH_KEY = "zswarm/mismatch"
+
+T = TypeVar("T")
+Number = Annotated[float, Meta(ge=0, le=1e18)]
+Whole = Annotated[int, Meta(ge=0, le=2**62)]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME)]
+
+_KEPT = 32  # of each list in a report, and of the metrics of a run
+_CURVE = 256
+_LINES = 30
+_COUNTER = re.compile(r"[a-z][a-z_]{0,39}")
+
+
+class AveragerState(Struct):
+    prefix: Name
+    state: Literal["idle", "waiting", "averaging"]
+    seconds: Number  # since its step began, or, while idle, since the last one ended
+    waiting: str = ""
+
+
+class Phases(Struct):
+    matchmaking: Number = 0.0
+    transfer: Number = 0.0
+    commit: Number = 0.0
+
+
+class RoundEntry(Struct):
+    age: Number
+    prefix: Name
+    round: Name
+    peers: Annotated[list[Name], Meta(max_length=limits.MAX_GROUP)]
+    phases: Phases
+    attempts: Whole = 1
+    slowest: Name | None = None
+
+
+class FailureEntry(Struct):
+    age: Number
+    prefix: Name
+    reason: str
+
+
+class EventEntry(Struct):
+    age: Number
+    text: str
+
+
+class PeerReport(Struct):
+    version: str
+    uptime: float
+    bandwidth: float | None  # Mbit/s
+    stats: dict[str, int]
+    averagers: list[AveragerState]
+    rounds: list[RoundEntry]
+    failures: list[FailureEntry]
+    events: list[EventEntry]
+
+
+class Training(Struct):
+    """One optimizer's record."""
+
+    run_id: Name
+    peer: PeerId
+    step: Whole
+    kind: Name = "optimizer"
+    samples: Number = 0
+    target: Number | None = None
+    samples_per_second: Number = 0.0
+    state: Literal["training", "averaging", "loading", "waiting", "idle"] = "training"
+    waiting: str = ""
+    metrics: Any = None  # once read, a dict of floats, which may be NaN
+    history: Any = None  # once read, a list of (step, finite loss)
+
+
+class Mismatch(Struct):
+    """Left behind by a peer that was turned away."""
+
+    peer: PeerId
+    name: Name
+    prefix: Name
+    reason: str
+
+
+def read(value: Any, shape: Any) -> Any:
+    """The value as that type, or None."""
+    try:
+        return msgspec.convert(value, shape)
+    except (msgspec.ValidationError, TypeError, ValueError, OverflowError, RecursionError):
+        return None
+
+
+def paragraph(text: str) -> str:
+    """Printable, but with its line ends."""
+    return "\n".join(printable(line) for line in text[: 2 * limits.MAX_TEXT].split("\n")[:_LINES])
+
+
+def read_report(value: Any) -> PeerReport | None:
+    if not isinstance(value, dict) or not isinstance(value.get("version"), str):
+        return None
+    stats = {
+        name: count
+        for name, count in _items(value.get("stats"), 2 * _KEPT)
+        if _COUNTER.fullmatch(name) and read(count, Whole) is not None
+    }
+    return PeerReport(
+        version=printable(value["version"], 40),
+        uptime=read(value.get("uptime"), Number) or 0.0,
+        bandwidth=read(value.get("bandwidth"), Number) or None,
+        stats=stats,
+        averagers=_shortened(_each(value.get("averagers"), AveragerState, limits.MAX_OFFERS)),
+        rounds=_each(value.get("rounds"), RoundEntry),
+        failures=[
+            FailureEntry(entry.age, entry.prefix, paragraph(entry.reason))
+            for entry in _each(value.get("failures"), FailureEntry)
+        ],
+        events=[
+            EventEntry(entry.age, printable(entry.text))
+            for entry in _each(value.get("events"), EventEntry)
+        ],
+    )
+
+
+def read_training(records: Any) -> list[Training]:
+    found = {(r.peer, r.run_id): r for r in read_records(records, Training)}
+    for record in found.values():
+        record.waiting = paragraph(record.waiting)
+        record.metrics = {
+            printable(name, 64): number
+            for name, value in _items(record.metrics, _KEPT)
+            if (number := read(value, float)) is not None
+        }
+        points = _each(record.history, tuple[Whole, float], _CURVE)
+        record.history = [(step, loss) for step, loss in points if abs(loss) < 1e30]
+    return list(found.values())
+
+
+def read_records(records: Any, shape: type[T]) -> list[T]:
+    """The readable values of what `swarm.get` returned."""
+    values = [value for _, value in _items(records, limits.MAX_MEMBERS)]
+    return _each(values, shape, limits.MAX_MEMBERS)
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) and abs(value) < 1e30 else None
+
+
+def _each(value: Any, shape: type[T], most: int = _KEPT) -> list[T]:
+    items = value[-most:] if isinstance(value, list | tuple) else ()
+    return [entry for item in items if (entry := read(item, shape)) is not None]
+
+
+def _items(value: Any, most: int) -> list[tuple[str, Any]]:
+    pairs = itertools.islice(value.items(), most) if isinstance(value, dict) else ()
+    return [(key, item) for key, item in pairs if isinstance(key, str)]
+
+
+def _shortened(averagers: list[AveragerState]) -> list[AveragerState]:
+    for averager in averagers:
+        averager.waiting = paragraph(averager.waiting)
+    return averagers

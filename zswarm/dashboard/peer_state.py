@@ -1,0 +1,43 @@
+"""All that is known of one peer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from zswarm.dashboard.parse import AveragerState, PeerReport, Training
+from zswarm.swarm import PeerInfo
+from zswarm.text import printable
+
+
+@dataclass
+class PeerState:
+    info: PeerInfo
+    report: PeerReport | None = None
+    age: float = 0.0  # of the report
+    silence: str = ""  # why there is none
+    training: list[Training] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.info.peer_id
+
+    @property
+    def name(self) -> str:
+        return printable(self.info.name, 60) or self.id[:8]
+
+    @property
+    def averagers(self) -> list[AveragerState]:
+        """Without those of a helper, which wait whenever nobody needs them."""
+        helping = {offer.prefix for offer in self.info.offers if offer.helper}
+        averagers = self.report.averagers if self.report else ()
+        return [averager for averager in averagers if averager.prefix not in helping]
+
+
+def listed(peers: Collection[PeerState], most: int = 4) -> str:
+    names = sorted(peer.name for peer in peers)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def quoted(prefix: str) -> str:
+    return f"'{printable(prefix, 80)}'"

@@ -1,0 +1,208 @@
+"""One try at one IP address: connect, greet, and name the cause if that fails."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zmq
+
+from zswarm.net.context import TransportContext
+from zswarm.net.dealer import Dealer
+from zswarm.net.diagnose import FOREIGN, HUNG_UP, DialDiagnosis
+from zswarm.net.link import Link, unreported
+from zswarm.net.reactor import Timer
+from zswarm.net.session import Session
+from zswarm.text import printable
+from zswarm.wire import limits
+from zswarm.wire.address import Address
+from zswarm.wire.base import Malformed
+from zswarm.wire.greeting import (
+    MAGIC,
+    Hello,
+    OtherVersion,
+    Proof,
+    Reject,
+    Welcome,
+    decode_note,
+    encode_note,
+)
+from zswarm.wire.link import Lane
+
+_PROBE_AFTER = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectFailure:
+    reason: str
+    refused: bool = False  # nothing listens there, or another peer does
+    denied: bool = False
+
+
+_NOT_ZSWARM = ConnectFailure(
+    "something listens there, but it is not a zswarm port; check the port number"
+)
+_HUNG_UP = ConnectFailure(
+    "it accepted the connection and closed it; the peer may be restarting, "
+    "or a port forward leads nowhere"
+)
+_ONLY_THERE = ConnectFailure(
+    "that swarm has a secret and this peer has none; pass the swarm's secret", denied=True
+)
+_ONLY_HERE = ConnectFailure(
+    "this peer has a secret and that swarm has none; give the same secret to both", denied=True
+)
+_WRONG_SECRET = ConnectFailure(
+    "wrong secret: that swarm uses another one; copy its key file again", denied=True
+)
+
+
+def _os_failure(code: int | None) -> ConnectFailure:
+    if code == errno.ECONNREFUSED:
+        return ConnectFailure(
+            "connection refused: nothing listens there; check the port, and that the peer is "
+            "running and listens on that interface",
+            refused=True,
+        )
+    if code in (errno.EMFILE, errno.ENFILE):
+        return ConnectFailure(
+            "this process is out of file descriptors; raise the limit with `ulimit -n`"
+        )
+    cause = os.strerror(code).lower() if code else "unknown error"
+    return ConnectFailure(f"cannot connect ({cause}); check the address and this machine's network")
+
+
+class ConnectAttempt:
+    """Calls `done` once, never from the constructor, with a `ConnectFailure` or with None.
+
+    After None, the listener has proven its id, and `accept` makes the connection a link.
+    """
+
+    def __init__(
+        self,
+        station: TransportContext,
+        address: Address,
+        ip: str,
+        lane: Lane,
+        expected: str | None,
+        done: Callable[[ConnectAttempt, ConnectFailure | None], None],
+    ) -> None:
+        self.address = address
+        self._station, self._lane, self._expected, self._done = station, lane, expected, done
+        self._target = Address(ip, address.port)
+        self._link: Dealer | None = None
+        self._probe: DialDiagnosis | None = None
+        self._timer: Timer | None = None
+        self._suspicion: ConnectFailure | None = None
+        self._connect()
+
+    def accept(self) -> Link:
+        link, self._link = self._link, None
+        assert link is not None
+        link.on_broken = unreported
+        link.tell(Proof(self._session.proof))
+        link.establish(self.member, self._session)
+        link.address = str(self.address)
+        return link
+
+    def close(self) -> None:
+        self._stop_probing()
+        if self._link is not None:
+            self._link.close()
+
+    def silence(self, seconds: float) -> ConnectFailure:
+        """What to report when time is up."""
+        if self._link is not None and self._link.connected:
+            return ConnectFailure(
+                f"it accepts connections but stayed silent for {seconds:.3g} s; the peer may be "
+                "frozen or overloaded, or the port belongs to another program"
+            )
+        return ConnectFailure(
+            f"no answer within {seconds:.3g} s; the machine may be down, "
+            "or a firewall drops this port"
+        )
+
+    def _connect(self) -> None:
+        station = self._station
+        station.counters.dials += 1
+        try:
+            self._link = link = Dealer(station, self._target, self._lane)
+        except (zmq.ZMQError, OSError) as error:
+            failure = _os_failure(error.errno)
+            self._timer = station.reactor.call_later(0, lambda: self._fail(failure))
+            return
+        link.on_message, link.on_broken = self._on_message, self._on_broken
+        nonce = secrets.token_bytes(16)
+        hello = Hello(self._lane, station.card(), self._expected, str(self.address), nonce)
+        self._hello = encode_note(hello)
+        self._timer = station.reactor.call_later(_PROBE_AFTER, self._on_slow)
+        link.send(self._hello)
+
+    def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+        try:
+            note = decode_note(header, limits.MAX_GREETING_BYTES)
+            if isinstance(note, Reject):
+                self._fail(ConnectFailure(printable(note.reason), refused=note.other_peer))
+                return
+            if not isinstance(note, Welcome) or self._expected not in (None, note.card.id):
+                raise Malformed("an unexpected answer")
+            identity = self._station.identity
+            self._session = Session(identity, note.card, self._hello, note.nonce, dialling=True)
+            self._session.check(note.proof)
+        except OtherVersion as error:
+            self._fail(ConnectFailure(str(error)))
+        except Malformed as error:
+            self._station.malformed(link.host, error)
+            bad = ConnectFailure(f"its greeting is invalid: {printable(str(error))}")
+            self._fail(bad if header.startswith(MAGIC) else _NOT_ZSWARM)
+        else:
+            self.member = note.card
+            self._stop_probing()
+            self._done(self, None)
+
+    def _on_slow(self) -> None:
+        if self._link is not None and self._link.connected and not self._link.speaks_zmtp:
+            self._probe = DialDiagnosis(self._station.reactor, self._target, self._on_early_finding)
+
+    def _on_early_finding(self, finding: OSError | str) -> None:
+        if finding == FOREIGN:
+            self._fail(_NOT_ZSWARM)
+
+    def _on_broken(self, link: Link, reason: str) -> None:
+        self._stop_probing()
+        self._probe = DialDiagnosis(self._station.reactor, self._target, self._on_finding)
+
+    def _on_finding(self, finding: OSError | str) -> None:
+        assert self._link is not None
+        ours = "NULL" if self._station.secret is None else "CURVE"
+        if isinstance(finding, OSError):
+            self._fail(_os_failure(finding.errno))
+        elif finding == FOREIGN:
+            self._fail(_NOT_ZSWARM)
+        elif finding not in (ours, HUNG_UP):
+            self._fail(_ONLY_THERE if ours == "NULL" else _ONLY_HERE)
+        elif finding == HUNG_UP or self._link.speaks_zmtp or not self._link.connected:
+            self._suspect(_HUNG_UP)
+        else:
+            self._suspect(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
+
+    def _suspect(self, failure: ConnectFailure) -> None:
+        """A peer that starts or ends just then looks the same, but not twice in a row."""
+        if failure is self._suspicion:
+            self._fail(failure)
+        else:
+            self._suspicion = failure
+            self._connect()
+
+    def _stop_probing(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._probe is not None:
+            self._probe.close()
+
+    def _fail(self, failure: ConnectFailure) -> None:
+        self.close()
+        self._done(self, failure)

@@ -1,0 +1,93 @@
+"""What the parts of one transport share."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from zswarm.net.identity import Identity
+from zswarm.net.reactor import Reactor
+from zswarm.net.resolve import Resolver
+from zswarm.net.secret import Secret
+from zswarm.net.sockets import Context
+from zswarm.text import printable
+from zswarm.wire.link import NetworkEvent
+from zswarm.wire.member import Member
+
+logger = logging.getLogger("zswarm.net")
+
+
+@dataclass(slots=True)
+class Counters:
+    bytes_sent: int = 0  # headers and payloads, whether by TCP or by shared memory
+    bytes_received: int = 0
+    messages_sent: int = 0
+    messages_received: int = 0
+    malformed: int = 0
+    denied: int = 0  # connections that failed ZeroMQ's handshake, as a wrong secret does
+    throttled: int = 0  # connections, greetings and dial-backs beyond their limits
+    dials: int = 0
+    relayed_bytes: int = 0  # forwarded for others
+    shared_bytes_sent: int = 0
+    shared_bytes_received: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class TransportContext:
+    reactor: Reactor
+    context: Context
+    resolver: Resolver
+    identity: Identity
+    secret: Secret | None
+    dial_timeout: float
+    card: Callable[[], Member]
+    deliver: Callable[[NetworkEvent], None]
+    counters: Counters = field(default_factory=Counters)
+    events: deque[NetworkEvent] = field(default_factory=deque)
+    closing: bool = False
+    warm_until: float = 0.0  # idle buffers stay until then, as another round is expected
+    _flush_due: bool = False
+
+    def emit(self, event: NetworkEvent) -> None:
+        """Deliver an event later, when neither we nor the receiver are halfway through a change."""
+        self.events.append(event)
+        if not self._flush_due:
+            self._flush_due = True
+            self.reactor.call(self._flush)
+
+    def flush_events(self) -> None:
+        # Not the events that these give rise to: the sockets get their turn in between.
+        for _ in range(len(self.events)):
+            if self.events and not self.closing:
+                self.deliver(self.events.popleft())
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        self.flush_events()
+
+    def malformed(self, sender: str, problem: object) -> None:
+        self.counters.malformed += 1
+        count = self.counters.malformed
+        if count & (count - 1) == 0:  # ever more rarely, so that a flood fills no log
+            logger.debug(
+                "dropped bad message %d, from %s: %s", count, sender, printable(str(problem))
+            )
+
+
+class RateLimit:
+    """A token bucket that holds two seconds' worth."""
+
+    def __init__(self, per_second: float, now: Callable[[], float]) -> None:
+        self._rate, self._now = per_second, now
+        self._tokens, self._stamp = 2 * per_second, now()
+
+    def allows(self) -> bool:
+        now = self._now()
+        self._tokens = min(2 * self._rate, self._tokens + (now - self._stamp) * self._rate)
+        self._stamp = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True

@@ -1,0 +1,66 @@
+"""Keeps glibc from handing the memory of received frames back between one chunk and the next.
+
+ZeroMQ allocates each large frame afresh. glibc trims the free top of a heap at once, so every
+page of the next frame faults again. It cannot trim below a block in use: while bulk flows we hold
+on to the highest frame. No setting of the process's allocator changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+
+import zmq
+
+from zswarm.net.context import TransportContext
+from zswarm.wire import limits
+
+HOLD_FROM = 64 * limits.KIB
+IDLE_SECONDS = 1.0
+_HEAP_BITS = 26  # a thread's arena is made of aligned heaps of 64 MiB
+_HEAPS = 4
+_WARM_BYTES = (_HEAPS << _HEAP_BITS) // 2
+_SWOLLEN_BYTES = 16 * limits.MIB
+_OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself, outside any heap
+
+
+class HeapPin:
+    def __init__(self, station: TransportContext) -> None:
+        self._station, self._reactor = station, station.reactor
+        self._highest: dict[int, tuple[int, zmq.Frame]] = {}
+        self._seen_at = 0.0
+        self._swollen = False
+
+    def may_keep(self, frame: zmq.Frame, behind: int) -> bool:
+        """Whether the heaps that we keep warm have room for this frame after `behind` bytes."""
+        fits = len(frame) >= HOLD_FROM and behind < _WARM_BYTES
+        self._swollen |= fits and behind >= _SWOLLEN_BYTES
+        return fits
+
+    def consider(self, frame: zmq.Frame) -> None:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(frame))  # type: ignore[arg-type]
+        self._seen_at = self._reactor.now()
+        if address % mmap.PAGESIZE == _OWN_MAPPING:
+            return
+        heap = address >> _HEAP_BITS
+        held = self._highest.get(heap)
+        if held is None and not self._highest:
+            self._reactor.call_later(IDLE_SECONDS, self._on_timer)
+        if len(self._highest) < _HEAPS if held is None else address > held[0]:
+            self._highest[heap] = address, frame
+
+    def release(self) -> None:
+        self._highest.clear()
+        if self._swollen:  # any small block above the freed frames would keep them resident
+            self._swollen = False
+            with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
+                ctypes.CDLL(None).malloc_trim(0)
+
+    def _on_timer(self) -> None:
+        if self._reactor.now() < self._seen_at + IDLE_SECONDS:
+            self._reactor.call_at(self._seen_at + IDLE_SECONDS, self._on_timer)
+        elif self._reactor.now() < self._station.warm_until:
+            self._reactor.call_later(IDLE_SECONDS, self._on_timer)
+        else:
+            self.release()

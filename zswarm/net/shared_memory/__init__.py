@@ -1,0 +1,1 @@
+"""Carries large payloads through shared memory between peers of one machine."""

@@ -1,0 +1,284 @@
+"""Between peers of one machine, large payloads go through shared memory and the rest by TCP.
+
+The sender copies a payload into its one segment, once however many peers get it. A slot is
+reused only after each of them has released it. A link that ends while it holds slots may lead to
+a frozen reader, so those slots stay as they are and the sender moves on to a new segment.
+
+A payload that is made in borrowed room needs no copy, and its readers may keep it for a while.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zswarm.net.connection_pool import ConnectionPool
+from zswarm.net.context import TransportContext
+from zswarm.net.link import Link
+from zswarm.net.reactor import Timer
+from zswarm.net.shared_memory.segment import RetainedBytes, Segment, Slot, map_sealed, on_shelf
+from zswarm.segments import open_segment, shareable
+from zswarm.wire import limits
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.codec import decode
+from zswarm.wire.greeting import Released, SegmentAnswer, SegmentGone, SegmentOffer, Stored
+from zswarm.wire.link import Lane, Received
+
+SHARE_FROM = 64 * limits.KIB
+IDLE_SECONDS = 1.0
+_ALIGNMENT = 16
+
+
+def _network() -> str:
+    """Names our network namespace: peers in different ones are meant to be different machines."""
+    try:
+        return os.readlink("/proc/thread-self/ns/net")
+    except OSError:
+        return ""
+
+
+def _lent_slot(view: memoryview) -> Slot | None:
+    array = view.obj
+    return array.slot if isinstance(array, RetainedBytes) and array.nbytes == view.nbytes else None
+
+
+@dataclass(slots=True)
+class _RemoteReader:
+    """The other end of a bulk link, which may be on this machine."""
+
+    near: bool = False  # it has opened one of our segments
+    mapped: Segment | None = None
+    unanswered: deque[Segment] = field(default_factory=deque)
+    held: dict[int, Slot] = field(default_factory=dict)
+
+
+class SharedSender:
+    def __init__(self, station: TransportContext, routes: ConnectionPool, enabled: bool) -> None:
+        self._station = station
+        self._readers: dict[Link, _RemoteReader] = {}
+        self._segment: Segment | None = None
+        self._retired: list[Segment] = []
+        self._tickets = itertools.count()
+        # The payload stored last, its slot, and the moment.
+        self._latest: tuple[Payload, Slot, tuple[int, int]] | None = None
+        self._used_at = 0.0
+        self._timer: Timer | None = None
+        if enabled and shareable():
+            routes.on_adopted.append(self._on_adopted)
+            routes.on_removed.append(self._on_removed)
+
+    def send(self, link: Link, header: bytes, payload: Payload) -> bool:
+        """Send the message with its payload in shared memory, or return False."""
+        reader = self._readers.get(link)
+        if reader is None or not reader.near or len(reader.held) >= limits.MAX_SEGMENT_SLOTS:
+            return False
+        segment, view = self._offer(link, reader), memoryview(payload)
+        if segment is None or not link.open:
+            return False
+        counters, latest = self._station.counters, self._latest
+        # A caller may change a payload only once it has heard that its peer has it.
+        moment = self._station.reactor.turn, counters.messages_received
+        lent = _lent_slot(view)
+        if lent is not None and lent.segment is segment:
+            slot = lent
+        elif latest is not None and latest[0] is payload and latest[2] == moment:
+            slot = latest[1]
+        elif (stored := segment.store(view)) is not None:
+            slot, self._latest = stored, (payload, stored, moment)
+        else:
+            return False
+        ticket = next(self._tickets)
+        reader.held[ticket] = slot
+        slot.readers += 1
+        segment.users += 1
+        counters.bytes_sent += view.nbytes
+        counters.shared_bytes_sent += view.nbytes
+        link.tell(Stored(ticket, slot.start, view.nbytes, header))
+        return True
+
+    def borrow(self, links: Iterable[Link | None], size: int) -> memoryview | None:
+        """Room to fill before it is sent, if one of the links leads to this machine.
+
+        It is lent again only once every view of it is dead and every reader has released it.
+        """
+        for link in links:
+            if link is not None and (reader := self._readers.get(link)) and reader.near:
+                segment = self._offer(link, reader)
+                array = segment.shelve(size) if segment is not None and link.open else None
+                if array is None or (slot := array.slot) is None:
+                    return None
+                slot.readers += 1
+                slot.segment.users += 1
+                give_back = functools.partial(self._on_returned, slot)
+                weakref.finalize(array, self._station.reactor.call, give_back).atexit = False
+                return array.data
+        return None
+
+    def on_answer(self, link: Link, note: SegmentAnswer, payload: Payload) -> None:
+        reader = self._readers.get(link)
+        if reader is None:
+            return
+        if not reader.unanswered:
+            raise Malformed("an answer to no offer")
+        reader.unanswered.popleft().users -= 1
+        reader.near = note.opened
+        if not note.opened:
+            self._on_removed(link)
+        self._close_unused()
+
+    def on_released(self, link: Link, note: Released, payload: Payload) -> None:
+        self._latest = None
+        reader = self._readers.get(link)
+        for ticket in note.tickets:
+            if reader is None or (slot := reader.held.pop(ticket, None)) is None:
+                raise Malformed("the release of a payload that it does not hold")
+            self._on_returned(slot)
+
+    def close(self) -> None:
+        self._readers.clear()
+        self._retire()
+        while self._retired:
+            self._retired.pop().close()
+
+    def _on_returned(self, slot: Slot) -> None:
+        slot.readers -= 1
+        slot.segment.users -= 1
+        if not slot.readers:
+            slot.segment.free(slot)
+        if self._retired:
+            self._close_unused()
+
+    def _offer(self, link: Link, reader: _RemoteReader) -> Segment | None:
+        reactor = self._station.reactor
+        if self._segment is None:
+            try:
+                self._segment = Segment()
+            except OSError:
+                return None
+        self._used_at = reactor.now()
+        if self._timer is None:
+            self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
+        segment = self._segment
+        if reader.mapped is not segment:
+            reader.mapped = segment
+            reader.unanswered.append(segment)
+            segment.users += 1
+            link.tell(SegmentOffer(segment.handle, _network()))
+        return segment
+
+    def _on_adopted(self, link: Link) -> None:
+        if link.lane is Lane.BULK and link.open:
+            self._readers[link] = reader = _RemoteReader()
+            self._offer(link, reader)
+
+    def _on_removed(self, link: Link) -> None:
+        reader = self._readers.pop(link, None)
+        if reader is None:
+            return
+        held = [slot.segment for slot in reader.held.values()]
+        for segment in (*held, *reader.unanswered):
+            segment.users -= 1
+        if self._segment in held or not self._readers:
+            self._retire()
+        self._close_unused()
+
+    def _on_timer(self) -> None:
+        reactor, self._timer = self._station.reactor, None
+        if reactor.now() < self._used_at + IDLE_SECONDS:
+            self._timer = reactor.call_at(self._used_at + IDLE_SECONDS, self._on_timer)
+        elif reactor.now() < self._station.warm_until:
+            self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
+        else:
+            self._retire()
+            self._close_unused()
+
+    def _retire(self) -> None:
+        segment, self._segment, self._latest = self._segment, None, None
+        if segment is not None:
+            segment.trim()
+            self._retired.append(segment)
+            for link, reader in list(self._readers.items()):
+                if reader.mapped is segment:
+                    reader.mapped = None
+                    link.tell(SegmentGone())
+
+    def _close_unused(self) -> None:
+        for segment in [segment for segment in self._retired if not segment.users]:
+            self._retired.remove(segment)
+            segment.close()
+
+
+class SharedReader:
+    def __init__(self, station: TransportContext, routes: ConnectionPool, enabled: bool) -> None:
+        self._station, self._enabled = station, enabled
+        self._mapped: dict[Link, NDArray[np.uint8]] = {}
+        self._watches: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
+        self._dropped: deque[tuple[Link, int]] = deque()  # filled by any thread
+        self._release_due = False
+        routes.on_removed.append(self._unmap)
+
+    def on_offer(self, link: Link, note: SegmentOffer, payload: Payload) -> None:
+        self._unmap(link)
+        near = self._enabled and note.network == _network()
+        if near and (fd := open_segment(note.handle)) is not None:
+            memory = map_sealed(fd)
+            os.close(fd)
+            if memory is not None:
+                self._mapped[link] = np.frombuffer(memory, np.uint8)
+        link.tell(SegmentAnswer(link in self._mapped))
+
+    def on_gone(self, link: Link, note: SegmentGone, payload: Payload) -> None:
+        self._unmap(link)
+
+    def on_stored(self, link: Link, note: Stored, payload: Payload) -> Received | None:
+        segment = self._mapped.get(link)
+        if segment is None:
+            link.fail("its shared memory could not be opened")
+            return None
+        if note.offset % _ALIGNMENT or note.offset + note.size > len(segment):
+            raise Malformed("a payload outside its segment")
+        # Every view that anybody takes of the payload keeps this array alive.
+        array = segment[note.offset : note.offset + note.size]
+        if on_shelf(note.offset):
+            array = array.view(RetainedBytes)
+        watch = weakref.ref(array, functools.partial(self._on_dropped, link, note.ticket))
+        self._watches[id(watch)] = watch
+        counters = self._station.counters
+        counters.bytes_received += note.size
+        counters.shared_bytes_received += note.size
+        return Received(link.peer, decode(note.message), array.data)
+
+    def close(self) -> None:
+        self._mapped.clear()
+        self._watches.clear()
+
+    def _unmap(self, link: Link) -> None:
+        self._mapped.pop(link, None)  # the mapping ends with the last payload in it
+
+    def _on_dropped(self, link: Link, ticket: int, watch: object) -> None:
+        self._watches.pop(id(watch), None)
+        self._dropped.append((link, ticket))
+        if not self._release_due:
+            self._release_due = True
+            self._station.reactor.call(self._on_due)
+
+    def _on_due(self) -> None:
+        self._release_due = False
+        self.release()
+
+    def release(self) -> None:
+        """Tell the senders of the payloads that have died."""
+        tickets: dict[Link, list[int]] = {}
+        while self._dropped:
+            link, ticket = self._dropped.popleft()
+            tickets.setdefault(link, []).append(ticket)
+        for link, numbers in tickets.items():
+            link.tell(Released(tuple(numbers)))

@@ -1,0 +1,122 @@
+"""A segment that we write payloads into, and which parts of it are in use.
+
+Its start is for payloads in passing. The rest is the shelf, for those that readers may keep.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import mmap
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zswarm.segments import create_segment
+from zswarm.wire import limits
+
+if sys.platform == "linux":
+    import fcntl
+
+SHELF_BYTES = 512 * limits.MIB
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    segment: Segment
+    start: int
+    end: int
+    readers: int = 0  # a loan counts as one
+
+
+class RetainedBytes(np.ndarray[Any, np.dtype[np.uint8]]):
+    """Bytes on a shelf, ours or another peer's."""
+
+    slot: Slot | None = None  # if ours
+
+
+class Segment:
+    """Pages cost memory only once written. Slots are taken from the start, so few pages are."""
+
+    def __init__(self) -> None:
+        size = limits.MAX_SEGMENT_BYTES + SHELF_BYTES
+        self._fd, self.handle = create_segment(size)
+        try:
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)
+            self._memory = mmap.mmap(self._fd, size)
+        except OSError:
+            os.close(self._fd)
+            raise
+        self.users = 0  # loans; unanswered offers and unreleased payloads, on links that are up
+        self._passing: list[tuple[int, int]] = []
+        self._shelved: list[tuple[int, int]] = []
+
+    def store(self, data: memoryview) -> Slot | None:
+        """Copy `data` into the first gap that is large enough, if there is one."""
+        slot = self._take(self._passing, 0, limits.MAX_SEGMENT_BYTES, data.nbytes)
+        if slot is not None:
+            self._memory[slot.start : slot.start + data.nbytes] = data
+        return slot
+
+    def shelve(self, size: int) -> RetainedBytes | None:
+        """Room on the shelf, if it has any. Half of a reader's slots stay free for the rest."""
+        if len(self._shelved) >= limits.MAX_SEGMENT_SLOTS // 2:
+            return None
+        slot = self._take(self._shelved, limits.MAX_SEGMENT_BYTES, len(self._memory), size)
+        if slot is None:
+            return None
+        array = np.frombuffer(self._memory, np.uint8, size, slot.start).view(RetainedBytes)
+        array.slot = slot
+        return array
+
+    def free(self, slot: Slot) -> None:
+        taken = self._shelved if on_shelf(slot.start) else self._passing
+        taken.remove((slot.start, slot.end))
+
+    def trim(self) -> None:
+        """Give the pages of all free gaps back, whoever still maps them."""
+        start = 0
+        for begin, end in [*self._passing, *self._shelved, (len(self._memory), 0)]:
+            if begin > start:
+                with contextlib.suppress(OSError):
+                    self._memory.madvise(mmap.MADV_REMOVE, start, begin - start)
+            start = end
+
+    def close(self) -> None:
+        """Slots that were never freed keep their bytes for as long as a reader maps them."""
+        self.trim()
+        with contextlib.suppress(BufferError):  # then the mapping ends with the last loan
+            self._memory.close()
+        del self._memory
+        os.close(self._fd)
+
+    def _take(self, taken: list[tuple[int, int]], start: int, stop: int, size: int) -> Slot | None:
+        for begin, end in taken:
+            if begin - start >= size:
+                break
+            start = end
+        if start + size > stop:
+            return None
+        slot = Slot(self, start, start + size + -size % mmap.PAGESIZE)
+        bisect.insort(taken, (slot.start, slot.end))
+        return slot
+
+
+def on_shelf(offset: int) -> bool:
+    return offset >= limits.MAX_SEGMENT_BYTES
+
+
+def map_sealed(fd: int) -> mmap.mmap | None:
+    """Map another peer's segment to read it, unless it could shrink: that would be a SIGBUS."""
+    try:
+        sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        size = os.fstat(fd).st_size
+        if sealed and 0 < size <= limits.MAX_SEGMENT_BYTES + SHELF_BYTES:
+            return mmap.mmap(fd, size, access=mmap.ACCESS_READ)
+    except OSError:
+        pass
+    return None

@@ -1,0 +1,147 @@
+"""The seeker's side of matchmaking: keep one ticket at the best-ranked host that answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from zswarm.protocol.machine import Context
+from zswarm.protocol.matchmaking import host_ranking
+from zswarm.protocol.matchmaking.grouping import READY
+from zswarm.protocol.view import View
+from zswarm.wire import limits
+from zswarm.wire.rounds import Begin, GroupRequest, Join, Leave, Waiting
+
+
+class SeekerHistory:
+    """What an averager carries from one search to the next."""
+
+    def __init__(self) -> None:
+        self.last_round = ""
+        # Our line of the grid stays for a whole step, so that those who regroup find each other.
+        self.cell: tuple[int, tuple[str, ...]] | None = None
+        self.deaf: dict[str, float] = {}  # hosts that did not answer, and until when we skip them
+        self.missed: list[str] = []  # dead to us, though a host may think otherwise
+        self._shunned: dict[str, tuple[float, int]] = {}  # until when, and how often so far
+
+    def committed(self, begin: Begin) -> None:
+        self.last_round = begin.round
+        if self._shunned:
+            for seat in begin.seats:
+                self._shunned.pop(seat.peer, None)
+
+    def shun(self, peer: str, now: float, peer_timeout: float) -> None:
+        """Twice as long each time, so that a peer that always stalls costs ever less."""
+        strikes = self._shunned.get(peer, (0.0, 0))[1]
+        self._shunned[peer] = now + peer_timeout * 2 ** min(strikes + 1, 5), strikes + 1
+
+    def avoided(self, view: View, now: float) -> tuple[str, ...]:
+        if self.missed:
+            self.missed = [peer for peer in dict.fromkeys(self.missed[-8:]) if peer in view.dead]
+        peers = [peer for peer, (until, _) in self._shunned.items() if until > now]
+        return tuple([*self.missed, *peers][: limits.MAX_GROUP])
+
+    def forget(self, peer: str) -> None:
+        """A peer that returns from the dead starts afresh."""
+        self._shunned.pop(peer, None)
+        self.deaf.pop(peer, None)
+
+
+class Seeker:
+    def __init__(
+        self,
+        ctx: Context,
+        prefix: str,
+        wish: GroupRequest,
+        memory: SeekerHistory,
+        tickets: Callable[[], int],
+    ) -> None:
+        self._ctx = ctx
+        self._prefix = prefix
+        self._asked = wish
+        self._memory = memory
+        self._tickets = tickets
+        self._ticket = 0  # 0 while no host holds one of ours
+        self._turns = 0
+        self._answered_at = ctx.now
+        self._repeat_at = math.inf
+        self.wish = wish
+        self.host = ctx.me
+        self.waiting: Waiting | None = None
+        self.started = ctx.now
+        self.patient_until = ctx.now + wish.patience
+
+    def holds(self, host: str, ticket: int) -> bool:
+        return host == self.host and ticket == self._ticket != 0
+
+    def update(self) -> None:
+        """Go to the host that the view now points to, and tell it what we know."""
+        ctx, view, memory, asked = self._ctx, self._ctx.view, self._memory, self._asked
+        dimension, expect = -1, asked.expect
+        if expect is None:
+            if memory.cell is None and (slots := host_ranking.assign_slots(view, self._prefix)):
+                turn = asked.rounds + self._turns
+                memory.cell = host_ranking.choose_cell(
+                    slots, ctx.me, turn, asked.target, asked.minimum
+                )
+            dimension, expect = memory.cell or (-1, None)
+        if memory.deaf:
+            memory.deaf = {peer: until for peer, until in memory.deaf.items() if until > ctx.now}
+        host = host_ranking.choose_host(view, self._prefix, expect, memory.deaf)
+        if host != self.host or dimension != self.wish.cell or not self._ticket:
+            self.stop()
+            self.host, self._ticket, self.waiting = host, self._tickets(), None
+            self._answered_at = ctx.now
+            ctx.watch(self, [host])
+        self.wish = replace(
+            asked,
+            expect=expect,
+            cell=dimension,
+            last_round=memory.last_round,
+            avoid=memory.avoided(view, ctx.now),
+            round_trip=max(view.round_trip.values(), default=0.0),
+            digest=view.digest.total,
+        )
+        patience = max(0.0, self.patient_until - ctx.now)
+        ctx.send(host, Join(self._prefix, self._ticket, replace(self.wish, patience=patience)))
+        self._repeat_at = ctx.now + ctx.beat
+        ctx.wake(self._repeat_at)
+
+    def tick(self) -> None:
+        ctx = self._ctx
+        if ctx.due(self._answered_at + ctx.peer_timeout):
+            self._memory.deaf[self.host] = ctx.now + 2 * ctx.peer_timeout
+            self.stop()
+        elif self.wish.cell >= 0 and ctx.due(self._turn_at()):
+            # Our line is along another dimension by now. A round there puts our count right.
+            self._memory.cell = None
+            self._turns += 1
+            self.patient_until = ctx.now + self._asked.patience
+            self.stop()
+        elif not ctx.due(self._repeat_at):
+            return
+        self.update()
+
+    def _turn_at(self) -> float:
+        """Alone on a line, we move on while the other line is still waiting for us."""
+        notes = self.waiting.notes if self.waiting is not None else ()
+        if sum(note == READY for _, note in notes) == 1:
+            return self.patient_until - self._asked.patience * 0.6 + self._ctx.beat / 4
+        return self.patient_until + self._ctx.beat
+
+    def repeat_soon(self) -> None:
+        self._repeat_at = min(self._repeat_at, self._ctx.now + self._ctx.beat / 20)
+        self._ctx.wake(self._repeat_at)
+
+    def on_waiting(self, waiting: Waiting) -> None:
+        self.waiting, self._answered_at = waiting, self._ctx.now
+        if self.wish.cell >= 0:
+            self._ctx.wake(self._turn_at())
+
+    def stop(self, seated: bool = False) -> None:
+        if self._ticket and not seated and self.host in self._ctx.view.live:
+            self._ctx.send(self.host, Leave(self._prefix, self._ticket))
+        self._ticket = 0
+        self._ctx.watch(self, ())

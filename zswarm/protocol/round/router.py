@@ -1,0 +1,125 @@
+"""Routes each round's messages: to the round, to a short wait for it, or to its kept outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from zswarm.protocol.machine import Context, StateMachine
+from zswarm.protocol.round.member import Round, RoundOutcome
+from zswarm.protocol.round.work import Encoded, Prepared, Reduced, Staged, WorkFailed
+from zswarm.wire import limits
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.link import Lane
+from zswarm.wire.rounds import Abort, Begin, Chunk, Ready, Result, Status
+
+_OUTCOMES = 1024
+_EARLY_MESSAGES = 8192
+
+RoundMessage = Chunk | Result | Status | Ready | Abort
+
+
+class RoundRouter(StateMachine):
+    def __init__(self, ctx: Context) -> None:
+        super().__init__(ctx)
+        self.active: dict[str, Round] = {}
+        self.outcomes: dict[str, Ready | Abort] = {}
+        self.expecting: Callable[[], bool] = lambda: False  # whether a `Begin` may be on its way
+        # Other members may hear of a round before we do.
+        self._early: list[tuple[float, str, RoundMessage, Payload, int]] = []
+        self._early_bytes = 0
+        self.messages = dict.fromkeys((Chunk, Result, Status, Ready, Abort), self._on_message)
+        self.commands = dict.fromkeys(
+            (Prepared, Encoded, Reduced, Staged, WorkFailed), self._on_work
+        )
+
+    def create(self, begin: Begin, ended: Callable[[Round, RoundOutcome], None]) -> Round:
+        def record(round_: Round, ending: RoundOutcome) -> None:
+            del self.active[round_.id]
+            self._keep(ending.answer)
+            ended(round_, ending)
+
+        round_ = self.active[begin.round] = Round(self.ctx, begin, record)
+        return round_
+
+    def start(self, round_: Round) -> None:
+        round_.start()
+        if self._early:
+            ours = [entry for entry in self._early if entry[2].round == round_.id]
+            self._keep_early([entry for entry in self._early if entry[2].round != round_.id])
+            for _, sender, message, payload, _ in ours:
+                try:
+                    self._on_message(sender, message, payload)
+                except Malformed:
+                    self.ctx.counters["malformed"] += 1
+
+    def decline(self, begin: Begin, abort: Abort) -> None:
+        """Free a group that we were put into too late."""
+        self._keep(abort)
+        for seat in begin.seats:
+            if seat.peer != self.ctx.me and seat.peer in self.ctx.view.live:
+                self.ctx.send(seat.peer, abort)
+
+    def tick(self) -> None:
+        for round_ in list(self.active.values()):
+            if not round_.over:
+                round_.tick()
+        if self._early:
+            old = self.ctx.now - self.ctx.peer_timeout
+            self._keep_early([e for e in self._early if e[0] > old and self.expecting()])
+
+    def peer_lost(self, peer: str, reason: str) -> None:
+        for round_ in list(self.active.values()):
+            if peer in round_.seat_of and not round_.over:
+                round_.on_peer_lost(round_.seat_of[peer], reason)
+
+    def link_down(self, peer: str, lane: Lane, reason: str) -> None:
+        for round_ in list(self.active.values()):
+            if peer in round_.seat_of and not round_.over:
+                round_.on_link_down(round_.seat_of[peer], lane, reason)
+
+    def _on_work(self, event: Any) -> None:
+        if (round_ := self.active.get(event.round)) is not None:
+            round_.on_work(event)
+
+    def _on_message(self, sender: str, message: RoundMessage, payload: Payload) -> None:
+        round_ = self.active.get(message.round)
+        if round_ is not None:
+            seat = round_.seat_of.get(sender)
+            if seat is None:
+                raise Malformed("a message for a round that its sender is not in")
+            round_.on_message(seat, message, payload)
+            return
+        outcome = self.outcomes.get(message.round)
+        asks = isinstance(message, Status) or (isinstance(message, Ready) and not message.final)
+        if outcome is not None:
+            if asks and not (isinstance(message, Ready) and _settles(message, outcome)):
+                self.ctx.send(sender, outcome)
+        elif self.expecting() and not isinstance(message, Ready) and self._is_new(sender, message):
+            size = 0 if payload is None else getattr(payload, "nbytes", None) or len(payload)
+            room = limits.MAX_WINDOW_BYTES - self._early_bytes
+            if size <= room and len(self._early) < _EARLY_MESSAGES:
+                self._early.append((self.ctx.now, sender, message, payload, size))
+                self._early_bytes += size
+        elif asks:
+            self.ctx.send(sender, Abort(message.round, "unknown", None, "missed its start"))
+
+    def _is_new(self, sender: str, message: RoundMessage) -> bool:
+        """A repeated `Status` means that a beat has passed, and our `Begin` is not coming."""
+        return not isinstance(message, Status) or all(
+            entry[1:3] != (sender, message) for entry in self._early
+        )
+
+    def _keep_early(self, entries: list[tuple[float, str, RoundMessage, Payload, int]]) -> None:
+        self._early = entries
+        self._early_bytes = sum(entry[4] for entry in entries)
+
+    def _keep(self, answer: Ready | Abort) -> None:
+        self.outcomes[answer.round] = answer
+        if len(self.outcomes) > _OUTCOMES:
+            del self.outcomes[next(iter(self.outcomes))]
+
+
+def _settles(message: Ready, outcome: Ready | Abort) -> bool:
+    """Whether the sender already knows all that our answer would tell it."""
+    return isinstance(outcome, Ready) and set(message.table) >= set(outcome.table)

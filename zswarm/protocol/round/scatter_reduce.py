@@ -1,0 +1,193 @@
+"""Moves one member's chunks: out to their reducers, and back as results.
+
+A contributor may have `window` chunks at a reducer whose results it lacks. Each result is the
+credit for one more, which bounds the bytes in flight both ways without a message of its own.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from zswarm.protocol.machine import Context
+from zswarm.protocol.round.bandwidth import BandwidthMeter
+from zswarm.protocol.round.work import Encode, Encoded, Reduce, Reduced, Stage
+from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.link import Lane
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Begin, Chunk, Result
+
+
+def split(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
+    """Each seat's run of chunks. Integer arithmetic gives every member the same answer."""
+    parts = [round(share * 2**30) for share in shares]
+    starts = [0, *itertools.accumulate(max(size, 1) for size in sizes)]
+    total, whole = starts.pop(), sum(parts)
+    bounds = [
+        bisect.bisect_left(starts, -(-total * part // whole))
+        for part in itertools.accumulate(parts, initial=0)
+    ]
+    return [range(low, high) for low, high in itertools.pairwise(bounds)]
+
+
+class ScatterReduce:
+    def __init__(self, ctx: Context, begin: Begin, me: int, sizes: Sequence[int]) -> None:
+        self._ctx = ctx
+        self._begin = begin
+        self._me = me
+        self._sizes = sizes
+        self._lane = Lane.BULK if begin.bulk else Lane.CONTROL
+        seats = begin.seats
+        self._shares = split(sizes, [seat.share for seat in seats])
+        self._stops = [share.stop for share in self._shares]
+        self._mine = self._shares[me]
+        self.contributors = [i for i, seat in enumerate(seats) if seat.mode is not Mode.AUX]
+        self._senders = [seat for seat in self.contributors if seat != me] if self._mine else []
+        self._contributes = seats[me].mode is not Mode.AUX
+
+        # As a contributor. Workers may finish out of order, but chunks leave in order.
+        reducers = [i for i, share in enumerate(self._shares) if share and i != me]
+        self._reducers = reducers if self._contributes else []
+        self._asked = {seat: self._shares[seat].start for seat in self._reducers}
+        self._sent = dict(self._asked)
+        self._returned = dict(self._asked)
+        self._encoded: dict[int, Payload] = {}
+
+        # As a reducer.
+        self._received = dict.fromkeys(self._senders, self._mine.start)
+        self._waiting: dict[int, dict[int, Payload]] = {}
+        self._next_reduce = self._answered = self._mine.start
+        self._reduced: dict[int, Payload] = {}
+        self._early: dict[int, dict[int, Payload]] = {}  # overtook others on a new connection
+
+        self._left = len(sizes) if self._contributes else len(self._mine)
+        self.progress_at = ctx.now
+        self._since = dict.fromkeys(self._senders + self._reducers, ctx.now)
+        self.meter = BandwidthMeter(begin.window)
+        self.bytes_sent = self.bytes_received = 0
+        self.outliers: dict[int, float] = {}
+
+    @property
+    def done(self) -> bool:
+        return self._left == 0
+
+    @property
+    def partners(self) -> list[int]:
+        return list(self._since)
+
+    def owner(self, chunk: int) -> int:
+        return bisect.bisect_right(self._stops, chunk)
+
+    def start(self) -> None:
+        # Each member starts with another reducer, so that no link is everyone's first.
+        order = sorted(self._reducers, key=lambda seat: (seat - self._me) % len(self._shares))
+        for _ in range(min(self._begin.window, len(self._sizes))):
+            for seat in order:
+                self._ask(seat)
+        self._reduce_ready()
+
+    def owed(self) -> dict[int, float]:
+        """Since when each member has kept us waiting for a chunk that it has the credit to send."""
+        limit = min(self._answered + self._begin.window, self._mine.stop)
+        return {seat: self._since[seat] for seat, at in self._received.items() if at < limit}
+
+    def awaited(self) -> dict[int, float]:
+        """The same for results, which their reducer may itself be waiting for."""
+        return {s: self._since[s] for s, at in self._returned.items() if at < self._sent[s]}
+
+    def on_chunk(self, seat: int, chunk: Chunk, payload: Payload) -> None:
+        expected = self._received.get(seat)
+        if expected is None or not expected <= chunk.index < self._mine.stop:
+            raise Malformed("a chunk that is not ours to reduce, or that came twice")
+        if chunk.index >= self._answered + self._begin.window:
+            raise Malformed("a chunk beyond the sender's credit")
+        if (payload is None) != (self._begin.seats[seat].weight == 0):
+            raise Malformed("a chunk whose payload does not go with its weight")
+        self._waiting.setdefault(chunk.index, {})[seat] = payload
+        while seat in self._waiting.get(expected, ()):
+            expected += 1
+        self._received[seat] = expected
+        self._arrived(seat, chunk.index, payload)
+        self._reduce_ready()
+
+    def on_result(self, seat: int, result: Result, payload: Payload) -> None:
+        expected = self._returned.get(seat)
+        if expected is None or not expected <= result.index < self._sent[seat] or payload is None:
+            raise Malformed("a result that was not asked for")
+        early = self._early.setdefault(seat, {})
+        early[result.index] = payload
+        self._arrived(seat, result.index, payload)
+        self.meter.reported[seat] = result.rate
+        while expected in early:
+            self._returned[seat] = expected + 1
+            self._ask(seat)
+            self._ctx.emit(Stage(self._begin.round, expected, early.pop(expected)))
+            expected += 1
+
+    def on_encoded(self, event: Encoded) -> None:
+        self._encoded[event.chunk] = event.payload
+        self.progress_at = self._ctx.now
+        self._flush(self.owner(event.chunk))
+
+    def on_reduced(self, event: Reduced) -> None:
+        ctx, begin = self._ctx, self._begin
+        self._reduced[event.chunk] = event.payload
+        if event.outliers is not None:
+            self.outliers = {self.contributors[i]: factor for i, factor in event.outliers.items()}
+        while self._answered in self._reduced:
+            index = self._answered
+            payload = self._reduced.pop(index)
+            for seat in self._senders:
+                if self._received[seat] == index + begin.window:
+                    self._since[seat] = ctx.now  # it was out of credit until now
+                result = Result(begin.round, index, self.meter.rate_from(seat))
+                ctx.send(begin.seats[seat].peer, result, payload, self._lane)
+            self.bytes_sent += _length(payload) * len(self._senders)
+            self._answered += 1
+            self.on_staged()
+        self._reduce_ready()
+
+    def on_staged(self) -> None:
+        self._left -= 1
+        self.progress_at = self._ctx.now
+
+    def _arrived(self, seat: int, chunk: int, payload: Payload) -> None:
+        self._since[seat] = self.progress_at = self._ctx.now
+        if payload is not None:
+            size = _length(payload)
+            self.bytes_received += size
+            self.meter.arrived(seat, size, self._ctx.real)
+
+    def _ask(self, seat: int) -> None:
+        index = self._asked[seat]
+        if index == self._shares[seat].stop:
+            return
+        self._asked[seat] = index + 1
+        if self._begin.seats[self._me].weight > 0:
+            self._ctx.emit(Encode(self._begin.round, index))
+        else:
+            self._encoded[index] = None
+            self._flush(seat)
+
+    def _flush(self, seat: int) -> None:
+        begin = self._begin
+        while (index := self._sent[seat]) < self._asked[seat] and index in self._encoded:
+            payload = self._encoded.pop(index)
+            self._ctx.send(begin.seats[seat].peer, Chunk(begin.round, index), payload, self._lane)
+            self.bytes_sent += 0 if payload is None else _length(payload)
+            self._sent[seat] = index + 1
+
+    def _reduce_ready(self) -> None:
+        limit = min(self._answered + self._begin.window, self._mine.stop, *self._received.values())
+        while self._next_reduce < limit:
+            index = self._next_reduce
+            self._next_reduce += 1
+            payloads = self._waiting.pop(index, {})
+            in_order = [payloads.get(seat) for seat in self.contributors]
+            self._ctx.emit(Reduce(self._begin.round, index, in_order, index + 1 == self._mine.stop))
+
+
+def _length(payload: Payload) -> int:
+    size: int | None = getattr(payload, "nbytes", None)
+    return len(payload) if size is None else size

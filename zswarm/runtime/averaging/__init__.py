@@ -1,0 +1,1 @@
+"""Runs an averager's steps and rounds on real tensors."""

@@ -1,0 +1,150 @@
+"""Does the work of one averager's rounds: on the I/O thread if quick, else in the pool."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from zswarm.protocol.round.work import (
+    Encode,
+    Encoded,
+    Prepared,
+    Reduce,
+    Reduced,
+    Stage,
+    Staged,
+    WorkFailed,
+)
+from zswarm.runtime.engine import Engine
+from zswarm.tensors.errors import BadPayload, NonFinite, Superseded
+from zswarm.wire.member import Mode
+from zswarm.wire.rounds import Begin
+
+if TYPE_CHECKING:
+    from zswarm.tensors.workspace import ChunkOps, Workspace
+    from zswarm.wire.schema import Schema
+
+logger = logging.getLogger("zswarm")
+
+Work = Encode | Reduce | Stage
+_WARM_SECONDS = 60.0  # the network keeps its buffers so long for the next round
+
+
+class RoundExecutor:
+    def __init__(
+        self,
+        engine: Engine,
+        workspace: Workspace | None,
+        fetch_schema: Callable[[list[str], str], Schema],
+    ) -> None:
+        self._engine = engine
+        self._fetch_schema = fetch_schema
+        self._lock = threading.Lock()  # one pass begins at a time
+        self._quick_chunks = 0  # the chunk size for which beginning a pass is known to be quick
+        self._retire_staging = False
+        self._readers: list[str] = []  # who gets the results that we reduce
+        self._chunk_bytes = 0  # at most
+        self.workspace = workspace  # an auxiliary peer without tensors makes one for each schema
+        self.round = ""
+        self.current: ChunkOps | None = None
+        self.error: BaseException | None = None  # our own failure in this round
+
+    def prepare(self, begin: Begin) -> None:
+        self.round, self.error = begin.round, None
+        self._readers = [seat.peer for seat in begin.seats if seat.mode is not Mode.AUX]
+        self._chunk_bytes = 4 * begin.chunk_elements
+        if begin.bulk:
+            self._engine.transport.stay_warm(_WARM_SECONDS)
+        workspace = self.workspace
+        if workspace is None or workspace.schema.digest != begin.schema:
+            self._engine.spawn(lambda: self._engine.post(self._begin(begin)))
+        elif begin.chunk_elements == self._quick_chunks and not self._lock.locked():
+            self._engine.dispatch(self._begin(begin))
+        else:
+            self._engine.submit(lambda: self._engine.post(self._begin(begin)))
+
+    def abandon(self, retire_staging: bool) -> None:
+        self.round = ""
+        self._retire_staging |= retire_staging
+        self._engine.transport.stay_warm(0)
+        if (current := self.current) is not None:
+            current.let_go()
+
+    def do(self, work: Work) -> None:
+        current = self.current
+        if current is None or work.round != self.round:
+            return
+        if current.inline:
+            self._engine.dispatch(self._do(current, work))
+        else:
+            self._engine.submit(functools.partial(self._do_in_pool, current, work))
+
+    def release(self) -> None:
+        self._engine.transport.stay_warm(0)
+        with self._lock:
+            self.round, self.current = "", None
+            if self.workspace is not None:
+                self.workspace.release()
+
+    def _begin(self, begin: Begin) -> Prepared | WorkFailed:
+        contributors = [seat for seat in begin.seats if seat.mode is not Mode.AUX]
+        peers = [seat.peer for seat in contributors]
+        me = self._engine.peer_id
+        try:
+            workspace = self.workspace
+            if workspace is None or workspace.schema.digest != begin.schema:
+                from zswarm.tensors.workspace import Workspace
+
+                workspace = Workspace(self._fetch_schema(peers, begin.schema), None)
+            with self._lock:
+                if self.round != begin.round:
+                    return WorkFailed(begin.round, "local", "the round is over")
+                if self._retire_staging:
+                    self._retire_staging = False
+                    workspace.release()
+                self.workspace = workspace
+                self.current = current = workspace.begin(
+                    begin.chunk_elements,
+                    [seat.weight for seat in contributors],
+                    peers.index(me) if me in peers else None,
+                )
+                self._quick_chunks = begin.chunk_elements if current.inline else 0
+            return Prepared(begin.round, current.sizes)
+        except Exception as error:
+            return self._failed(begin.round, error)
+
+    def _do_in_pool(self, current: ChunkOps, work: Work) -> None:
+        if work.round == self.round:
+            self._engine.post(self._do(current, work))
+
+    def _do(self, current: ChunkOps, work: Work) -> Encoded | Reduced | Staged | WorkFailed:
+        transport = self._engine.transport
+        try:
+            if type(work) is Stage:
+                keep = transport.lasts(work.payload, work.chunk * self._chunk_bytes)
+                current.store(work.chunk, work.payload, keep=keep)
+                return Staged(work.round, work.chunk)
+            if type(work) is Reduce:
+                room = None
+                if current.keeps:  # then this is the I/O thread
+                    room = transport.borrow(self._readers, current.sizes[work.chunk])
+                result = current.reduce(work.chunk, work.payloads, room)
+                return Reduced(
+                    work.round, work.chunk, result, current.outliers() if work.last else None
+                )
+            return Encoded(work.round, work.chunk, current.encode(work.chunk))
+        except NonFinite as fault:
+            return WorkFailed(work.round, "nonfinite", "NaN or infinity", work.chunk, fault.index)
+        except BadPayload as fault:
+            return WorkFailed(work.round, "garbled", fault.reason, work.chunk, fault.index)
+        except Exception as error:
+            return self._failed(work.round, error)
+
+    def _failed(self, round_id: str, error: Exception) -> WorkFailed:
+        if round_id == self.round and not isinstance(error, Superseded):
+            self.error = error
+        reason = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+        return WorkFailed(round_id, "local", reason)

@@ -1,0 +1,259 @@
+"""One averager's steps, from the call to its future's outcome."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from zswarm.errors import ZswarmError
+from zswarm.net.reactor import Timer
+from zswarm.protocol.peer import Peer
+from zswarm.protocol.round.member import moves_data
+from zswarm.protocol.step_events import CancelStep, StartStep, StepDone, StepFailed
+from zswarm.results import RoundResult
+from zswarm.runtime import gil
+from zswarm.runtime.averaging.round_executor import RoundExecutor
+from zswarm.runtime.averaging.step_errors import step_error
+from zswarm.runtime.averaging.tensor_lock import TensorLock
+from zswarm.runtime.futures import Cancellable
+from zswarm.wire.base import Malformed
+from zswarm.wire.member import AveragerInfo, Mode
+from zswarm.wire.rounds import Begin
+from zswarm.wire.values import decode_value
+
+if TYPE_CHECKING:
+    from zswarm.runtime.averaging.averager_registry import AveragerRegistry
+    from zswarm.tensors.workspace import Workspace
+
+logger = logging.getLogger("zswarm")
+
+_WARN_AFTER = 5.0  # seconds beyond matchmaking_time
+_COMMIT_SECONDS = 1.0  # how long close() waits for a commit that has begun
+_QUICK_COMMIT_BYTES = 256 * 1024
+
+
+@dataclass(slots=True)
+class StepCall:
+    """One call of step()."""
+
+    started: float
+    background: bool
+    begun: bool = False  # the machines have heard of it
+    hurried: bool = False
+    cancelling: bool = False
+    cancelled: bool = False
+    warning: Timer | None = None
+
+
+class StepDriver:
+    def __init__(
+        self,
+        board: AveragerRegistry,
+        offer: AveragerInfo,
+        custody: TensorLock,
+        workspace: Workspace | None,
+    ) -> None:
+        self._board = board
+        self._engine = board.engine
+        self._custody = custody
+        self._lock = threading.RLock()
+        self._pending: StepCall | None = None  # whoever takes it out must settle it
+        self._future: Cancellable[RoundResult] | None = None  # until that has happened
+        self._closed = False
+        self.offer = offer
+        self.schema = None if workspace is None else workspace.schema
+        self.arithmetic = RoundExecutor(board.engine, workspace, board.fetch_schema)
+        self.opened = threading.Event()
+        self.last_step: float | None = None
+
+    @property
+    def rounds(self) -> int:
+        return self._custody.version()[0]
+
+    def start(self, call: StartStep, pending: StepCall) -> Cancellable[RoundResult]:
+        """The caller has begun a round with the custody. Settling the future ends it."""
+        future: Cancellable[RoundResult] = Cancellable(lambda: self._try_cancel(pending))
+        with self._lock:
+            self._engine.check()
+            if self._closed:
+                raise ZswarmError(f"the averager of {self.offer.prefix!r} is closed")
+            self._future, self._pending, self.last_step = future, pending, pending.started
+            self._engine.reactor.call(lambda: self._on_start(call, pending))
+        return future
+
+    def abandon(self, pending: StepCall) -> None:
+        """The call raised, at whatever point. Leave no step behind that can still be stopped."""
+        if self._pending is pending:
+            self._try_cancel(pending)
+        elif not pending.begun:
+            self._custody.end_round(pending)
+
+    def close(self) -> None:
+        """Withdraw from the prefix. Returns once nothing will touch the tensors any more."""
+        with self._lock:
+            self._closed = True
+            unsettled = [] if (future := self._future) is None else [future]
+        if self._committing():
+            concurrent.futures.wait(unsettled, _COMMIT_SECONDS)
+        self._board.close(self)
+        concurrent.futures.wait(unsettled)  # by now at most the copy into the tensors is left
+        self.arithmetic.release()
+
+    def stop(self, error: BaseException) -> None:
+        self.opened.set()
+        if (pending := self._take()) is not None:
+            self._settle(pending, error)
+
+    def _committing(self) -> bool:
+        """Whether the pending step is past cancelling."""
+
+        def holds(peer: Peer) -> bool:
+            step = peer.steps.steps.get(self.offer.prefix)
+            return step is not None and step.round is not None and step.round.held
+
+        try:
+            return self._pending is not None and self._engine.query(holds)
+        except ZswarmError:
+            return False
+
+    # On the I/O thread
+
+    def _on_start(self, call: StartStep, pending: StepCall) -> None:
+        if self._pending is not pending:
+            return
+        pending.begun = True
+        if not call.lenient:
+            delay = call.wish.patience + _WARN_AFTER
+            pending.warning = self._engine.reactor.call_later(delay, self._warn)
+        self._engine.dispatch(call)
+
+    def _warn(self) -> None:
+        steps, prefix = self._engine.peer.steps, self.offer.prefix
+        if prefix in steps.steps and steps.steps[prefix].round is None:
+            logger.warning("still waiting: %s", steps.explain(prefix))
+
+    def _try_cancel(self, pending: StepCall) -> bool:
+        def cancel(_: Peer) -> None:
+            if self._pending is pending:
+                pending.cancelling = True
+                if pending.begun:
+                    self._engine.dispatch(CancelStep(self.offer.prefix))
+                else:
+                    self.on_failed(StepFailed(self.offer.prefix, "cancelled", ""))
+                # Unless the event is still queued, a step that is left has refused.
+                pending.cancelling = self._engine.has_events
+
+        try:
+            self._engine.query(cancel)
+        except ZswarmError:
+            return False
+        return pending.cancelled
+
+    def on_prepare(self, begin: Begin) -> None:
+        with self._lock:
+            pending = self._pending
+            if pending is not None and pending.background and not pending.hurried:
+                pending.hurried = True
+                gil.hurry()
+        self.arithmetic.prepare(begin)
+
+    def on_done(self, done: StepDone) -> None:
+        if (pending := self._take()) is None:
+            return
+        current = self.arithmetic.current if moves_data(done.begin) else None
+        quick = current is None or (current.inline and sum(current.sizes) <= _QUICK_COMMIT_BYTES)
+        # Done-callbacks are the user's code, so a background step never ends on the I/O thread.
+        plain = not pending.background and sum(map(len, done.gathers)) <= 4096
+        if quick and plain and self._custody.writing.acquire(blocking=False):
+            try:
+                self._commit(pending, done)
+            finally:
+                self._custody.writing.release()
+        else:
+            self._engine.spawn(lambda: self._commit(pending, done))
+
+    def on_failed(self, failed: StepFailed) -> None:
+        if (pending := self._take()) is None:
+            return
+        if failed.failure == "cancelled" and pending.cancelling:
+            pending.cancelled = True
+            self._engine.spawn(self._finish(pending).mark_cancelled)
+        else:
+            self._engine.spawn(lambda: self._fail(pending, failed))
+
+    # On any thread
+
+    def _take(self) -> StepCall | None:
+        with self._lock:
+            pending, self._pending = self._pending, None
+        if pending is not None and pending.warning is not None:
+            pending.warning.cancel()
+        return pending
+
+    def _finish(self, pending: StepCall) -> Cancellable[RoundResult]:
+        """Free the tensors for the next call, and return the future to settle."""
+        if pending.hurried:
+            gil.relax()
+        # An error's traceback holds the caller's frames, so no settled future is kept.
+        future, self._future = self._future, None
+        assert future is not None
+        self.last_step = time.monotonic()
+        self._custody.end_round(pending)
+        return future
+
+    def _settle(self, pending: StepCall, outcome: RoundResult | BaseException) -> None:
+        future = self._finish(pending)
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+    def _commit(self, pending: StepCall, done: StepDone) -> None:
+        seats = done.begin.seats
+        try:
+            gathered = {s.peer: self._read(g) for s, g in zip(seats, done.gathers, strict=True)}
+            with self._custody.writing:
+                if moves_data(done.begin):
+                    assert self.arithmetic.current is not None
+                    self.arithmetic.current.commit()
+                self._custody.committed(done.begin.rounds)
+        except Exception as error:
+            self._settle(pending, error)
+            return
+        result = RoundResult(
+            round_id=done.begin.round,
+            peers=tuple(gathered),
+            gathered=gathered,
+            weights={seat.peer: seat.weight for seat in seats},
+            attempts=done.attempts,
+            seconds=time.monotonic() - pending.started,
+            bytes_sent=done.bytes_sent,
+            bytes_received=done.bytes_received,
+            contributors=tuple(seat.peer for seat in seats if seat.mode is not Mode.AUX),
+            outliers=done.outliers,
+            phases=done.phases,
+            setbacks=tuple(done.setbacks),
+        )
+        self._board.journal.committed(done.prefix, result, done.slowest)
+        self._settle(pending, result)
+
+    def _read(self, gather: bytes) -> Any:
+        """One member's bad value reads as None on all, and does not cost them the round."""
+        try:
+            return decode_value(gather) if gather else None
+        except Malformed:
+            self._board.mailroom.malformed += 1
+            return None
+
+    def _fail(self, pending: StepCall, failed: StepFailed) -> None:
+        try:
+            error: BaseException = step_error(failed, self.schema, self.arithmetic, self._board)
+        except Exception as unexpected:
+            error = unexpected
+        if failed.failure != "cancelled":
+            self._board.journal.failed(failed.prefix, [*failed.setbacks, str(error)])
+        self._settle(pending, error)

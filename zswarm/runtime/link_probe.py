@@ -1,0 +1,108 @@
+"""Measures the link to one peer, for `zswarm doctor` and `zswarm bench`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import statistics
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from zswarm.errors import RemoteError, ZswarmTimeout
+from zswarm.runtime.rpc import RpcService
+from zswarm.wire import limits
+
+GAUGE_TOPIC = "zswarm/gauge"  # a count -> that many bytes; anything else -> nothing
+LARGEST_PROBE = limits.MIB
+
+_FIRST_PROBE = 20 * limits.KIB  # large enough to take the bulk connection
+_IN_FLIGHT = 8
+_MOST_BYTES = 128 * limits.MIB  # each way, in one measurement
+_PINGS = 5
+_RAMP_ROUND_TRIPS = 30  # TCP needs about half of them to fill a long link
+_QUEUE_SECONDS = 0.1  # probes grow until they queue for this long
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    round_trip: float
+    upload: float  # Mbit/s
+    download: float
+
+
+class LinkProbe:
+    def __init__(self, mailroom: RpcService) -> None:
+        self._mailroom = mailroom
+
+    def answer(self, sender: str, value: Any) -> bytes | None:
+        if type(value) is not int:
+            return None
+        if not 0 <= value <= LARGEST_PROBE:
+            raise ValueError(f"a probe has at most {LARGEST_PROBE} bytes")
+        if self._mailroom.backlog(sender) > 4 * _IN_FLIGHT * LARGEST_PROBE:
+            raise ValueError("earlier probes have not been taken")
+        return bytes(value)
+
+    def measure(self, peer: str, seconds: float, timeout: float) -> LinkSpeed:
+        """Fill the link for `seconds` each way, or up to three times that if it is a long one.
+
+        `timeout` bounds each probe.
+        """
+        self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)  # this one may have to dial
+        pings: list[float] = []
+        while len(pings) < _PINGS and sum(pings) < seconds:
+            began = time.monotonic()
+            self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)
+            pings.append(time.monotonic() - began)
+        round_trip = statistics.median(pings)
+        seconds = min(max(seconds, _RAMP_ROUND_TRIPS * round_trip), 3 * seconds)
+        self._mailroom.request(peer, GAUGE_TOPIC, bytes(_FIRST_PROBE), timeout)  # dials for bulk
+        upload, download = (
+            self._fill(peer, upward, seconds, round_trip, timeout) for upward in (True, False)
+        )
+        return LinkSpeed(round_trip, upload, download)
+
+    def _fill(
+        self, peer: str, upward: bool, seconds: float, round_trip: float, timeout: float
+    ) -> float:
+        noise = os.urandom(LARGEST_PROBE if upward else 0)
+        arrivals: list[tuple[float, int]] = []
+        lock = threading.Lock()
+        began, budget = time.monotonic(), _MOST_BYTES
+
+        def stream() -> None:
+            nonlocal budget
+            size = _FIRST_PROBE
+            while True:
+                with lock:
+                    if (budget := budget - size) < 0:
+                        return
+                sent = time.monotonic()
+                try:
+                    probe = noise[:size] if upward else size
+                    reply = self._mailroom.request(peer, GAUGE_TOPIC, probe, timeout)
+                except ZswarmTimeout:
+                    if arrivals:  # a very slow link
+                        return
+                    raise
+                if not upward and not (isinstance(reply, bytes) and len(reply) == size):
+                    raise RemoteError("the answer to a probe has the wrong size")
+                arrivals.append((now := time.monotonic(), size))
+                if now - began >= seconds:
+                    return
+                if now - sent < _QUEUE_SECONDS + 2 * round_trip:
+                    size = min(2 * size, LARGEST_PROBE)
+
+        with concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT, "zswarm-gauge") as pool:
+            for future in [pool.submit(stream) for _ in range(_IN_FLIGHT)]:
+                future.result()
+        return _steady_rate(began, sorted(arrivals)) * 8e-6
+
+
+def _steady_rate(began: float, arrivals: list[tuple[float, int]]) -> float:
+    """Bytes a second, without the first half of the time, in which TCP speeds up."""
+    end = arrivals[-1][0]
+    start = max((at for at, _ in arrivals if at < began + (end - began) / 2), default=began)
+    return sum(size for at, size in arrivals if at > start) / max(end - start, 1e-6)

@@ -1,0 +1,212 @@
+"""Runs handlers for the values that arrive, and wakes the callers of send() and request()."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from zswarm.errors import ConfigError, RemoteError, ZswarmTimeout
+from zswarm.protocol.rpc import CancelSend, SendFinished, SendValue, ValueArrived, ValueHandled
+from zswarm.runtime.engine import Engine
+from zswarm.text import printable
+from zswarm.wire import limits
+from zswarm.wire.base import Malformed
+from zswarm.wire.rpc import Kind
+from zswarm.wire.values import decode_value, encode_value
+
+logger = logging.getLogger("zswarm")
+
+Handler = Callable[[str, Any], Any]
+SCHEMA_TOPIC = "zswarm/schema"  # a digest -> that schema, encoded
+REPORT_TOPIC = "zswarm/report"  # -> what this peer is doing
+OWN_TOPICS = (SCHEMA_TOPIC, REPORT_TOPIC)
+_BACKLOG_BYTES = 64 * limits.MIB  # for one peer; beyond it send() waits
+_LETTER_COST = 4 * limits.KIB  # so that a flood of tiny values is bounded too
+
+
+@dataclass(slots=True)
+class _PendingCall:
+    peer: str
+    topic: str
+    kind: Kind
+    cost: int
+    answer: concurrent.futures.Future[SendFinished] | None
+
+
+class RpcService:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._letters = itertools.count(1)
+        self._changed = threading.Condition()
+        self._sent: dict[int, _PendingCall] = {}
+        self._backlog: dict[str, int] = {}
+        self._lines: dict[
+            tuple[str, str], deque[ValueArrived]
+        ] = {}  # sends wait their turn in these
+        self.handlers: dict[str, Handler] = {}
+        self.undelivered = 0
+        self.malformed = 0
+        engine.on(ValueArrived, self._on_arrived)
+        engine.on(SendFinished, self._on_settled)
+
+    def send(self, peer: str, topic: str, value: Any) -> None:
+        data = _encode(value)
+        with self._changed:
+            patience = 0 if self._engine.reactor.on_thread() else 30 * self._engine.peer_timeout
+            if not self._changed.wait_for(
+                lambda: self._backlog.get(peer, 0) < _BACKLOG_BYTES, patience
+            ):
+                raise ZswarmTimeout(f"{self._label(peer)} has taken nothing for {patience:g} s")
+            self._post(peer, "send", topic, data)
+
+    def request(self, peer: str, topic: str, value: Any, timeout: float | None) -> Any:
+        answer: concurrent.futures.Future[SendFinished] = concurrent.futures.Future()
+        letter = self._post(peer, "request", topic, _encode(value), answer=answer)
+        who = f"{self._label(peer)} for {topic!r}"
+        try:
+            settled = answer.result(timeout)
+        except concurrent.futures.TimeoutError:
+            raise ZswarmTimeout(
+                f"no reply from {who} within {timeout:g} s. Raise timeout if it is only slow."
+            ) from None
+        finally:
+            if not answer.done():
+                self._engine.post(CancelSend(letter))
+        if settled.reply is None:
+            raise RemoteError(f"no reply from {who}: {printable(settled.error, limits.MAX_TEXT)}")
+        try:
+            return decode_value(settled.reply)
+        except Malformed as error:
+            self.malformed += 1
+            raise RemoteError(f"a bad reply from {who}: {printable(str(error))}") from None
+
+    def backlog(self, peer: str) -> int:
+        """The bytes that this peer has yet to take."""
+        return self._backlog.get(peer, 0)
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: all(sent.kind == "request" for sent in self._sent.values()), timeout
+            )
+
+    def stop(self, error: BaseException) -> None:
+        with self._changed:
+            waiting, self._sent = list(self._sent.values()), {}
+            self._backlog.clear()
+            self.handlers.clear()
+            self._changed.notify_all()
+        for sent in waiting:
+            if sent.answer is not None:
+                sent.answer.set_exception(error)
+
+    def _label(self, peer: str) -> str:
+        return self._engine.peer.view.label(peer)
+
+    def _post(
+        self,
+        peer: str,
+        kind: Kind,
+        topic: str,
+        data: bytes,
+        answers: int = 0,
+        answer: concurrent.futures.Future[SendFinished] | None = None,
+    ) -> int:
+        with self._changed:
+            if kind != "reply":
+                self._engine.check()
+            letter, cost = next(self._letters), len(data) + _LETTER_COST
+            self._sent[letter] = _PendingCall(peer, topic, kind, cost, answer)
+            self._backlog[peer] = self._backlog.get(peer, 0) + cost
+            self._engine.post(SendValue(letter, peer, kind, topic, data, answers))
+        return letter
+
+    def _on_settled(self, settled: SendFinished) -> None:
+        with self._changed:
+            sent = self._sent.pop(settled.letter, None)
+            if sent is None:
+                return
+            self._backlog[sent.peer] -= sent.cost
+            if not self._backlog[sent.peer]:
+                del self._backlog[sent.peer]
+            self._changed.notify_all()
+        if sent.answer is not None:
+            sent.answer.set_result(settled)
+        elif settled.error and sent.kind == "send":
+            self.undelivered += 1
+            level = logging.WARNING if self.undelivered.bit_count() == 1 else logging.DEBUG
+            who, why = self._label(sent.peer), printable(settled.error)
+            logger.log(level, "a value sent to %s for %r failed: %s", who, sent.topic, why)
+
+    def _on_arrived(self, arrived: ValueArrived) -> None:
+        if arrived.topic not in self.handlers:
+            error = f"it has no handler for this topic; call swarm.on({arrived.topic!r}, ...) there"
+            self._engine.dispatch(ValueHandled(arrived.peer, arrived.letter, error))
+        elif arrived.kind == "request":
+            start = self._engine.spawn if arrived.topic in OWN_TOPICS else self._engine.serve
+            start(functools.partial(self._handle, arrived))
+        else:
+            key = (arrived.peer, arrived.topic)
+            with self._changed:
+                idle = key not in self._lines
+                self._lines.setdefault(key, deque()).append(arrived)
+            if idle:
+                self._engine.serve(functools.partial(self._handle_line, key))
+
+    def _handle_line(self, key: tuple[str, str]) -> None:
+        while True:
+            with self._changed:
+                if not self._lines[key]:
+                    del self._lines[key]
+                    return
+                arrived = self._lines[key].popleft()
+            self._handle(arrived)
+
+    def _handle(self, arrived: ValueArrived) -> None:
+        self._engine.post(ValueHandled(arrived.peer, arrived.letter, self._run_handler(arrived)))
+
+    def _run_handler(self, arrived: ValueArrived) -> str:
+        """Return what went wrong, for the sender."""
+        handler = self.handlers.get(arrived.topic)
+        if handler is None:
+            return "its handler was removed"
+        if (
+            arrived.kind == "request"
+            and self._backlog.get(arrived.peer, 0) > limits.MAX_INBOX_BYTES
+        ):
+            return "too many of its replies are waiting to be taken"
+        try:
+            value = decode_value(arrived.data)
+        except Malformed as error:
+            self.malformed += 1
+            return f"the value is malformed: {error}"
+        except (ImportError, MemoryError) as error:
+            return f"it cannot read the value: {error!r}"
+        try:
+            reply = handler(arrived.peer, value)
+            if arrived.kind == "request":
+                self._post(arrived.peer, "reply", arrived.topic, _encode(reply), arrived.letter)
+        except BaseException as error:  # even SystemExit: the caller must hear of it
+            logger.debug("the handler for %r raised", arrived.topic, exc_info=True)
+            text = f"its handler raised {type(error).__name__}"
+            with contextlib.suppress(Exception):  # its __str__ is the user's code too
+                text += f": {error}"
+            return text.encode(errors="backslashreplace").decode()
+        return ""
+
+
+def _encode(value: Any) -> bytes:
+    data = encode_value(value)
+    if len(data) > limits.MAX_VALUE_BYTES:
+        raise ConfigError(
+            f"value takes {len(data)} bytes, over the limit of {limits.MAX_VALUE_BYTES}: split it"
+        )
+    return data

@@ -1,0 +1,1 @@
+"""Serves state to joiners and loads it from donors, on real tensors."""

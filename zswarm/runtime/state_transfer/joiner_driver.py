@@ -1,0 +1,176 @@
+"""Carries out the joiner machine's actions: keeps chunks, and settles each load."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from zswarm.errors import ConfigError, ZswarmError
+from zswarm.protocol.transfer.events import (
+    CancelLoad,
+    ChunkStored,
+    CopyChunks,
+    DropDownload,
+    Load,
+    Loaded,
+    LoadFailed,
+    LoadProgress,
+    OpenDownload,
+    StoreChunk,
+)
+from zswarm.runtime.state_transfer.load_call import LoadCall
+from zswarm.text import printable
+from zswarm.wire.limits import MIB
+
+if TYPE_CHECKING:
+    from zswarm.runtime.engine import Engine
+    from zswarm.runtime.futures import Cancellable
+    from zswarm.runtime.state_transfer.progress import Progress
+    from zswarm.runtime.state_transfer.source import LoadedState, StateSource
+    from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
+
+# A donor states the size of its metadata. Real optimizer state stays well inside this bound:
+# fp32 master weights, Adam and DiLoCo's two buffers on a bf16 model come to 11 times its size.
+STATE_MULTIPLE = 16
+STATE_EXTRA_BYTES = 1024 * MIB
+
+
+class JoinerDriver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._calls: dict[str, LoadCall] = {}  # by prefix
+        self._copies: dict[int, tuple[str, SnapshotCopy]] = {}  # by download, with its prefix
+        self._numbers = itertools.count(1)
+        self._stopped: BaseException | None = None
+        engine.on(OpenDownload, self._on_open)
+        engine.on(StoreChunk, self._on_store)
+        engine.on(CopyChunks, self._on_copy)
+        engine.on(DropDownload, self._on_drop)
+        engine.on(LoadProgress, self._on_progress)
+        engine.on(Loaded, self._on_loaded)
+        engine.on(LoadFailed, self._on_failed)
+
+    def start(
+        self,
+        prefix: str,
+        source: StateSource,
+        timeout: float | None,
+        progress: Progress,
+        donors: frozenset[str] | None,
+    ) -> Cancellable[LoadedState]:
+        importlib.import_module(
+            "zswarm.tensors.snapshot.joiner_copy"
+        )  # here, not on the I/O thread
+        schema, direct = source.schema, self._engine.shared_memory
+        limit = STATE_MULTIPLE * source.nbytes + STATE_EXTRA_BYTES
+        load = Load(
+            next(self._numbers), prefix, schema.state_digest, limit, timeout, donors, direct
+        )
+        call = LoadCall(load, source, self._withdraw)
+        with self._lock:
+            if self._stopped is not None:
+                raise self._stopped
+            if prefix in self._calls:
+                raise ConfigError(
+                    f"the state of '{printable(prefix)}' is being loaded already: "
+                    "wait for that load, or cancel it"
+                )
+            self._calls[prefix] = call
+            self._engine.post(load)
+        return call.start(progress)
+
+    def close(self, prefix: str) -> None:
+        with self._lock:
+            call = self._calls.pop(prefix, None)
+            self._post(CancelLoad(prefix))
+        if call is not None:
+            call.end(ZswarmError(f"'{printable(prefix)}' was closed while it loaded its state"))
+
+    def stop(self, error: BaseException) -> None:
+        with self._lock:
+            self._stopped = error
+            calls, self._calls, self._copies = self._calls, {}, {}
+        for call in calls.values():
+            call.end(error)
+
+    def _post(self, command: object) -> None:
+        if self._stopped is None:
+            self._engine.post(command)
+
+    def _withdraw(self, call: LoadCall, cancel: bool) -> None:
+        # Under the lock, so that the cancel cannot overtake the next load of the prefix.
+        with self._lock:
+            if self._calls.get(call.load.prefix) is call:
+                del self._calls[call.load.prefix]
+                if cancel:
+                    self._post(CancelLoad(call.load.prefix))
+
+    def _call(self, load: int) -> LoadCall | None:
+        return next((call for call in self._calls.copy().values() if call.load.load == load), None)
+
+    def _abort(self, prefix: str, error: BaseException) -> None:
+        call = self._calls.get(prefix)
+        if call is None:
+            self._post(CancelLoad(prefix))
+        else:
+            self._withdraw(call, cancel=True)
+            call.end(error)
+
+    def _on_open(self, action: OpenDownload) -> None:
+        from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
+
+        try:
+            self._copies[action.download] = (action.prefix, SnapshotCopy(action.manifest))
+        except (OSError, OverflowError) as error:
+            size, prefix = action.manifest.size // MIB, printable(action.prefix)
+            reason = f"no memory for the {size} MiB state of '{prefix}': {error}"
+            self._abort(action.prefix, ZswarmError(reason))
+
+    def _on_store(self, action: StoreChunk) -> None:
+        def store(copy: SnapshotCopy) -> list[bool]:
+            return [copy.store(action.index, action.payload, action.packed)]
+
+        self._submit(action.download, [action.index], store)
+
+    def _on_copy(self, action: CopyChunks) -> None:
+        indices = action.indices
+        self._submit(action.download, indices, lambda copy: copy.copy_from(action.handle, indices))
+
+    def _submit(
+        self, download: int, indices: Iterable[int], work: Callable[[SnapshotCopy], Iterable[bool]]
+    ) -> None:
+        self._engine.submit(functools.partial(self._store, download, indices, work))
+
+    def _store(
+        self, download: int, indices: Iterable[int], work: Callable[[SnapshotCopy], Iterable[bool]]
+    ) -> None:
+        if (found := self._copies.get(download)) is None:
+            return
+        prefix, copy = found
+        try:
+            for index, ok in zip(indices, work(copy), strict=True):
+                self._post(ChunkStored(download, index, ok))
+        except MemoryError as error:
+            self._abort(prefix, error)
+
+    def _on_drop(self, action: DropDownload) -> None:
+        self._copies.pop(action.download, None)
+
+    def _on_progress(self, action: LoadProgress) -> None:
+        if call := self._call(action.load):
+            call.progress = (action.done, action.total)
+
+    def _on_loaded(self, action: Loaded) -> None:
+        found, call = self._copies.pop(action.download, None), self._call(action.load)
+        if found is not None and call is not None:
+            call.progress = (found[1].manifest.size,) * 2
+            call.end((action, found[1]))
+
+    def _on_failed(self, action: LoadFailed) -> None:
+        if call := self._call(action.load):
+            call.end(action)

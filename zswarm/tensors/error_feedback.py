@@ -1,0 +1,77 @@
+"""Error feedback: what a lossy codec dropped in one round is sent in the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from zswarm.errors import ConfigError
+from zswarm.tensors.layout import FlatVector, Span
+from zswarm.tensors.memory import allocate
+from zswarm.wire.schema import Schema
+
+
+class ErrorFeedback:
+    """The residual of each lossy lane, and the draft of the next one that a pass writes."""
+
+    def __init__(self, schema: Schema, lanes: list[FlatVector]) -> None:
+        self._schema = schema
+        self._residual = {lane: allocate(lane.length, lane.working) for lane in lanes}
+        self._draft: dict[FlatVector, Tensor] = {}
+
+    def prepare(self) -> None:
+        if not self._draft:
+            self._draft = {lane: allocate(lane.length, lane.working) for lane in self._residual}
+
+    def release(self) -> None:
+        self._draft = {}
+
+    def correct(self, span: Span, values: Tensor, out: Tensor) -> Tensor:
+        """Finite values plus their residual, which must not tip them over to infinity."""
+        largest = torch.finfo(out.dtype).max
+        residual = self._residual[span.lane][span.start : span.stop]
+        return torch.add(values, residual, out=out).clamp_(-largest, largest)
+
+    def note(self, span: Span, exact: Tensor, decoded: Tensor, factor: float = 1.0) -> None:
+        draft = torch.sub(exact, decoded, out=self._draft[span.lane][span.start : span.stop])
+        if factor != 1:
+            draft.mul_(factor).nan_to_num_()
+
+    def adopt(self, spans: Iterable[Span]) -> None:
+        for lane, start, stop in spans:
+            self._residual[lane][start:stop].copy_(self._draft[lane][start:stop])
+
+    def export(self) -> list[Tensor]:
+        tensors = [torch.zeros(0, device="cpu") for _ in self._schema.entries]
+        for index, view in self._views():
+            tensors[index] = view.clone()
+        return tensors
+
+    def load(self, tensors: Sequence[Tensor] | None) -> None:
+        if tensors is not None:
+            self._check(tensors)
+        for index, view in self._views():
+            if tensors is None or not tensors[index].numel():
+                view.zero_()
+            else:
+                view.copy_(tensors[index].detach())
+
+    def _check(self, tensors: Sequence[Tensor]) -> None:
+        entries = self._schema.entries
+        if not isinstance(tensors, list | tuple) or len(tensors) != len(entries):
+            raise ConfigError(f"the residual must be a list of {len(entries)} tensors")
+        for entry, tensor in zip(entries, tensors, strict=True):
+            fits = isinstance(tensor, Tensor) and tensor.shape in (entry.shape, (0,))
+            if not fits or not tensor.isfinite().all():
+                raise ConfigError(
+                    f"the residual of {self._schema.label(entry)} must be a finite tensor "
+                    f"of shape {entry.shape}"
+                )
+
+    def _views(self) -> Iterator[tuple[int, Tensor]]:
+        for lane, residual in self._residual.items():
+            for piece in lane.pieces(0, lane.length):
+                shape = self._schema.entries[piece.tensor].shape
+                yield piece.tensor, residual[piece.at : piece.at + piece.stop].view(shape)

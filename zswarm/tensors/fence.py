@@ -1,0 +1,40 @@
+"""Fences the calls of an abandoned pass off from the buffers that the next one reuses."""
+
+from __future__ import annotations
+
+import threading
+
+from zswarm.tensors import openmp
+from zswarm.tensors.errors import Superseded
+
+
+class Fence:
+    """A context manager that any number of threads may be in. Torch is serial inside."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._teams: dict[int, int] = {}  # by the threads that are inside
+        self._emptied: threading.Event | None = None  # set up when the gate shuts on somebody
+        self._shut = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._shut:
+                raise Superseded("this pass has ended, and another may be using its buffers")
+            self._teams[threading.get_ident()] = openmp.narrow()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            openmp.restore(self._teams.pop(threading.get_ident()))
+            if self._emptied is not None and not self._teams:
+                self._emptied.set()
+
+    def shut(self) -> None:
+        """Refuse new calls, and wait for those that are running."""
+        with self._lock:
+            self._shut = True
+            self._teams.pop(threading.get_ident(), None)  # left by Ctrl-C in the midst of entering
+            if not self._teams:
+                return
+            emptied = self._emptied = self._emptied or threading.Event()
+        emptied.wait()

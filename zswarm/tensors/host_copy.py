@@ -1,0 +1,216 @@
+"""Moves values between the user's tensors and flat host memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zswarm.tensors.layout import FlatVector, Span, TensorSlice
+from zswarm.tensors.memory import GIL_BYTES, ScratchPool, bytes_of, copy_all
+from zswarm.tensors.tensorset import TensorSet
+
+_UPLOAD_ELEMENTS = 2**20
+
+
+class _Run(NamedTuple):
+    """Neighbours in contiguous CPU memory, which one call of torch moves together."""
+
+    at: int
+    elements: int
+    views: list[Tensor]
+
+
+class _Writes(NamedTuple):
+    """How the staging reaches the tensors. Pairs are (target, source)."""
+
+    small: list[tuple[memoryview, memoryview]]
+    large: list[tuple[Tensor, Tensor]]
+    indirect: list[tuple[TensorSlice, Tensor]]
+
+
+class HostCopier:
+    """Reads and writes a TensorSet, for as long as its binding stays the same.
+
+    Contiguous CPU tensors are reached through flat views that are made once. Strided tensors and
+    those on other devices are copied piece by piece, and no view of them is kept, so memory that
+    the user frees on a device is really freed.
+    """
+
+    def __init__(self, tensor_set: TensorSet, scratch: ScratchPool) -> None:
+        self.binding = tensor_set.binding
+        self._tensors = tensor_set.tensors
+        # `.data` has a version counter of its own, so writes leave a pending backward() working.
+        self._flat = [
+            tensor.data.as_strided((tensor.numel(),), (1,))
+            if tensor.is_cpu and tensor.is_contiguous()
+            else None
+            for tensor in self._tensors
+        ]
+        self.direct = all(flat is not None for flat in self._flat)
+        devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
+        self._streams = {device: torch.cuda.Stream(device) for device in devices}
+        self._scratch = ScratchPool(pinned=True) if devices else scratch
+        self._reads: dict[Span, list[_Run | TensorSlice]] = {}
+        self._writes: _Writes | None = None
+        self._bytes: dict[int, memoryview] = {}
+        self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
+
+    def follow_caller(self) -> None:
+        """Order our copies after the kernels that the calling thread has queued so far."""
+        for device, stream in self._streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
+
+    def read(self, span: Span) -> Tensor:
+        """The span's values with zeros as padding. It may be the user's memory: never write it."""
+        steps = self._reads.get(span)
+        if steps is None:
+            steps = self._reads[span] = self._plan_read(span)
+        first = steps[0]
+        if len(steps) == 1 and isinstance(first, _Run) and len(first.views) == 1:
+            return first.views[0]
+        out = self._scratch.take(span.elements, span.lane.dtype)
+        with self._own_streams():
+            for step in steps:
+                if isinstance(step, _Run):
+                    part = out if len(steps) == 1 else out[step.at : step.at + step.elements]
+                    torch.cat(step.views, out=part)
+                    continue
+                for box, flat in self._pairs(step, out[step.at :]):
+                    flat.copy_(box, non_blocking=box.is_cuda)
+        return out
+
+    def write(self, staging: Mapping[FlatVector, Tensor]) -> None:
+        """Copy the staging, which must be the same every time, into the tensors."""
+        if self._writes is None:  # all that can go wrong on the host does so here, before a write
+            self._writes = self._plan_write(staging)
+        writes = self._writes
+        for target_bytes, source_bytes in writes.small:
+            target_bytes[:] = source_bytes
+        if not writes.large and not writes.indirect:
+            return
+        with torch.inference_mode():  # the only mode that may write tensors that were born in it
+            for target, source in writes.large:
+                target.copy_(source)
+            for piece, source in writes.indirect:
+                self._upload(piece, source)
+
+    def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
+        """Copy each span's bytes into the tensors, which must be `direct`."""
+        for span in sources:  # all that can go wrong does so here, before a write
+            if span not in self._targets:
+                self._targets[span] = list(self._plan_targets(span))
+        copy_all(
+            (target, source[part])
+            for span, source in sources.items()
+            for target, part in self._targets[span]
+        )
+
+    def _plan_targets(self, span: Span) -> Iterator[tuple[memoryview, slice]]:
+        size = span.lane.dtype.itemsize
+        for tensor, start, stop, at in span.lane.pieces(span.start, span.stop):
+            target = self._bytes_of(tensor)[start * size : stop * size]
+            yield target, slice(at * size, (at + stop - start) * size)
+
+    def _bytes_of(self, tensor: int) -> memoryview:
+        view = self._bytes.get(tensor)
+        if view is None:
+            flat = self._flat[tensor]
+            assert flat is not None
+            view = self._bytes[tensor] = bytes_of(flat)
+        return view
+
+    def _upload(self, piece: TensorSlice, source: Tensor) -> None:
+        if self._tensors[piece.tensor].is_cuda:
+            source = self._scratch.take(len(source), source.dtype).copy_(source)
+        with self._own_streams():
+            for box, flat in self._pairs(piece, source):
+                box.copy_(flat, non_blocking=box.is_cuda)
+
+    def _plan_write(self, staging: Mapping[FlatVector, Tensor]) -> _Writes:
+        writes = _Writes([], [], [])
+        sources = (
+            (tensor, values[at : at + elements])
+            for lane, values in staging.items()
+            for tensor, _, elements, at in lane.pieces(0, lane.length)
+        )
+        for tensor, source in sources:
+            flat, elements = self._flat[tensor], source.numel()
+            if flat is None:
+                for start in range(0, elements, _UPLOAD_ELEMENTS):
+                    stop = min(start + _UPLOAD_ELEMENTS, elements)
+                    writes.indirect.append(
+                        (TensorSlice(tensor, start, stop, 0), source[start:stop])
+                    )
+            elif flat.nbytes < GIL_BYTES:
+                writes.small.append((bytes_of(flat), bytes_of(source)))
+            else:
+                writes.large.append((flat, source))
+        return writes
+
+    def _plan_read(self, span: Span) -> list[_Run | TensorSlice]:
+        padding = torch.zeros(span.lane.codec.block, dtype=span.lane.dtype, device="cpu")
+        steps: list[_Run | TensorSlice] = []
+        views: list[Tensor] = []
+        end = 0
+
+        def close_run() -> None:
+            if views:
+                elements = sum(map(Tensor.numel, views))
+                steps.append(_Run(end - elements, elements, views.copy()))
+                views.clear()
+
+        for piece in span.lane.pieces(span.start, span.stop):
+            flat, elements = self._flat[piece.tensor], piece.stop - piece.start
+            if flat is None:
+                close_run()
+                steps.append(piece)
+            else:
+                views.append(flat if elements == len(flat) else flat[piece.start : piece.stop])
+            gap = -elements % len(padding)
+            if gap:
+                views.append(padding[:gap])
+            end = piece.at + elements + gap
+        close_run()
+        return steps
+
+    def _pairs(self, piece: TensorSlice, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the piece's tensor, each with the part of `flat` that corresponds to it."""
+        at = 0
+        for box in _boxes(self._tensors[piece.tensor].data, piece.start, piece.stop):
+            yield box, flat[at : at + box.numel()].view(box.shape)
+            at += box.numel()
+
+    def _own_streams(self) -> contextlib.AbstractContextManager[object]:
+        """Copies inside do not queue behind training, and have ended on leaving."""
+        if not self._streams:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        for device, stream in self._streams.items():
+            # Our threads start on device 0, and must not create a context there.
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(stream))
+            stack.callback(stream.synchronize)
+        return stack
+
+
+def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that cover elements [start, stop) in row-major order, at most two a dimension."""
+    if tensor.is_contiguous() or tensor.dim() == 1:
+        yield tensor.view(-1)[start:stop]
+        return
+    row = tensor.numel() // len(tensor)
+    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+    if first == last:
+        yield from _boxes(tensor[first], head, tail)
+        return
+    if head:
+        yield from _boxes(tensor[first], head, row)
+        first += 1
+    if first < last:
+        yield tensor[first:last]
+    if tail:
+        yield from _boxes(tensor[last], 0, tail)

@@ -1,0 +1,1 @@
+"""Snapshots: the copies of a state that state transfer sends and receives."""

@@ -1,0 +1,141 @@
+"""A donor's immutable copy of its state, in anonymous shared memory."""
+
+from __future__ import annotations
+
+import io
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import lz4.block
+import numpy as np
+import torch
+import xxhash
+
+from zswarm.errors import ConfigError
+from zswarm.segments import create_segment
+from zswarm.tensors.memory import ScratchPool, allocate, bytes_of
+from zswarm.tensors.snapshot.layout import SLICE_BYTES, SnapshotLayout
+from zswarm.wire.limits import KIB, MIB
+from zswarm.wire.transfer import MAX_CHUNK_BYTES, MAX_CHUNKS, MIN_CHUNK_BYTES, Manifest
+
+_BATCH_PIECES = 512  # under every system's limit for one pwritev
+_PROBE_BYTES = 4 * KIB
+
+
+class SnapshotAbandoned(Exception):
+    """Nobody wants the snapshot any more."""
+
+
+def chunk_bytes_for(size: int) -> int:
+    """Small states get small chunks, so that they too are striped and resumed."""
+    chunk = max(min(size // 64, MIB), MIN_CHUNK_BYTES, -(-size // MAX_CHUNKS))
+    if chunk > MAX_CHUNK_BYTES:
+        raise ConfigError(f"a state of {size} bytes is over {MAX_CHUNKS * MAX_CHUNK_BYTES}")
+    return 1 << (chunk - 1).bit_length()
+
+
+class Snapshot:
+    """Nobody maps it, so it can be truncated under any reader: they get short reads, no SIGBUS.
+
+    The descriptor closes with the last reference, and so never under a thread that uses it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.chunk_bytes = chunk_bytes_for(size)
+        descriptor, self.handle = create_segment(size)
+        self._file = io.FileIO(descriptor, "r+")
+        self._seeking = threading.Lock()  # only where there is no pread
+        self._scratch = ScratchPool()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def fill(self, layout: SnapshotLayout, wanted: Callable[[], bool]) -> Future[Manifest]:
+        """Copy the state. Another thread hashes behind the copy, and may finish after it."""
+        written: queue.SimpleQueue[int] = queue.SimpleQueue()
+        hasher = ThreadPoolExecutor(1, "zswarm-hash")
+        manifest = hasher.submit(self._hash, written)
+        hasher.shutdown(wait=False)
+        position = 0
+        try:
+            for batch in _batches(layout.pieces()):
+                if not wanted():
+                    raise SnapshotAbandoned
+                position += self._write(batch, position)
+                written.put(position)
+        finally:
+            written.put(-1)
+        return manifest
+
+    def read(self, index: int, pack: bool) -> tuple[memoryview, bool]:
+        """A chunk, and whether it is compressed. Its memory lives as long as the view's `obj`."""
+        start = index * self.chunk_bytes
+        view = bytes_of(self._scratch.take(min(self.chunk_bytes, self.size - start), torch.uint8))
+        self._read_into(view, start)
+        if pack and _may_shrink(view):
+            packed = lz4.block.compress(view, store_size=False)
+            if len(packed) < 0.9 * len(view):
+                return np.frombuffer(packed, np.uint8).data, True
+        return view, False
+
+    def free(self) -> None:
+        """Give the memory back now, even if a frozen joiner or a forked child has it open."""
+        self._file.truncate(0)
+
+    def _hash(self, written: queue.SimpleQueue[int]) -> Manifest:
+        buffer = bytes_of(allocate(min(self.chunk_bytes, self.size), torch.uint8))
+        hashes, ready = [], 0
+        for start in range(0, self.size, self.chunk_bytes):
+            view = buffer[: self.size - start]
+            while ready < start + len(view):
+                if (ready := written.get()) < 0:
+                    raise SnapshotAbandoned
+            self._read_into(view, start)
+            hashes.append(xxhash.xxh3_128_digest(view))
+        return Manifest(self.size, self.chunk_bytes, b"".join(hashes))
+
+    def _read_into(self, view: memoryview, position: int) -> None:
+        if hasattr(os, "preadv"):
+            count = os.preadv(self._file.fileno(), [view], position)
+        else:
+            with self._seeking:
+                self._file.seek(position)
+                count = self._file.readinto(view)
+        if count != len(view):
+            raise SnapshotAbandoned
+
+    def _write(self, batch: list[memoryview], position: int) -> int:
+        if hasattr(os, "pwritev"):
+            count = os.pwritev(self._file.fileno(), batch, position)
+        else:
+            with self._seeking:
+                self._file.seek(position)
+                count = sum(self._file.write(piece) for piece in batch)
+        if count != sum(map(len, batch)):
+            raise OSError("there is no memory left for the snapshot")
+        return count
+
+
+def _batches(pieces: Iterable[memoryview]) -> Iterator[list[memoryview]]:
+    batch: list[memoryview] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= SLICE_BYTES or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _may_shrink(chunk: memoryview) -> bool:
+    """Dense floats do not compress, and four samples tell so at a hundredth of the cost."""
+    starts = range(0, len(chunk), max(len(chunk) // 4, _PROBE_BYTES))
+    sample = b"".join(chunk[start : start + _PROBE_BYTES] for start in starts)
+    return len(lz4.block.compress(sample, store_size=False)) < 0.9 * len(sample)

@@ -1,0 +1,99 @@
+"""A joiner's copy of a snapshot: filled chunk by chunk, then handed out as tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import lz4.block
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from zswarm.segments import open_segment
+from zswarm.tensors.snapshot.layout import Bytes, unpack
+from zswarm.wire.schema import Schema
+from zswarm.wire.transfer import Manifest
+
+
+class SnapshotCopy:
+    """Address space for the whole snapshot. Memory is committed only where a chunk is written."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        self._memory = mmap.mmap(-1, manifest.size, **private)
+        _advise(self._memory, "MADV_HUGEPAGE", 0, manifest.size)
+        # Neighbouring chunks share a huge page, which two threads at once would each clear.
+        self._copying = threading.Lock()
+
+    def store(self, index: int, payload: Any, packed: bool) -> bool:
+        """Keep a chunk that came over the network, if it matches its hash."""
+        start, length = self.manifest.span(index)
+        try:
+            data = lz4.block.decompress(payload, uncompressed_size=length) if packed else payload
+        except (lz4.block.LZ4BlockError, ValueError):
+            return False
+        chunk = np.frombuffer(data, np.uint8)
+        if len(chunk) != length or not self._matches(index, chunk):
+            return False
+        with self._copying:
+            np.copyto(self._bytes(start, length), chunk)
+        return True
+
+    def copy_from(self, handle: str, indices: Iterable[int]) -> Iterator[bool]:
+        """Read chunks from a donor's segment, and tell for each whether that worked."""
+        descriptor = open_segment(handle)
+        try:
+            for index in indices:
+                yield descriptor is not None and self._read(descriptor, index)
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def unpack(self, schema: Schema) -> tuple[list[Tensor], Any]:
+        """The tensors and the metadata, without a copy. Raises Malformed. Call it only once."""
+        return unpack(schema, self.manifest.size, self._region)
+
+    def _read(self, descriptor: int, index: int) -> bool:
+        start, length = self.manifest.span(index)
+        chunk = self._bytes(start, length)
+        try:
+            return os.preadv(descriptor, [chunk.data], start) == length and self._matches(
+                index, chunk
+            )
+        except OSError:
+            return False
+
+    def _matches(self, index: int, chunk: Bytes) -> bool:
+        return xxhash.xxh3_128_digest(chunk.data) == self.manifest.hash_of(index)
+
+    def _bytes(self, start: int, length: int) -> Bytes:
+        return np.frombuffer(self._memory, np.uint8, length, start)
+
+    def _region(self, start: int, length: int) -> Bytes:
+        """Bytes whose pages go back to the system with their last view, whatever else lives on."""
+        region = self._bytes(start, length)
+        first = start + -start % mmap.PAGESIZE
+        inside = (start + length - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if inside > 0:
+            freeing = weakref.finalize(region, _free, self._memory, first, inside)
+            freeing.atexit = False  # a checkpoint may still be written then
+        return region
+
+
+def _free(memory: mmap.mmap, start: int, length: int) -> None:
+    # Otherwise the kernel would fill the hole again, to make huge pages around what is left.
+    _advise(memory, "MADV_NOHUGEPAGE", 0, len(memory))
+    _advise(memory, "MADV_DONTNEED", start, length)
+
+
+def _advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
+    if hasattr(mmap, advice):
+        with contextlib.suppress(OSError):
+            memory.madvise(getattr(mmap, advice), start, length)
