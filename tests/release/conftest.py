@@ -1,0 +1,1 @@
+from tests.training.conftest import launcher  # noqa: F401
