@@ -267,7 +267,7 @@ def test_a_close_that_overtakes_a_step_leaves_the_swarm_alive(swarms, team, monk
 
 def test_ctrl_c_at_any_line_of_starting_a_step_leaves_the_averager_usable(swarms, team):
     member = team.add(swarms[0], min_group_size=1)
-    files = ("averager.py", "stepper.py", "custody.py")
+    files = ("averager.py", "step_driver.py", "tensor_lock.py")
 
     def interrupt(frame, event, _):
         nonlocal countdown

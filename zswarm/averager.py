@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -18,6 +17,7 @@ from zswarm.runtime.averaging.averager_registry import AveragerRegistry
 from zswarm.runtime.averaging.step_driver import StepCall, StepDriver
 from zswarm.runtime.averaging.tensor_lock import TensorLock
 from zswarm.runtime.futures import wait_interruptibly
+from zswarm.runtime.signal_safety import Closer
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
 from zswarm.swarm import Swarm
 from zswarm.tensors.compression import Compression
@@ -101,8 +101,7 @@ class Averager:
         self._custody = TensorLock(prefix, self._tensors)
         offer = AveragerInfo(prefix, wish.schema, auxiliary, helper)
         self._stepper = StepDriver(board, offer, self._custody, self._workspace)
-        self._closing = threading.RLock()
-        self._closed = False
+        self._closer = Closer()
         board.open(self._stepper)
         source = None if auxiliary else self._custody
         self._state = StateExchange(swarm.engine, prefix, source, sharing=allow_state_sharing)
@@ -256,14 +255,15 @@ class Averager:
         if self.swarm.engine.reactor.forked:
             return
         self.swarm.engine.check_may_block("close()")
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            with contextlib.ExitStack() as stack:  # Ctrl-C in one part does not skip the others
-                stack.callback(self._detach)
-                stack.callback(self._state.close)
-                self._stepper.close()
+        self._closer.run(self._shut_down)
+        # In a signal handler the shutdown may not have ended. The tensors must rest all the same.
+        self._custody.seal()
+
+    def _shut_down(self) -> None:
+        with contextlib.ExitStack() as stack:  # last first, and each even if another raises
+            stack.callback(self._detach)
+            stack.callback(self._state.close)
+            self._stepper.close()
 
     def __enter__(self) -> Averager:
         return self

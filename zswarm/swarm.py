@@ -24,6 +24,7 @@ from zswarm.runtime.bind_config import choose_siting, require_admission
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.membership_watcher import MembershipWatcher
 from zswarm.runtime.rpc import OWN_TOPICS, Handler, RpcService
+from zswarm.runtime.signal_safety import Closer
 from zswarm.wire import limits
 from zswarm.wire.address import parse_addresses
 from zswarm.wire.base import Malformed
@@ -123,8 +124,8 @@ class Swarm:
         )
         self.peer_id: str = self.engine.peer_id
         self.seed: int = fingerprint(self.peer_id) % 2**31
-        self._closing = threading.RLock()
-        self._closed = False
+        self._closer = Closer()
+        self._closing_dependents = threading.RLock()
         self._dependents: list[Closable] = []
         self._lookout = self.engine.service(MembershipWatcher)
         self._mailroom = self.engine.service(RpcService)
@@ -301,16 +302,26 @@ class Swarm:
         if self.engine.reactor.forked:
             return
         self.engine.check_may_block("close()")
-        with self._closing:
-            if self._closed:
+        # Dependents go first, as they may still need the network. They are the user's code, so
+        # they close on the caller's thread.
+        with contextlib.ExitStack() as stack:  # last first, and each even if another raises
+            stack.callback(self._closer.run, self._shut_down)
+            for dependent in list(self._dependents):
+                stack.callback(self._close_dependent, dependent)
+
+    def _close_dependent(self, dependent: Closable) -> None:
+        with self._closing_dependents:
+            try:
+                self._dependents.remove(dependent)
+            except ValueError:  # another call of close() came first
                 return
-            self._closed = True
-            with contextlib.ExitStack() as stack:  # last first, and each even if another raises
-                stack.callback(_open_swarms.discard, self)
-                stack.callback(self.engine.close)
-                stack.callback(self._mailroom.flush, _FLUSH_SECONDS)
-                for dependent in list(self._dependents):
-                    stack.callback(dependent.close)
+            dependent.close()
+
+    def _shut_down(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_open_swarms.discard, self)
+            stack.callback(self.engine.close)
+            self._mailroom.flush(_FLUSH_SECONDS)
 
     def __enter__(self) -> Swarm:
         return self

@@ -17,6 +17,7 @@ import selectors
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -54,6 +55,31 @@ def _nothing() -> None:
     return None
 
 
+class _Waker:
+    """A socket pair by which other threads end the reactor's sleep.
+
+    The sockets close with the last reference to this object. So a thread inside `wake` never
+    writes to a descriptor that has been reused, and needs no lock for that. A lock would deadlock
+    a signal handler that interrupts `wake` and then waits for the I/O thread.
+    """
+
+    def __init__(self) -> None:
+        self.reader, self._writer = socket.socketpair()
+        for end in (self.reader, self._writer):
+            end.setblocking(False)
+            weakref.finalize(self, end.close).atexit = False
+
+    def wake(self) -> None:
+        try:
+            self._writer.send(b"\0")
+        except OSError:  # the buffer is full, so the reactor will wake anyway
+            pass
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.reader.recv(4096)
+
+
 class Reactor:
     now = staticmethod(time.monotonic)
 
@@ -68,14 +94,11 @@ class Reactor:
         self._timers_limit = 256
         self._order = itertools.count()
         self._cleanups: list[Callable[[], None]] = []
-        self._lock = threading.RLock()  # re-entrant, as a signal handler may call in
         self._asleep = False
         self._stopping = False
         self._selector = selectors.DefaultSelector()
-        self._bell, self._ringer = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ringer.setblocking(False)
-        self.watch(self._bell.fileno(), self._silence)
+        self._waker: _Waker | None = _Waker()
+        self._waker_source = self.watch(self._waker.reader.fileno(), self._waker.drain)
 
     def start(self) -> None:
         self._thread.start()
@@ -93,7 +116,10 @@ class Reactor:
         return self._thread.is_alive()
 
     def call(self, fn: Callable[[], object]) -> None:
-        """Run `fn` on the I/O thread, in the order of these calls. Dropped once stopped."""
+        """Run `fn` on the I/O thread, in the order of these calls. Dropped once stopped.
+
+        It takes no lock, so any thread and any signal handler may call it.
+        """
         if not self._stopping:
             self._calls.append(fn)
             if self._asleep:
@@ -152,14 +178,10 @@ class Reactor:
             self._thread.join()
 
     def _wake(self) -> None:
-        self._asleep = False
-        if not self.forked:
-            with self._lock, contextlib.suppress(OSError):
-                self._ringer.send(b"\0")
-
-    def _silence(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+        # Only the loop clears `_asleep`. If a caller did, and was interrupted before it wrote,
+        # later callers would not wake the loop either.
+        if (waker := self._waker) is not None and not self.forked:
+            waker.wake()
 
     def _run(self) -> None:
         try:
@@ -180,7 +202,7 @@ class Reactor:
                 source = touched.pop()
                 if source not in due and source.pending():
                     due.append(source)
-            # Set before `calls` is read, so that a caller either is seen here or rings.
+            # Set before `calls` is read, so that a caller either is seen here or wakes us.
             self._asleep = True
             if self._stopping and not calls:
                 return
@@ -222,7 +244,6 @@ class Reactor:
         self._calls.clear()
         self._timers.clear()
         self.touched.clear()
+        self.unwatch(self._waker_source)
         self._selector.close()
-        with self._lock:
-            self._bell.close()
-            self._ringer.close()
+        self._waker = None

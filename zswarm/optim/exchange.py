@@ -46,7 +46,7 @@ class _Source:
             state = checkpoint.save(self._method, self._site.shard, for_joiner=True)
             yield self.version(), [], state
 
-    def editing(self) -> contextlib.nullcontext[None]:
+    def editing(self, timeout: float | None) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs one peer's state machines on its I/O thread, and hands their actions to whoever acts."""
+"""The engine: runs one peer's state machines on its I/O thread, and routes their actions."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from zswarm.errors import ZswarmError
+from zswarm.errors import ZswarmError, ZswarmTimeout
 from zswarm.net.identity import Identity, verify
 from zswarm.net.reactor import Reactor, Timer
 from zswarm.net.secret import Secret
 from zswarm.net.transport import Transport
 from zswarm.protocol.bootstrap import AddressLearned
 from zswarm.protocol.peer import LeaveSwarm, Peer, Tick
+from zswarm.runtime import signal_safety
 from zswarm.runtime.thread_pool import Task, ThreadPool
 from zswarm.wire.address import Address
 from zswarm.wire.link import Connect, Disconnect, Greet, Send
@@ -35,11 +36,26 @@ _TICK = Tick()
 
 
 class Service(Protocol):
+    """A part of the runtime of which each swarm has one instance. See `Engine.service`."""
+
     def stop(self, error: BaseException) -> None:
         """The swarm closed or crashed: fail all waiting callers, and free everything."""
 
 
 class Engine:
+    """Connects one peer's state machines to the network, to timers and to threads.
+
+    Each `Swarm` owns one. Events reach the machines (`Peer`) through `post` from any thread, or
+    through `dispatch` on the I/O thread. Each action that the machines return goes to the handler
+    registered for its type with `on`. Only the I/O thread touches the machines; other threads read
+    them with `query`.
+
+    Work that must not hold up the I/O thread goes to one of three pools: `submit` for arithmetic,
+    `spawn` for zswarm's own blocking work, and `serve` for users' handlers. An exception that
+    escapes a task or an action's handler is a bug: it stops the swarm, and every waiting caller
+    gets it.
+    """
+
     def __init__(
         self,
         *,
@@ -64,11 +80,11 @@ class Engine:
         self._timer: Timer | None = None
         self._timer_at = math.inf
         self._follow_dials = announce is None
-        self._workers = ThreadPool(
+        self._compute_pool = ThreadPool(
             "zswarm-work", min(os.cpu_count() or 1, 4), self._on_worker_error
         )
-        self._callers = ThreadPool("zswarm-call", _BLOCKING_THREADS, self._on_worker_error)
-        self._servers = ThreadPool("zswarm-handler", _BLOCKING_THREADS, self._on_worker_error)
+        self._blocking_pool = ThreadPool("zswarm-call", _BLOCKING_THREADS, self._on_worker_error)
+        self._handler_pool = ThreadPool("zswarm-handler", _BLOCKING_THREADS, self._on_worker_error)
         self.reactor = Reactor("zswarm-io", self._on_crash)
         self.transport = Transport(
             self.reactor,
@@ -97,11 +113,11 @@ class Engine:
         )
 
     def on(self, action: type[T], handler: Callable[[T], object]) -> None:
-        """The handler runs on the I/O thread and must not block."""
+        """Route actions of this type to `handler`. It runs on the I/O thread and must not block."""
         self._handlers[action] = handler
 
     def service(self, cls: Callable[[Engine], S]) -> S:
-        """This engine's one instance of `cls`."""
+        """Return this engine's one instance of `cls`, and make it on first use."""
         with self._lock:
             self.check()
             assert isinstance(cls, type)
@@ -111,23 +127,31 @@ class Engine:
             return service
 
     def post(self, event: object) -> None:
-        """Hand an event to the machines, from any thread."""
+        """Queue an event for the machines. Safe on any thread and in a signal handler."""
         self.reactor.call(functools.partial(self.dispatch, event))
 
     def submit(self, task: Task) -> None:
         """Run short arithmetic off the I/O thread."""
-        self._workers.submit(task)
+        self._compute_pool.submit(task)
 
     def spawn(self, task: Task) -> None:
         """Run something that may block, such as the end of a step."""
-        self._callers.submit(task)
+        self._blocking_pool.submit(task)
 
     def serve(self, task: Task) -> None:
         """Run a user's handler. However many of those are stuck, steps still end."""
-        self._servers.submit(task)
+        self._handler_pool.submit(task)
 
     def query(self, fn: Callable[[Peer], T]) -> T:
-        """Run `fn` on the I/O thread, after all that was posted, and return its value."""
+        """Run `fn` on the I/O thread, after all that was posted before, and return its value.
+
+        `fn` must neither block nor raise. This is safe on any thread and in a signal handler.
+
+        Raises:
+            ZswarmError: The swarm has closed or crashed.
+            ZswarmTimeout: The caller is a signal handler, and the call that it interrupted holds a
+                lock that the I/O thread waits for.
+        """
         if self.reactor.on_thread():
             return fn(self.peer)
         # Not a Future: Ctrl-C can leave its lock held, and the I/O thread would wait for that.
@@ -137,40 +161,43 @@ class Engine:
             self.peer.advance(self.reactor.now())
             answer.put([fn(self.peer)])
 
-        self.check()  # first without the lock, which a forked child may have inherited held
         try:
-            with self._lock:
-                self.check()
-                self._queries.add(answer)
+            # Register before the check: either we see the error, or `_stop` sees us.
+            self._queries.add(answer)
+            self.check()
             self.reactor.call(run)
-            if not (values := answer.get()):
+            if not (values := _await_answer(answer)):
                 self.check()
             return values[0]
         finally:
-            with self._lock:
-                self._queries.discard(answer)
+            self._queries.discard(answer)
 
     @property
     def running(self) -> bool:
         return self._error is None and not self.reactor.forked
 
     def check(self) -> None:
+        """Raise `ZswarmError` if the swarm has closed or crashed, or if this is a forked child."""
         if self.reactor.forked:
             raise ZswarmError("a swarm cannot be used in a forked child: make a new Swarm there")
         if self._error is not None:
             raise ZswarmError(*self._error.args) from self._error.__cause__
 
     def check_may_block(self, call: str) -> None:
+        """Raise on the I/O thread, where the blocking `call` would wait for itself."""
         if self.reactor.on_thread():
             raise ZswarmError(f"{call} would block the I/O thread: call it from another")
 
     @property
     def has_events(self) -> bool:
-        """Whether a `dispatch` from within another has yet to take effect."""
+        """Whether events that action handlers have dispatched are still queued."""
         return bool(self._events)
 
     def dispatch(self, event: object) -> None:
-        """`post`, on the I/O thread. Events that an action's handler causes follow that batch."""
+        """Give an event to the machines and carry out their actions. Call on the I/O thread.
+
+        If an action's handler dispatches an event, it is queued until the current actions are done.
+        """
         events = self._events
         events.append(event)
         if self._busy:
@@ -189,7 +216,8 @@ class Engine:
     def _tick(self) -> None:
         self._timer, self._timer_at = None, math.inf
         self.dispatch(_TICK)
-        # The first peer on all interfaces only guessed its address. The first caller knows.
+        # A founder that listens on all interfaces has only guessed its address. The address by
+        # which the first other peer dialled it is known to work, so announce that one.
         dialled = self.transport.dialled_as
         if dialled is not None and self._follow_dials and self.peer.joining.joined:
             self._follow_dials = False
@@ -197,14 +225,16 @@ class Engine:
                 self.dispatch(AddressLearned(dialled))
 
     def close(self) -> None:
+        """Tell the others that we leave, stop the I/O thread, and fail all waiting callers."""
         if self.reactor.forked:
             return
         self.post(LeaveSwarm())
+        # The I/O thread ends first, so that no action reaches a service that has stopped.
         self.transport.close(_FLUSH_SECONDS)
         self._stop(ZswarmError("this swarm is closed"))
-        self._workers.close(timeout=10.0)  # a commit in progress must end whole
-        self._callers.close(timeout=0.2)
-        self._servers.close(timeout=0.2)
+        self._compute_pool.close(timeout=10.0)  # a commit in progress must end whole
+        self._blocking_pool.close(timeout=0.2)
+        self._handler_pool.close(timeout=0.2)
 
     def _on_worker_error(self, error: BaseException) -> None:
         def crash() -> None:
@@ -226,9 +256,21 @@ class Engine:
             if self._error is not None:
                 return
             self._error = error
-            queries, self._queries = self._queries, set()
             services = list(self._services.values())
-        for answer in queries:
-            answer.put([])
+        for answer in self._queries.copy():
+            answer.put([])  # no value: the caller raises the error
         for service in services:
             service.stop(error)
+
+
+def _await_answer(answer: queue.SimpleQueue[list[T]]) -> list[T]:
+    try:
+        return answer.get(timeout=signal_safety.REENTRANT_WAIT_SECONDS)
+    except queue.Empty:
+        pass
+    if signal_safety.is_reentrant_call():
+        raise ZswarmTimeout(
+            "this call was made from a signal handler, and the zswarm call that the signal "
+            "interrupted blocks it. Set a flag in the handler, and make the call from your loop."
+        )
+    return answer.get()

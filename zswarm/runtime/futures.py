@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import concurrent.futures
-import queue
 import threading
 from collections.abc import Callable
 from typing import TypeVar
+
+from zswarm.runtime.signal_safety import Latch
 
 T = TypeVar("T")
 _SETTLE_SECONDS = 1.0
 
 
 class Cancellable(concurrent.futures.Future[T]):
-    """`try_cancel` returns True only if the work has stopped and will set no outcome."""
+    """A future whose `cancel()` asks the running work to stop.
+
+    `try_cancel` must return True only if the work has stopped and will set no outcome.
+    """
 
     def __init__(self, try_cancel: Callable[[], bool]) -> None:
         super().__init__()
         self._try_cancel = try_cancel
         self._announce = threading.Lock()
         # Ctrl-C inside result() can leave the future's lock held, and then nobody could settle it.
-        self.settled: queue.SimpleQueue[object] = queue.SimpleQueue()
-        put = self.settled.put
-        self.add_done_callback(lambda _: put(None))
+        # So zswarm's own blocking calls wait on this latch, and read the result afterwards.
+        self.settled = settled = Latch()
+        self.add_done_callback(lambda _: settled.set())
 
     def cancel(self) -> bool:
         if not self.done() and self._try_cancel():
@@ -30,18 +34,19 @@ class Cancellable(concurrent.futures.Future[T]):
         return self.cancelled()
 
     def mark_cancelled(self) -> None:
+        """Settle the future as cancelled. The work has stopped already."""
         if super().cancel() and self._announce.acquire(blocking=False):
             self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait()
 
 
 def wait_interruptibly(future: Cancellable[T]) -> T:
-    """The result. Ctrl-C cancels the work, or if it is too late lets it finish briefly."""
+    """Wait for the result. Ctrl-C cancels the work or, if it is too late, briefly lets it end."""
     try:
-        future.settled.get()
+        future.settled.wait()
         return future.result()
     except (KeyboardInterrupt, SystemExit):
         if not future.cancel():
-            concurrent.futures.wait([future], _SETTLE_SECONDS)
+            future.settled.wait(_SETTLE_SECONDS)
         raise
     finally:
         del future  # an error's traceback would otherwise keep itself alive through this frame

@@ -20,7 +20,9 @@ logger = logging.getLogger("zswarm")
 class MembershipWatcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._changed = threading.Condition()
+        # Taken directly: Ctrl-C can strike inside a Condition's own `with`, and leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._joined: Joined | None = None
         self._denied = False
         self._watchers: dict[object, tuple[str, Callable[[], object]]] = {}
@@ -60,7 +62,7 @@ class MembershipWatcher:
         )
 
     def wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        with self._changed:
+        with self._lock:
             met = self._changed.wait_for(lambda: condition() or not self._engine.running, timeout)
         self._engine.check()
         return met
@@ -91,7 +93,7 @@ class MembershipWatcher:
 
     def _on_change(self, key: str | None) -> None:
         if key is None:
-            with self._changed:
+            with self._lock:
                 self._changed.notify_all()
         for watched, callback in list(self._watchers.values()):
             if key is None or key == watched:

@@ -45,7 +45,9 @@ class RpcService:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._letters = itertools.count(1)
-        self._changed = threading.Condition()
+        # Taken directly: Ctrl-C can strike inside a Condition's own `with`, and leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._sent: dict[int, _PendingCall] = {}
         self._backlog: dict[str, int] = {}
         self._lines: dict[
@@ -59,7 +61,7 @@ class RpcService:
 
     def send(self, peer: str, topic: str, value: Any) -> None:
         data = _encode(value)
-        with self._changed:
+        with self._lock:
             patience = 0 if self._engine.reactor.on_thread() else 30 * self._engine.peer_timeout
             if not self._changed.wait_for(
                 lambda: self._backlog.get(peer, 0) < _BACKLOG_BYTES, patience
@@ -93,13 +95,13 @@ class RpcService:
         return self._backlog.get(peer, 0)
 
     def flush(self, timeout: float) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(
                 lambda: all(sent.kind == "request" for sent in self._sent.values()), timeout
             )
 
     def stop(self, error: BaseException) -> None:
-        with self._changed:
+        with self._lock:
             waiting, self._sent = list(self._sent.values()), {}
             self._backlog.clear()
             self.handlers.clear()
@@ -120,7 +122,7 @@ class RpcService:
         answers: int = 0,
         answer: concurrent.futures.Future[SendFinished] | None = None,
     ) -> int:
-        with self._changed:
+        with self._lock:
             if kind != "reply":
                 self._engine.check()
             letter, cost = next(self._letters), len(data) + _LETTER_COST
@@ -130,7 +132,7 @@ class RpcService:
         return letter
 
     def _on_settled(self, settled: SendFinished) -> None:
-        with self._changed:
+        with self._lock:
             sent = self._sent.pop(settled.letter, None)
             if sent is None:
                 return
@@ -155,7 +157,7 @@ class RpcService:
             start(functools.partial(self._handle, arrived))
         else:
             key = (arrived.peer, arrived.topic)
-            with self._changed:
+            with self._lock:
                 idle = key not in self._lines
                 self._lines.setdefault(key, deque()).append(arrived)
             if idle:
@@ -163,7 +165,7 @@ class RpcService:
 
     def _handle_line(self, key: tuple[str, str]) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if not self._lines[key]:
                     del self._lines[key]
                     return

@@ -12,7 +12,11 @@ _IDLE_SECONDS = 30.0
 
 
 class ThreadPool:
-    """`ThreadPoolExecutor` would be joined at exit, so one stuck handler would hang the process."""
+    """Runs tasks on up to `size` daemon threads, and passes their exceptions to `on_error`.
+
+    Python joins the threads of a `ThreadPoolExecutor` at exit, so with that class one stuck handler
+    would hang the process.
+    """
 
     def __init__(self, name: str, size: int, on_error: Callable[[BaseException], None]) -> None:
         self._name = name
@@ -25,15 +29,15 @@ class ThreadPool:
         self._closed = False
 
     def submit(self, task: Task) -> None:
-        """After close(), the task runs at once on the caller's thread."""
+        """Queue a task, from any thread. After `close`, it runs at once on the caller's thread."""
         with self._lock:
             if not self._closed:
                 self._unfinished += 1
                 self._tasks.put(task)
                 if len(self._threads) < min(self._unfinished, self._size):
                     thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                    self._threads.add(thread)
                     thread.start()
+                    self._threads.add(thread)  # only now: close() cannot join an unstarted one
                 return
         task()
 

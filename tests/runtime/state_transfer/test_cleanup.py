@@ -281,3 +281,20 @@ def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_c
     until(no_load_runs)
     assert future.cancelled() if end == "cancel" else "closed" in str(future.exception())
     assert untouched(joiner)
+
+
+@pytest.mark.parametrize("holder", ["get_tensors", "step"])
+def test_the_timeout_bounds_the_wait_for_the_tensors(yard, holder):
+    yard.peer([weights(1, 100)])
+    joiner = yard.joiner(100)
+    with contextlib.ExitStack() as stack:
+        if holder == "step":
+            stack.callback(joiner.averager.step(wait=False).cancel)
+        else:
+            stack.enter_context(joiner.averager.get_tensors())
+        error = joiner.load(wait=False, timeout=2).exception(20)
+    assert isinstance(error, ZswarmTimeout)
+    assert f"all of it had arrived, but a {holder}" in str(error)
+    assert untouched(joiner)
+    joiner.load()
+    assert joiner.holds(weights(1, 100))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import logging
 import threading
 import time
@@ -20,6 +19,7 @@ from zswarm.runtime.averaging.round_executor import RoundExecutor
 from zswarm.runtime.averaging.step_errors import step_error
 from zswarm.runtime.averaging.tensor_lock import TensorLock
 from zswarm.runtime.futures import Cancellable
+from zswarm.runtime.signal_safety import Latch
 from zswarm.wire.base import Malformed
 from zswarm.wire.member import AveragerInfo, Mode
 from zswarm.wire.rounds import Begin
@@ -67,7 +67,7 @@ class StepDriver:
         self.offer = offer
         self.schema = None if workspace is None else workspace.schema
         self.arithmetic = RoundExecutor(board.engine, workspace, board.fetch_schema)
-        self.opened = threading.Event()
+        self.opened = Latch()
         self.last_step: float | None = None
 
     @property
@@ -96,11 +96,12 @@ class StepDriver:
         """Withdraw from the prefix. Returns once nothing will touch the tensors any more."""
         with self._lock:
             self._closed = True
-            unsettled = [] if (future := self._future) is None else [future]
-        if self._committing():
-            concurrent.futures.wait(unsettled, _COMMIT_SECONDS)
+            future = self._future
+        if future is not None and self._committing():
+            future.settled.wait(_COMMIT_SECONDS)
         self._board.close(self)
-        concurrent.futures.wait(unsettled)  # by now at most the copy into the tensors is left
+        if future is not None:
+            future.settled.wait()  # by now at most the copy into the tensors is left
         self.arithmetic.release()
 
     def stop(self, error: BaseException) -> None:
@@ -216,11 +217,10 @@ class StepDriver:
         seats = done.begin.seats
         try:
             gathered = {s.peer: self._read(g) for s, g in zip(seats, done.gathers, strict=True)}
-            with self._custody.writing:
+            with self._custody.overwriting(done.begin.rounds):
                 if moves_data(done.begin):
                     assert self.arithmetic.current is not None
                     self.arithmetic.current.commit()
-                self._custody.committed(done.begin.rounds)
         except Exception as error:
             self._settle(pending, error)
             return

@@ -1,9 +1,10 @@
-"""Who may touch an averager's tensors right now: the user, a round, or state transfer."""
+"""The lock on an averager's tensors, shared by the user, the rounds and state transfer."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,14 @@ if TYPE_CHECKING:
 
 
 class TensorLock:
-    """Also the averager's `StateSource`.
+    """Decides who may touch one averager's tensors, and counts their versions.
 
-    A round only reads the tensors until it commits, so snapshots go on beside it.
+    The tensors belong either to one step (`begin_round` to `end_round`, which may be on different
+    threads) or to one editor (`editing`: a `get_tensors()` block or a state load). A step only
+    reads them until it commits, so a snapshot may be taken beside it. `writing` keeps snapshots and
+    writers apart.
+
+    This is also the averager's `StateSource`.
     """
 
     def __init__(self, prefix: str, tensors: TensorSet | None) -> None:
@@ -29,17 +35,20 @@ class TensorLock:
         self._lock = threading.RLock()
         self._turn = threading.Condition(self._lock)
         self._round: object = None  # the step that has the tensors
-        self._editor: int | None = None
+        self._editor: int | None = None  # the thread inside `editing`
         self._queued: set[int] = set()  # editors go first, or a loop of steps would starve them
         self._metadata: Any = None
-        self._version = (0, 0)
+        self._version = (0, 0)  # rounds behind this state, and changes of any kind
         self.writing = threading.RLock()  # held by whoever writes or takes a snapshot
+        self._copying = threading.RLock()  # held only while zswarm itself writes the tensors
+        self._sealed = False
 
     @property
     def editing_here(self) -> bool:
         return self._editor == threading.get_ident()
 
     def begin_round(self, step: object, timeout: float | None) -> None:
+        """Give the tensors to `step`. Waits for editors, but raises if another step has them."""
         with self._lock:
             if self.editing_here:
                 raise ZswarmError("step() was called inside get_tensors(): leave that block first")
@@ -54,29 +63,51 @@ class TensorLock:
                 )
             self._round = step
 
-    def committed(self, rounds: int) -> None:
-        """Call while `writing`."""
-        self._version = (rounds, self._version[1] + 1)
+    @contextlib.contextmanager
+    def overwriting(self, rounds: int) -> Iterator[None]:
+        """Hold this to copy a round's result or a loaded state, of so many rounds, into place."""
+        with self.writing, self._copying:
+            if self._sealed:
+                raise ZswarmError(f"the averager of {self._prefix!r} is closed")
+            yield
+            self._version = (rounds, self._version[1] + 1)
+
+    def seal(self) -> None:
+        """Wait for a copy that is under way, and refuse all later ones.
+
+        A copy needs no lock that the user's thread may hold, so a signal handler can wait here.
+        """
+        with self._copying:
+            self._sealed = True
 
     def end_round(self, step: object) -> None:
-        """Has no effect unless that step has the tensors."""
+        """Take the tensors back from `step`. Has no effect unless that step has them."""
         with self._lock:
             if self._round is step:
                 self._round = None
                 self._turn.notify_all()
 
     @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
+    def editing(self, timeout: float | None = None) -> Iterator[None]:
+        """Have the tensors alone, once any step, other editor and snapshot is done with them.
+
+        Raises `ZswarmTimeout` if that takes more than `timeout` seconds. Blocks may be nested.
+        """
         if self.editing_here:
             yield
             return
         me = threading.get_ident()
+        deadline = None if timeout is None else time.monotonic() + timeout
         try:
             with self._lock:
                 self._queued.add(me)
-                self._turn.wait_for(lambda: self._round is None and self._editor is None)
+                if not self._turn.wait_for(
+                    lambda: self._round is None and self._editor is None, timeout
+                ):
+                    user = "a step" if self._editor is None else "a get_tensors() block"
+                    raise ZswarmTimeout(f"{user} still has the tensors")
                 self._editor = me
-            with self.writing:
+            with self.writing if deadline is None else self._writing_by(deadline):
                 try:
                     yield
                 finally:
@@ -87,6 +118,17 @@ class TensorLock:
                 if self._editor == me:
                     self._editor = None
                 self._turn.notify_all()
+
+    @contextlib.contextmanager
+    def _writing_by(self, deadline: float) -> Iterator[None]:
+        if not self.writing.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            raise ZswarmTimeout("a snapshot for another peer still has the tensors")
+        try:
+            yield
+        finally:
+            self.writing.release()
+
+    # The rest is the `StateSource` of the averager.
 
     @property
     def metadata(self) -> Any:
@@ -124,10 +166,9 @@ class TensorLock:
         import torch
 
         assert self._tensors is not None
-        with self.editing():
+        with self.editing(), self.overwriting(version[0] if version else 0):
             self._tensors.refresh()
             with torch.inference_mode():
                 for ours, theirs in zip(self._tensors.tensors, tensors, strict=True):
                     ours.copy_(theirs)
             self._metadata = metadata
-            self.committed(version[0] if version else 0)

@@ -85,9 +85,11 @@ class LoadCall:
         try:
             with reporter(progress, self.load.prefix) as report:
                 self._follow(report)
-            # A step or get_tensors() may have the tensors for long. Until then, a cancel works.
-            whole = isinstance(self._outcome, tuple)
-            with self._source.editing() if whole else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                # A step or get_tensors() may have the tensors for long. A cancel works until we
+                # get them, as only `_conclude` makes the load final.
+                if isinstance(self._outcome, tuple):
+                    self._lock_tensors(stack)
                 state = self._conclude()
         except BaseException as error:
             with self._lock:
@@ -107,6 +109,20 @@ class LoadCall:
             if (latest := self.progress) != shown and not self._cancelled:
                 shown = latest
                 report(*shown)
+
+    def _lock_tensors(self, stack: contextlib.ExitStack) -> None:
+        """Wait for the tensors, for as long as is left of the load's timeout."""
+        timeout = self.load.timeout
+        left = None if timeout is None else max(0.0, self._started + timeout - time.monotonic())
+        left = left and min(left, threading.TIMEOUT_MAX / 2)
+        try:
+            stack.enter_context(self._source.editing(left))
+        except ZswarmTimeout as error:
+            raise ZswarmTimeout(
+                f"loading the state of '{printable(self.load.prefix)}' timed out after "
+                f"{timeout:g} s: all of it had arrived, but {error}. The tensors are untouched. "
+                "Load again once they are free, or raise timeout."
+            ) from None
 
     def _conclude(self) -> LoadedState:
         with self._lock:

@@ -33,8 +33,11 @@ class StateSource(Protocol):
     def reading(self) -> AbstractContextManager[tuple[tuple[int, ...], Sequence[Tensor], Any]]:
         """Block writers, and give the version, the tensors in schema order, and the metadata."""
 
-    def editing(self) -> AbstractContextManager[object]:
-        """Wait until `apply` would not block. It is called inside, on the same thread."""
+    def editing(self, timeout: float | None) -> AbstractContextManager[object]:
+        """Wait until `apply` would not block. `apply` is called inside, on the same thread.
+
+        Raises `ZswarmTimeout`, saying who has the state, if that takes over `timeout` seconds.
+        """
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         """Adopt a whole, verified state. Its tensors are on the CPU, and may be kept."""
