@@ -212,3 +212,26 @@ def test_rounds_go_on_while_packets_between_two_peers_pass_only_one_way(lab, sta
     assert left_out.untouched
     del futures[left_out]
     assert_averaged(list(futures), outcomes(futures.values()))
+
+
+def test_two_peers_that_cannot_reach_each_other_know_it_and_share_a_round_once_they_can(
+    lab, start, team
+):
+    def unreachable(swarm):
+        return swarm.engine.query(lambda peer: set(peer.view.unreachable))
+
+    hosts = [lab.host() for _ in range(3)]
+    third = start(hosts[0], peer_timeout=1.5)
+    one, other = (start(host, third.address, peer_timeout=1.5) for host in hosts[1:])
+    members = team([third, one, other], size=LARGE)
+    average_afresh(members)
+    seen = []
+    one.watch("any key", lambda: seen.append(unreachable(one)))
+    lab.cut(hosts[1], hosts[2])
+    until(lambda: {other.peer_id} in seen and unreachable(other) == {one.peer_id})
+    until(lambda: one.stats()["connections"] == 2)  # only those to the third peer are left
+    assert sizes([third, one, other]) == [2] * 3
+    lab.heal()
+    until(lambda: not seen[-1] and not unreachable(other))
+    results = average_afresh(members)
+    assert len(results[0].peers) == 3

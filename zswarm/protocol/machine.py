@@ -95,7 +95,7 @@ class StateMachine:
         """Messages to or from the peer may have been lost."""
 
     def view_changed(self) -> None:
-        """A peer came or went, or changed its card."""
+        """A peer came or went, changed its card, or entered or left `view.unreachable`."""
 
     def leave(self) -> None:
         """This peer is closing: release others from waiting for it."""

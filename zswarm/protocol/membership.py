@@ -59,7 +59,7 @@ class Membership(StateMachine):
         self._synced: dict[str, float] = {}
         self._answered: dict[str, tuple[float, int]] = {}
         self.lost: list[tuple[str, str]] = []  # deaths that the other machines have yet to hear
-        self.hearsay: Callable[[Death, bool], None] = lambda death, old_news: None
+        self.on_death_report: Callable[[Death, bool], None] = lambda death, old_news: None
         self.repaired: Callable[[str], None] = lambda peer: None  # it has told us all it knows
         self.messages = {Gossip: self._on_gossip, Sync: self._on_sync}
         self.commands = {StoreRecord: self._on_store}
@@ -96,7 +96,7 @@ class Membership(StateMachine):
             self._spread(member)
         return True
 
-    def bury(self, peer: str, reason: str, *, certain: bool, witness: bool = True) -> None:
+    def declare_dead(self, peer: str, reason: str, *, certain: bool, witness: bool = True) -> None:
         ctx, view = self.ctx, self.ctx.view
         member = view.remove(peer)
         if member is None:
@@ -105,6 +105,7 @@ class Membership(StateMachine):
         view.dead[peer] = DeadPeer(member, death, ctx.now, certain, ctx.now + ctx.beat)
         if len(view.dead) > _MAX_GRAVES:
             del view.dead[next(iter(view.dead))]
+        view.unreachable.discard(peer)
         for table in (view.heard, view.watched_since, view.round_trip):
             table.pop(peer, None)
         if member.role != "observer":
@@ -221,14 +222,14 @@ class Membership(StateMachine):
             return
         member = view.live.get(peer)
         if peer == sender and death.left:
-            self.bury(peer, "it left", certain=True)  # its goodbye may not have reached all
+            self.declare_dead(peer, "it left", certain=True)  # its goodbye may not have reached all
             if (grave := view.dead.get(peer)) is not None:
                 grave.death, grave.retry_at = replace(grave.death, left=True), math.inf
         elif member is None:
             if self._news and overlay.is_small(view):
                 self._news = [n for n in self._news if not (type(n) is Death and n.peer == peer)]
         elif death.incarnation >= member.incarnation:
-            self.hearsay(death, old_news)
+            self.on_death_report(death, old_news)
 
     def _still_true(self, news: News) -> bool:
         return not isinstance(news, Death) or news.peer not in self.ctx.view.live

@@ -65,10 +65,13 @@ def neighbours(view: View) -> list[str]:
 
 
 def choose_relays(view: View) -> tuple[str, ...]:
-    """A client keeps the relays that still live, and adds meeting points before trainers."""
-    relays = [relay for relay in view.me.relays if relay in view.live]
+    """A client keeps the relays that it still reaches, and adds meeting points before trainers."""
+    relays = [
+        relay for relay in view.me.relays if relay in view.live and relay not in view.unreachable
+    ]
     if len(relays) < RELAYS:
-        spare = [peer for peer in successors(view, view.me.id, SMALL_SWARM) if peer not in relays]
+        ring = successors(view, view.me.id, SMALL_SWARM)
+        spare = [peer for peer in ring if peer not in relays and peer not in view.unreachable]
         spare.sort(key=lambda peer: view.live[peer].role != "node")
         relays += spare[: RELAYS - len(relays)]
     return tuple(relays)

@@ -21,7 +21,7 @@ from zswarm.protocol.steps import Steps
 from zswarm.protocol.transfer import Donor, Joiner
 from zswarm.protocol.view import View
 from zswarm.wire.base import Malformed, Message, Payload
-from zswarm.wire.link import LinkDown, LinkUp, Received
+from zswarm.wire.link import Lane, LinkDown, LinkUp, Received
 from zswarm.wire.member import Member
 
 
@@ -37,7 +37,7 @@ class LeaveSwarm:
 
 @dataclass(slots=True)
 class ViewChanged:
-    """A peer came or went, or changed its card."""
+    """A peer came or went, changed its card, or entered or left `view.unreachable`."""
 
 
 class Peer:
@@ -59,7 +59,7 @@ class Peer:
         ctx.wake_at = ctx.now
         self.records = Records(ctx)
         self.membership = Membership(ctx, self.records, sign, verify)
-        self.detector = FailureDetector(ctx, self.membership, self.records)
+        self.detector = FailureDetector(ctx, self.membership, self.records, self._on_disconnect)
         self.joining = Bootstrap(ctx, self.membership)
         roll_calls = RollCalls(ctx, self.membership)
         self.rounds = RoundRouter(ctx)
@@ -161,6 +161,12 @@ class Peer:
         if event.peer not in self.view.dead:
             for machine in self._machines:
                 machine.link_down(event.peer, event.lane, event.reason)
+
+    def _on_disconnect(self, peer: str) -> None:
+        """The network reports no `LinkDown` for a `Disconnect`, but queued messages are lost."""
+        for lane in Lane:
+            for machine in self._machines:
+                machine.link_down(peer, lane, "it cannot be reached from this peer")
 
     def _on_tick(self, _: Tick) -> None:
         self.ctx.wake_at = math.inf

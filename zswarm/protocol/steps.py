@@ -67,6 +67,7 @@ class Steps(StateMachine):
         self._tickets = 0
         self._slots_at, self._slots_version = 0.0, -1
         self._memories: defaultdict[str, SeekerHistory] = defaultdict(SeekerHistory)
+        self._unreachable: set[str] = set()  # as of the last change of the view
         self.steps: dict[str, Step] = {}
         self.bandwidth, self._narrowest = Bandwidth(), Bandwidth()
         rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
@@ -103,6 +104,7 @@ class Steps(StateMachine):
         ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
         self._membership.publish(offers=(*view.me.offers, command.offer))
         hosts = sorted(p for p in view.offers[prefix] if p != ctx.me and p not in view.clients)
+        hosts = [peer for peer in hosts if peer not in view.unreachable]
         seconds = _ANNOUNCE_SECONDS + 8 * max(view.round_trip.values(), default=0.0)
         self._roll_calls.start(
             hosts if overlay.is_small(view) else hosts[:2],
@@ -217,6 +219,10 @@ class Steps(StateMachine):
                     self._stop(step, "timeout", "ran out of time")
 
     def view_changed(self) -> None:
+        # First, so that the requests sent below no longer avoid a peer whose link has returned.
+        for peer in self._unreachable - self.ctx.view.unreachable:
+            self._forget(peer)
+        self._unreachable = set(self.ctx.view.unreachable)
         for step in list(self.steps.values()):
             if step.round is not None:
                 continue
@@ -226,6 +232,9 @@ class Steps(StateMachine):
                 step.search.update()
 
     def peer_lost(self, peer: str, reason: str) -> None:
+        self._forget(peer)
+
+    def _forget(self, peer: str) -> None:
         for memory in self._memories.values():
             memory.forget(peer)
 

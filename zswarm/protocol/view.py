@@ -26,6 +26,8 @@ class View:
     def __init__(self, me: Member) -> None:
         self.me = me
         self.live: dict[str, Member] = {}
+        # Live peers that answer others but not us. The digest leaves this out: it is local.
+        self.unreachable: set[str] = set()
         self.dead: dict[str, DeadPeer] = {}
         self.listeners: list[str] = []  # sorted
         self.clients: dict[str, Member] = {}
@@ -48,9 +50,16 @@ class View:
         member = self.card(peer)
         return printable(member.name, 60) if member is not None and member.name else peer[:8]
 
-    def last_sign(self, peer: str) -> float:
+    def silent_since(self, peer: str) -> float:
         """When the silence of a watched peer began."""
         return max(self.heard.get(peer, 0.0), self.watched_since.get(peer, 0.0))
+
+    def set_reachable(self, peer: str, reachable: bool) -> None:
+        if reachable:
+            self.unreachable.discard(peer)
+        else:
+            self.unreachable.add(peer)
+        self.version += 1
 
     def put(self, member: Member) -> None:
         self.remove(member.id)

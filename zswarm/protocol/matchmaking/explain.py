@@ -11,6 +11,7 @@ from zswarm.text import printable
 from zswarm.wire.rounds import GroupRequest, Waiting
 
 OTHER_MODEL = "different model"
+UNREACHABLE = "alive, but cannot be reached from this peer"
 _ROWS = 24
 _RECENT = 600.0  # seconds for which a lost peer is worth a line
 
@@ -77,6 +78,8 @@ def explain(
                 text += f"; it has {member.offers[0].prefix!r}"
         elif wish.schema and offer.schema not in ("", wish.schema):
             text = OTHER_MODEL
+        elif peer in view.unreachable:
+            text = UNREACHABLE
         elif peer == host and host_is_silent:
             text = "gathers the group, but has not answered"
         elif host == me and member.address is None and view.me.address is None:
@@ -99,6 +102,8 @@ def explain(
         remedy = "No other peer is in this swarm. Start them with this one among initial_peers."
     elif any(text == OTHER_MODEL for _, _, text in rows):
         remedy = "Give all peers the same tensors and compression, or each model its own prefix."
+    elif any(text == UNREACHABLE for _, _, text in rows):
+        remedy = "Check the route and the firewalls between the two machines."
     elif host_is_silent:
         remedy = "Raise timeout: a peer that stays silent for peer_timeout is passed over."
     else:

@@ -139,20 +139,30 @@ def _satisfied(seekers: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
 
 
 def _without_conflicts(party: Sequence[WaitingSeeker]) -> tuple[list[WaitingSeeker], list[str]]:
-    """Leave out whoever is at odds with the most others, until nobody is."""
-    kept = {seeker.peer: seeker for seeker in party}
+    shunned = left_out(party)
+    return [seeker for seeker in party if seeker.peer not in shunned], shunned
+
+
+def left_out(party: Sequence[WaitingSeeker], absent: Sequence[str] = ()) -> list[str]:
+    """Whom to leave out so that nobody shares a group with a peer that it avoids.
+
+    The peer in the most conflicts goes first. `absent` peers count as if they had joined the party.
+    """
+    if not any(seeker.wish.avoid for seeker in party):
+        return []
+    kept = dict.fromkeys(absent, ()) | {seeker.peer: seeker.wish.avoid for seeker in party}
     shunned: list[str] = []
     while complaints := {
         (peer, other)
-        for peer, seeker in kept.items()
-        for other in seeker.wish.avoid
+        for peer, avoided in kept.items()
+        for other in avoided
         if other in kept and other != peer
     }:
         quarrels = Counter(p for pair in {frozenset(pair) for pair in complaints} for p in pair)
         accused = Counter(other for _, other in complaints)
         shunned.append(max(quarrels, key=lambda peer: (quarrels[peer], accused[peer], peer)))
         del kept[shunned[-1]]
-    return list(kept.values()), shunned
+    return shunned
 
 
 def _pick(

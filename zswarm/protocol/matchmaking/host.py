@@ -11,7 +11,13 @@ from dataclasses import dataclass, field
 
 from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, StateMachine
-from zswarm.protocol.matchmaking.grouping import READY, GroupDecision, WaitingSeeker, decide
+from zswarm.protocol.matchmaking.grouping import (
+    READY,
+    GroupDecision,
+    WaitingSeeker,
+    decide,
+    left_out,
+)
 from zswarm.protocol.matchmaking.plan import plan
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.rollcall import PendingRollCall, RollCalls
@@ -162,6 +168,10 @@ class Host(StateMachine):
         pool.verdicts = {}
         for party in _parties(pool):
             missing, missing_helpers = self._missing(prefix, pool, party)
+            # Do not wait for a peer that cannot get here, or that would be left out if it did.
+            if futile := {*self.ctx.view.unreachable, *left_out(party, missing + missing_helpers)}:
+                missing = [peer for peer in missing if peer not in futile]
+                missing_helpers = [peer for peer in missing_helpers if peer not in futile]
             rounds = max(seeker.wish.rounds for seeker in party)
 
             def is_coming(peer: str, rounds: int = rounds) -> bool:
@@ -228,7 +238,10 @@ class Host(StateMachine):
             unsure = [
                 peer
                 for peer, member in (view.live.items() if overlay.is_small(view) else ())
-                if peer not in offers and peer != ctx.me and member.role != "observer"
+                if peer not in offers
+                and peer != ctx.me
+                and member.role != "observer"
+                and peer not in view.unreachable
             ]
 
             def answered() -> None:
@@ -267,7 +280,9 @@ class Host(StateMachine):
         place = seeker.wish.key, seeker.wish.cell
         for peer, other in pool.seekers.items():
             if peer in verdict.shunned:
-                notes[peer] = "ready, but left out because it stalled an earlier round"
+                notes[peer] = (
+                    "ready, but left out because it stalled a round, or a link to it is down"
+                )
             elif (
                 (other.wish.key, other.wish.cell) != place
                 and other.wish.schema

@@ -16,11 +16,13 @@ _CELL = 32  # a cell's size where no target is given
 
 
 def choose_host(view: View, prefix: str, among: Sequence[str] | None, deaf: Collection[str]) -> str:
-    """The best-ranked listener with this prefix. A client that finds none is its own host."""
+    """The best-ranked listener with this prefix that we reach, or else this peer itself."""
     offers = view.offers.get(prefix, {})
     for candidates in (among, offers) if among and len(offers) > POOL else (offers,):
         listeners = [p for p in candidates if p in offers and p not in view.clients]
-        if usable := [peer for peer in listeners if peer not in deaf]:
+        if usable := [
+            peer for peer in listeners if peer not in deaf and peer not in view.unreachable
+        ]:
             return min(usable)
     return view.me.id
 

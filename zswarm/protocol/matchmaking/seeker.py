@@ -33,18 +33,27 @@ class SeekerHistory:
                 self._shunned.pop(seat.peer, None)
 
     def shun(self, peer: str, now: float, peer_timeout: float) -> None:
-        """Twice as long each time, so that a peer that always stalls costs ever less."""
-        strikes = self._shunned.get(peer, (0.0, 0))[1]
-        self._shunned[peer] = now + peer_timeout * 2 ** min(strikes + 1, 5), strikes + 1
+        """Keep a peer that stalled a round out of our groups for a while.
+
+        The first three times last two timeouts each, so that a passing fault is soon forgiven.
+        Then the time doubles, so that a peer that always stalls costs ever less.
+        """
+        until, strikes = self._shunned.get(peer, (0.0, 0))
+        if until <= now:  # else the host had no choice but to try it again, which proves nothing
+            strikes += 1
+        self._shunned[peer] = now + peer_timeout * 2 ** min(max(strikes - 2, 1), 5), strikes
 
     def avoided(self, view: View, now: float) -> tuple[str, ...]:
         if self.missed:
             self.missed = [peer for peer in dict.fromkeys(self.missed[-8:]) if peer in view.dead]
         peers = [peer for peer, (until, _) in self._shunned.items() if until > now]
-        return tuple([*self.missed, *peers][: limits.MAX_GROUP])
+        # Two clients send each other nothing in a round, so a broken path between them is harmless.
+        am_client = view.me.address is None
+        cut_off = sorted(p for p in view.unreachable if not (am_client and p in view.clients))
+        return tuple(dict.fromkeys([*self.missed, *peers, *cut_off]))[: limits.MAX_GROUP]
 
     def forget(self, peer: str) -> None:
-        """A peer that returns from the dead starts afresh."""
+        """A peer starts afresh when it returns from the dead, or its link returns."""
         self._shunned.pop(peer, None)
         self.deaf.pop(peer, None)
 

@@ -298,8 +298,24 @@ class Round:
             self._next_beat = ctx.now + ctx.beat
             ctx.wake(self._next_beat)
             self._send(talking_to, self._report())
-        if not self.held:
+        if self.held:
+            return
+        if (partner := self._unreachable_partner(talking_to)) is not None:
+            self.abort("link", partner, f"cannot be reached from {ctx.view.label(ctx.me)}")
+        else:
             self._check_progress()
+
+    def _unreachable_partner(self, talking_to: list[int]) -> int | None:
+        """A member that we are waiting for, over a link that is known to be down."""
+        ctx, scatter = self._ctx, self.scatter
+        if not ctx.view.unreachable:
+            return None
+        for seat in [*talking_to, *(scatter.owed() | scatter.awaited() if scatter else ())]:
+            # Data that still arrives outranks a late `Pong`. The beat also paces the attempts
+            # of a group that cannot do without this link.
+            if self.peers[seat] in ctx.view.unreachable and ctx.due(self._heard[seat] + ctx.beat):
+                return seat
+        return None
 
     @property
     def _allowance(self) -> float:
@@ -332,7 +348,7 @@ class Round:
         for seat in self._others:
             grave = view.dead.get(self.peers[seat])
             if grave is None:
-                if ctx.now - view.last_sign(self.peers[seat]) < ctx.peer_timeout / 2:
+                if ctx.now - view.silent_since(self.peers[seat]) < ctx.peer_timeout / 2:
                     return False
             elif grave.certain:
                 return False

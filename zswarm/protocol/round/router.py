@@ -73,6 +73,10 @@ class RoundRouter(StateMachine):
             if peer in round_.seat_of and not round_.over:
                 round_.on_peer_lost(round_.seat_of[peer], reason)
 
+    def view_changed(self) -> None:
+        if self.active and self.ctx.view.unreachable:
+            self.ctx.wake(self.ctx.now)  # a round may be waiting for one of them
+
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
         for round_ in list(self.active.values()):
             if peer in round_.seat_of and not round_.over:

@@ -239,6 +239,11 @@ class Schedule:
             return any(peer.state.snapshots for peer in world.live)
 
         self._run_until(lambda: not lends(), 2 * _TIMEOUT, "a snapshot was left behind")
+        self._run_until(
+            lambda: not any(peer.process.peer.view.unreachable for peer in world.live),
+            2 * _TIMEOUT,
+            "a link that works is still taken for broken",
+        )
         for peer in world.live:
             machines = peer.process.peer
             if machines.rounds.active or machines.steps.steps:
