@@ -74,27 +74,27 @@ def _message_seeds() -> list[bytes]:
 
 def _greeting(data: bytes) -> bool:
     try:
-        note = greeting.decode_note(data)
+        message = greeting.decode_link_message(data)
     except Malformed:
         return False
-    assert greeting.decode_note(greeting.encode_note(note)) == note
+    assert greeting.decode_link_message(greeting.encode_link_message(message)) == message
     with contextlib.suppress(Malformed):
-        if isinstance(note, greeting.Hello | greeting.Welcome):
-            session = Session(_US, note.card, data, note.nonce, dialling=False)
-            assert verify(note.card), "a session with an unsigned card"
-            session.check(getattr(note, "proof", b""))
+        if isinstance(message, greeting.Hello | greeting.Welcome):
+            session = Session(_US, message.card, data, message.nonce, dialling=False)
+            assert verify(message.card), "a session with an unsigned card"
+            session.check(getattr(message, "proof", b""))
             raise AssertionError("a proof made without our key was accepted")
-        if isinstance(note, greeting.Forwarded):
-            Envelopes(_US, note.key).open(note.number, 0, note.sealed, None)
+        if isinstance(message, greeting.Forwarded):
+            Envelopes(_US, message.key).open(message.number, 0, message.sealed, None)
             raise AssertionError("an envelope that nobody sealed was opened")
     return True
 
 
 def _greeting_seeds() -> list[bytes]:
-    notes = [example(inspect.type_info(kind)) for kind in greeting.NOTES]
-    card = Identity().sign(notes[0].card)
-    notes.append(greeting.Welcome(card, bytes(16), bytes(32)))
-    return [greeting.encode_note(note) for note in notes]
+    messages = [example(inspect.type_info(kind)) for kind in greeting.LINK_MESSAGES]
+    card = Identity().sign(messages[0].card)
+    messages.append(greeting.Welcome(card, bytes(16), bytes(32)))
+    return [greeting.encode_link_message(message) for message in messages]
 
 
 def _address(data: bytes) -> bool:

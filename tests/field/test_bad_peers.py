@@ -16,13 +16,13 @@ MIB = 2**20
 
 
 def send_frames(swarm, peer, frames):
-    routes = swarm.engine.transport._routes
+    pool = swarm.engine.transport._pool
 
     def send(_):
         for index, (header, payload) in enumerate(frames):
             lane, size = Lane(index % 2), NO_PAYLOAD if payload is None else len(payload)
-            assert routes.reach(peer, lane)
-            routes.send(peer, lane, header, payload, size)
+            assert pool.reach(peer, lane)
+            pool.send(peer, lane, header, payload, size)
 
     swarm.engine.query(send)
 

@@ -6,7 +6,7 @@ from tests.net.peers import PATIENCE
 from zswarm.net.identity import Identity
 from zswarm.net.secret import Secret
 from zswarm.net.session import Session
-from zswarm.wire.greeting import Hello, Proof, decode_note, encode_note
+from zswarm.wire.greeting import Hello, Proof, decode_link_message, encode_link_message
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
@@ -30,7 +30,9 @@ class Raw:
         self.socket.connect(peer.address)
 
     def hello(self, lane=Lane.CONTROL, card=None, expected=None):
-        self.said = encode_note(Hello(lane, card or self.card, expected, self.address, bytes(16)))
+        self.said = encode_link_message(
+            Hello(lane, card or self.card, expected, self.address, bytes(16))
+        )
         self.socket.send(self.said)
 
     def prove(self):
@@ -43,8 +45,8 @@ class Raw:
         self.prove()
         return self
 
-    def tell(self, note, *payload):
-        self.socket.send_multipart([encode_note(note), *payload])
+    def tell(self, message, *payload):
+        self.socket.send_multipart([encode_link_message(message), *payload])
 
     def hear(self):
-        return decode_note(self.socket.recv_multipart()[0])
+        return decode_link_message(self.socket.recv_multipart()[0])

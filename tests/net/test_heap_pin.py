@@ -6,7 +6,7 @@ from zswarm.wire.link import Lane, Received
 def test_few_frames_are_held_while_bulk_flows_and_none_afterwards(start, monkeypatch):
     monkeypatch.setattr(heap_pin, "IDLE_SECONDS", 0.05)
     a, b = start(), start()
-    held, counts = b.transport._ballast._highest, []
+    held, counts = b.transport._heap_pin._highest, []
     b.handler = lambda event: isinstance(event, Received) and counts.append(len(held))
     for _ in range(50):
         a.send(b, 0, bytes(100_000), Lane.BULK)

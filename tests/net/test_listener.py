@@ -11,7 +11,7 @@ from zswarm.net.secret import generate_key
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import parse_address
 from zswarm.wire.codec import encode
-from zswarm.wire.greeting import PREAMBLE, Proof, Reject, encode_note
+from zswarm.wire.greeting import PREAMBLE, Proof, Reject, encode_link_message
 from zswarm.wire.link import LinkDown, LinkUp, Received
 from zswarm.wire.rpc import Credit
 
@@ -93,9 +93,9 @@ def test_100000_junk_messages_are_counted_and_the_link_lives_on(start, raw):
         lambda: [PREAMBLE + rng.randbytes(rng.randrange(20))],
         lambda: [MESSAGE, b"one", b"too many"],
         lambda: [member.said],
-        lambda: [encode_note(greeting.IdleAnswer(True))],
-        lambda: [encode_note(greeting.DialledBack(()))],
-        lambda: [encode_note(greeting.Released((1,)))],
+        lambda: [encode_link_message(greeting.IdleAnswer(True))],
+        lambda: [encode_link_message(greeting.DialledBack(()))],
+        lambda: [encode_link_message(greeting.Released((1,)))],
     ]
     junk = [rng.choice(kinds)() for _ in range(1000)]
     for frames in junk * 100:

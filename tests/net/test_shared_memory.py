@@ -59,7 +59,7 @@ def pair(start):
 @pytest.fixture
 def one_slot(monkeypatch):
     monkeypatch.setattr(limits, "MAX_SEGMENT_BYTES", MIB)
-    monkeypatch.setattr(segment, "SHELF_BYTES", MIB)
+    monkeypatch.setattr(segment, "RETAINED_BYTES", MIB)
     monkeypatch.setattr(channel, "IDLE_SECONDS", 600)
 
 
@@ -178,7 +178,7 @@ def test_memory_outlasts_idleness_while_a_round_is_expected(start, monkeypatch):
     a, b = start(shared_memory=True), start(shared_memory=True)
     a.transport.stay_warm(600)
     settle(a, b)
-    sharing = a.transport._sharing
+    sharing = a.transport._shared_sender
     for _ in range(3):
         timer = a.run(lambda: sharing._timer)
         eventually(lambda timer=timer: timer.fn is None)
@@ -194,7 +194,7 @@ def test_idle_memory_is_freed_and_comes_back_on_demand(start, monkeypatch):
     settle(a, b)
     for value in (1, 2):
         kept = carry(a, b, chunk(value))
-        eventually(lambda: a.transport._sharing._segment is None)
+        eventually(lambda: a.transport._shared_sender._segment is None)
         assert (kept == value).all()
         assert mapped() - before
         del kept
@@ -230,7 +230,7 @@ def test_a_segment_that_could_shrink_is_refused(start, raw):
     a = start(shared_memory=True)
     member = raw(a).greet()
     fd, handle = segments.create_segment(MIB)
-    member.tell(SegmentOffer(handle, channel._network()))
+    member.tell(SegmentOffer(handle, channel._network_namespace()))
     assert member.hear() == SegmentAnswer(False)
     os.close(fd)
     member.tell(Stored(0, 0, MIB, encode(Credit(0, 0))))
@@ -238,14 +238,14 @@ def test_a_segment_that_could_shrink_is_refused(start, raw):
 
 
 def test_a_payload_outside_the_segment_is_dropped(start, raw):
-    a, segment = start(shared_memory=True), channel.Segment()
+    a, shared = start(shared_memory=True), channel.Segment()
     member = raw(a).greet()
     a.expect(LinkUp)
-    member.tell(SegmentOffer(segment.handle, channel._network()))
+    member.tell(SegmentOffer(shared.handle, channel._network_namespace()))
     assert member.hear() == SegmentAnswer(True)
-    segment.close()
+    shared.close()
     member.tell(
-        Stored(0, limits.MAX_SEGMENT_BYTES + segment.SHELF_BYTES - 16, 17, encode(Credit(0, 0)))
+        Stored(0, limits.MAX_SEGMENT_BYTES + segment.RETAINED_BYTES - 16, 17, encode(Credit(0, 0)))
     )
     eventually(lambda: a.stat("malformed"))
     assert not a.seen(Received)

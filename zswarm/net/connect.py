@@ -13,7 +13,7 @@ import zmq
 from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.diagnose import FOREIGN, HUNG_UP, DialDiagnosis
-from zswarm.net.link import Link, unreported
+from zswarm.net.link import Link, ignore_break
 from zswarm.net.reactor import Timer
 from zswarm.net.session import Session
 from zswarm.text import printable
@@ -27,12 +27,12 @@ from zswarm.wire.greeting import (
     Proof,
     Reject,
     Welcome,
-    decode_note,
-    encode_note,
+    decode_link_message,
+    encode_link_message,
 )
 from zswarm.wire.link import Lane
 
-_PROBE_AFTER = 0.5
+_DIAGNOSE_AFTER = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,7 @@ class ConnectAttempt:
 
     def __init__(
         self,
-        station: TransportContext,
+        context: TransportContext,
         address: Address,
         ip: str,
         lane: Lane,
@@ -91,29 +91,29 @@ class ConnectAttempt:
         done: Callable[[ConnectAttempt, ConnectFailure | None], None],
     ) -> None:
         self.address = address
-        self._station, self._lane, self._expected, self._done = station, lane, expected, done
+        self._context, self._lane, self._expected, self._done = context, lane, expected, done
         self._target = Address(ip, address.port)
         self._link: Dealer | None = None
-        self._probe: DialDiagnosis | None = None
+        self._diagnosis: DialDiagnosis | None = None
         self._timer: Timer | None = None
-        self._suspicion: ConnectFailure | None = None
+        self._unconfirmed: ConnectFailure | None = None
         self._connect()
 
     def accept(self) -> Link:
         link, self._link = self._link, None
         assert link is not None
-        link.on_broken = unreported
-        link.tell(Proof(self._session.proof))
+        link.on_broken = ignore_break
+        link.send_link_message(Proof(self._session.proof))
         link.establish(self.member, self._session)
         link.address = str(self.address)
         return link
 
     def close(self) -> None:
-        self._stop_probing()
+        self._stop_diagnosis()
         if self._link is not None:
             self._link.close()
 
-    def silence(self, seconds: float) -> ConnectFailure:
+    def timeout_failure(self, seconds: float) -> ConnectFailure:
         """What to report when time is up."""
         if self._link is not None and self._link.connected:
             return ConnectFailure(
@@ -126,58 +126,62 @@ class ConnectAttempt:
         )
 
     def _connect(self) -> None:
-        station = self._station
-        station.counters.dials += 1
+        context = self._context
+        context.counters.dials += 1
         try:
-            self._link = link = Dealer(station, self._target, self._lane)
+            self._link = link = Dealer(context, self._target, self._lane)
         except (zmq.ZMQError, OSError) as error:
             failure = _os_failure(error.errno)
-            self._timer = station.reactor.call_later(0, lambda: self._fail(failure))
+            self._timer = context.reactor.call_later(0, lambda: self._fail(failure))
             return
         link.on_message, link.on_broken = self._on_message, self._on_broken
         nonce = secrets.token_bytes(16)
-        hello = Hello(self._lane, station.card(), self._expected, str(self.address), nonce)
-        self._hello = encode_note(hello)
-        self._timer = station.reactor.call_later(_PROBE_AFTER, self._on_slow)
+        hello = Hello(self._lane, context.card(), self._expected, str(self.address), nonce)
+        self._hello = encode_link_message(hello)
+        self._timer = context.reactor.call_later(_DIAGNOSE_AFTER, self._on_slow)
         link.send(self._hello)
 
     def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
         try:
-            note = decode_note(header, limits.MAX_GREETING_BYTES)
-            if isinstance(note, Reject):
-                self._fail(ConnectFailure(printable(note.reason), refused=note.other_peer))
+            message = decode_link_message(header, limits.MAX_GREETING_BYTES)
+            if isinstance(message, Reject):
+                self._fail(ConnectFailure(printable(message.reason), refused=message.other_peer))
                 return
-            if not isinstance(note, Welcome) or self._expected not in (None, note.card.id):
+            if not isinstance(message, Welcome) or self._expected not in (None, message.card.id):
                 raise Malformed("an unexpected answer")
-            identity = self._station.identity
-            self._session = Session(identity, note.card, self._hello, note.nonce, dialling=True)
-            self._session.check(note.proof)
+            identity = self._context.identity
+            self._session = Session(
+                identity, message.card, self._hello, message.nonce, dialling=True
+            )
+            self._session.check(message.proof)
         except OtherVersion as error:
             self._fail(ConnectFailure(str(error)))
         except Malformed as error:
-            self._station.malformed(link.host, error)
+            self._context.malformed(link.host, error)
             bad = ConnectFailure(f"its greeting is invalid: {printable(str(error))}")
             self._fail(bad if header.startswith(MAGIC) else _NOT_ZSWARM)
         else:
-            self.member = note.card
-            self._stop_probing()
+            self.member = message.card
+            self._stop_diagnosis()
             self._done(self, None)
 
     def _on_slow(self) -> None:
         if self._link is not None and self._link.connected and not self._link.speaks_zmtp:
-            self._probe = DialDiagnosis(self._station.reactor, self._target, self._on_early_finding)
+            self._diagnosis = DialDiagnosis(
+                self._context.reactor, self._target, self._on_early_finding
+            )
 
     def _on_early_finding(self, finding: OSError | str) -> None:
         if finding == FOREIGN:
             self._fail(_NOT_ZSWARM)
 
     def _on_broken(self, link: Link, reason: str) -> None:
-        self._stop_probing()
-        self._probe = DialDiagnosis(self._station.reactor, self._target, self._on_finding)
+        self._stop_diagnosis()
+        self._diagnosis = DialDiagnosis(self._context.reactor, self._target, self._on_finding)
 
     def _on_finding(self, finding: OSError | str) -> None:
         assert self._link is not None
-        ours = "NULL" if self._station.secret is None else "CURVE"
+        ours = "NULL" if self._context.secret is None else "CURVE"
         if isinstance(finding, OSError):
             self._fail(_os_failure(finding.errno))
         elif finding == FOREIGN:
@@ -185,23 +189,23 @@ class ConnectAttempt:
         elif finding not in (ours, HUNG_UP):
             self._fail(_ONLY_THERE if ours == "NULL" else _ONLY_HERE)
         elif finding == HUNG_UP or self._link.speaks_zmtp or not self._link.connected:
-            self._suspect(_HUNG_UP)
+            self._fail_if_repeated(_HUNG_UP)
         else:
-            self._suspect(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
+            self._fail_if_repeated(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
 
-    def _suspect(self, failure: ConnectFailure) -> None:
+    def _fail_if_repeated(self, failure: ConnectFailure) -> None:
         """A peer that starts or ends just then looks the same, but not twice in a row."""
-        if failure is self._suspicion:
+        if failure is self._unconfirmed:
             self._fail(failure)
         else:
-            self._suspicion = failure
+            self._unconfirmed = failure
             self._connect()
 
-    def _stop_probing(self) -> None:
+    def _stop_diagnosis(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._probe is not None:
-            self._probe.close()
+        if self._diagnosis is not None:
+            self._diagnosis.close()
 
     def _fail(self, failure: ConnectFailure) -> None:
         self.close()

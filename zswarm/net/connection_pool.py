@@ -24,7 +24,7 @@ from zswarm.wire.member import Member
 IDLE_SECONDS = 60.0
 _SWEEPS = 4
 _CROSSING_SECONDS = limits.MAX_GREETING_SECONDS
-_SUMMON_AFTER = 0.5
+_REQUEST_DIAL_AFTER = 0.5
 _V = TypeVar("_V")
 
 
@@ -42,14 +42,14 @@ class PendingMessages:
 class ConnectionPool:
     def __init__(
         self,
-        station: TransportContext,
+        context: TransportContext,
         directory: Callable[[str], Member | None],
         on_message: Callable[[Link, bytes, zmq.Frame | None], None],
     ) -> None:
-        self._station, self._directory, self._on_message = station, directory, on_message
+        self._context, self._directory, self._on_message = context, directory, on_message
         # By lane, then by peer. We send on one link while it lives, so that order holds.
         self.chosen: tuple[dict[str, Link], ...] = ({}, {})
-        self.waits: tuple[dict[str, PendingMessages], ...] = ({}, {})
+        self.pending: tuple[dict[str, PendingMessages], ...] = ({}, {})
         self.links: dict[str, list[Link]] = {}
         self.count = 0
         self.on_loopback = False  # whether a loopback address means the same to us as to others
@@ -58,80 +58,80 @@ class ConnectionPool:
         self.on_lost: list[Callable[[str, Lane, str], None]] = []
         # Whether a new link has to wait for `resume`, so as not to overtake another path.
         self.overtakes: Callable[[Link], bool] = lambda link: False
-        self._retiring: dict[Link, Timer] = {}
+        self._closing_idle: dict[Link, Timer] = {}
         self._cards: dict[str, Member] = {}
-        self._reached: dict[str, str] = {}
-        station.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
+        self._last_reached: dict[str, str] = {}
+        context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
 
     def card(self, peer: str) -> Member | None:
         return self._directory(peer) or self._cards.get(peer)
 
     def reach(self, peer: str, lane: Lane, *, clients: bool = True) -> bool:
         """Have a direct link ready or on its way. False if there is no means to get one."""
-        if peer in self.chosen[lane] or peer in self.waits[lane]:
+        if peer in self.chosen[lane] or peer in self.pending[lane]:
             return True
-        station, card = self._station, self.card(peer)
+        context, card = self._context, self.card(peer)
         if card is not None and card.address is not None:
-            known = self._reached.get(peer)
+            known = self._last_reached.get(peer)
             if addresses := dialable([known, card.address, *card.alternates]):
                 lost = functools.partial(self._dial_failed, peer, lane)
                 first = addresses[0] if known else None
-                timeout = station.dial_timeout
+                timeout = context.dial_timeout
                 dial = Dial(
-                    station, addresses, lane, peer, self.accept, lost, timeout=timeout, known=first
+                    context, addresses, lane, peer, self.accept, lost, timeout=timeout, known=first
                 )
-                summon = functools.partial(self._summon, peer, lane)
-                self.waits[lane][peer] = PendingMessages(
-                    station.reactor.call_later(_SUMMON_AFTER, summon), dial
+                request_dial = functools.partial(self._request_dial, peer, lane)
+                self.pending[lane][peer] = PendingMessages(
+                    context.reactor.call_later(_REQUEST_DIAL_AFTER, request_dial), dial
                 )
                 return True
         if not clients:
             return False
-        counts_on_us = card is not None and station.identity.peer_id in card.relays
-        if not (self._line_to(peer, lane) or counts_on_us):
+        we_relay_for_it = card is not None and context.identity.peer_id in card.relays
+        if not (self._link_dialled_by(peer, lane) or we_relay_for_it):
             return False
-        self._await(peer, lane, "it cannot be dialled, and did not dial this peer in time")
+        self._wait_for_dial(peer, lane, "it cannot be dialled, and did not dial this peer in time")
         return True
 
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
         """Send or queue, after `reach` said yes."""
         if (link := self.chosen[lane].get(peer)) is not None:
             link.send(header, payload, size)
-        elif (wait := self.waits[lane].get(peer)) is not None:
-            wait.queue.append((header, payload, size))
-            wait.size += len(header) + size
+        elif (pending := self.pending[lane].get(peer)) is not None:
+            pending.queue.append((header, payload, size))
+            pending.size += len(header) + size
             if (
-                len(wait.queue) >= limits.MAX_UNSENT_MESSAGES
-                or wait.size > limits.MAX_WAITING_BYTES
+                len(pending.queue) >= limits.MAX_UNSENT_MESSAGES
+                or pending.size > limits.MAX_WAITING_BYTES
             ):
                 self._give_up(peer, lane, "too many messages were waiting for its connection")
 
     def accept(self, attempt: ConnectAttempt) -> Link:
         link = attempt.accept()
-        _remember(self._reached, link.peer, link.address)
+        _remember(self._last_reached, link.peer, link.address)
         self.adopt(link)
         return link
 
     def adopt(self, link: Link) -> None:
         """Take over a link that has just been greeted."""
         link.on_message, link.on_broken = self._on_message, self._broken
-        stillborn, old = not link.open, self.chosen[link.lane].get(link.peer)
+        already_closed, old = not link.open, self.chosen[link.lane].get(link.peer)
         # Two peers may dial each other at once. Any older link is one that the dialler has lost.
         if old is not None and link.redialled and link.since > old.since + _CROSSING_SECONDS:
             old.fail("the peer lost this connection and dialled again")
         _remember(self._cards, link.peer, link.member)
         self.links.setdefault(link.peer, []).append(link)
         self.count += 1
-        self._station.emit(LinkUp(link.member, link.lane))
+        self._context.emit(LinkUp(link.member, link.lane))
         self._choose_oldest(link.peer, link.lane)
         for callback in self.on_adopted:
             callback(link)
-        if stillborn:
+        if already_closed:
             self._broken(link, CLOSED)
 
     def disconnect(self, peer: str) -> None:
         for lane in Lane:
-            self._end_wait(peer, lane)
+            self._end_pending(peer, lane)
         for link in list(self.links.get(peer, ())):
             link.close()
             self._remove(link)
@@ -140,71 +140,79 @@ class ConnectionPool:
         """Close what we dialled. Accepted links end with the listener."""
         links = [link for links in self.links.values() for link in links]
         for link in sorted(links, key=lambda link: link.lane):
-            if link.route is None:
+            if link.routing_id is None:
                 link.close(linger if link.lane is Lane.CONTROL else 0)
         for lane in Lane:
-            for peer in list(self.waits[lane]):
-                self._end_wait(peer, lane)
+            for peer in list(self.pending[lane]):
+                self._end_pending(peer, lane)
 
-    def lose(self, peer: str, lane: Lane, reason: str, refused: bool = False) -> None:
-        self._station.emit(LinkDown(peer, lane, reason, refused))
+    def report_down(self, peer: str, lane: Lane, reason: str, refused: bool = False) -> None:
+        self._context.emit(LinkDown(peer, lane, reason, refused))
         for callback in self.on_lost:
             callback(peer, lane, reason)
 
-    def on_summon(self, link: Link, note: DialRequest, payload: Payload) -> None:
-        self.reach(link.peer, note.lane, clients=False)
+    def on_dial_request(self, link: Link, message: DialRequest, payload: Payload) -> None:
+        self.reach(link.peer, message.lane, clients=False)
 
-    def on_idle(self, link: Link, note: Idle, payload: Payload) -> None:
-        if link.route is None:
+    def on_idle(self, link: Link, message: Idle, payload: Payload) -> None:
+        if link.routing_id is None:
             raise Malformed("only the dialler closes an idle connection")
-        agreed = note.received == link.sent and not self._awaited(link)
-        link.tell(IdleAnswer(agreed))
+        agreed = message.received == link.sent and not self._is_pending(link)
+        link.send_link_message(IdleAnswer(agreed))
         if agreed and link.open:
             link.close(limits.MAX_GREETING_SECONDS)
             self._remove(link)
             self._choose_oldest(link.peer, link.lane)
 
-    def on_idle_answer(self, link: Link, note: IdleAnswer, payload: Payload) -> None:
-        if link not in self._retiring:
+    def on_idle_answer(self, link: Link, message: IdleAnswer, payload: Payload) -> None:
+        if link not in self._closing_idle:
             raise Malformed("an answer to no question")
-        self._retiring.pop(link).cancel()
+        self._closing_idle.pop(link).cancel()
         peer, lane = link.peer, link.lane
-        if note.agreed:
+        if message.agreed:
             link.close()
             self._remove(link)
         self._choose_oldest(peer, lane)
-        wait = self._end_wait(peer, lane) if self._awaited(link) else None
-        if wait is not None and wait.queue:
+        pending = self._end_pending(peer, lane) if self._is_pending(link) else None
+        if pending is not None and pending.queue:
             if not self.reach(peer, lane):
-                self.lose(peer, lane, "its idle connection was closed, and it has no address")
-            for message in wait.queue:
-                self.send(peer, lane, *message)
+                self.report_down(
+                    peer, lane, "its idle connection was closed, and it has no address"
+                )
+            for queued in pending.queue:
+                self.send(peer, lane, *queued)
 
     def resume(self, peer: str, lane: Lane) -> None:
-        wait = self.waits[lane].get(peer)
-        if wait is not None and wait.link is not None and wait.link not in self._retiring:
-            self._choose(wait.link, patient=False)
+        pending = self.pending[lane].get(peer)
+        if (
+            pending is not None
+            and pending.link is not None
+            and pending.link not in self._closing_idle
+        ):
+            self._choose(pending.link, keep_order=False)
 
-    def _choose(self, link: Link, patient: bool = True) -> None:
+    def _choose(self, link: Link, keep_order: bool = True) -> None:
         peer, lane = link.peer, link.lane
-        wait = self._end_wait(peer, lane) or PendingMessages()
-        if patient and self.overtakes(link) and link.open:
+        pending = self._end_pending(peer, lane) or PendingMessages()
+        if keep_order and self.overtakes(link) and link.open:
             resume = functools.partial(self.resume, peer, lane)
-            timer = self._station.reactor.call_later(self._station.dial_timeout, resume)
-            self.waits[lane][peer] = PendingMessages(timer, None, link, wait.queue, wait.size)
+            timer = self._context.reactor.call_later(self._context.dial_timeout, resume)
+            self.pending[lane][peer] = PendingMessages(
+                timer, None, link, pending.queue, pending.size
+            )
         elif link in self.links.get(peer, ()):
             self.chosen[lane][peer] = link
-            for message in wait.queue:
+            for message in pending.queue:
                 link.send(*message)
 
-    def _awaited(self, link: Link) -> bool:
-        wait = self.waits[link.lane].get(link.peer)
-        return wait is not None and wait.link is link
+    def _is_pending(self, link: Link) -> bool:
+        pending = self.pending[link.lane].get(link.peer)
+        return pending is not None and pending.link is link
 
     def _choose_oldest(self, peer: str, lane: Lane) -> None:
         for link in self.links.get(peer, ()):
-            if link.lane is lane and link not in self._retiring:
-                if peer not in self.chosen[lane] and not self._awaited(link):
+            if link.lane is lane and link not in self._closing_idle:
+                if peer not in self.chosen[lane] and not self._is_pending(link):
                     self._choose(link)
                 return
 
@@ -215,97 +223,101 @@ class ConnectionPool:
             del self.links[link.peer]
         if self.chosen[link.lane].get(link.peer) is link:
             del self.chosen[link.lane][link.peer]
-        if link in self._retiring:
-            self._retiring.pop(link).cancel()
+        if link in self._closing_idle:
+            self._closing_idle.pop(link).cancel()
         self.count -= 1
         for callback in self.on_removed:
             callback(link)
 
     def _broken(self, link: Link, reason: str) -> None:
-        if self._awaited(link):
-            self._end_wait(link.peer, link.lane)
+        if self._is_pending(link):
+            self._end_pending(link.peer, link.lane)
         self._remove(link)
         self._choose_oldest(link.peer, link.lane)
-        self.lose(link.peer, link.lane, reason)
+        self.report_down(link.peer, link.lane, reason)
 
-    def _line_to(self, peer: str, lane: Lane) -> Link | None:
+    def _link_dialled_by(self, peer: str, lane: Lane) -> Link | None:
         """A link that the peer has dialled on the other lane: it can be asked to dial again."""
         links = self.links.get(peer, ())
-        return next((link for link in links if link.route and link.lane is not lane), None)
+        return next((link for link in links if link.routing_id and link.lane is not lane), None)
 
-    def _summon(self, peer: str, lane: Lane) -> None:
-        if (link := self._line_to(peer, lane)) is not None:
-            link.tell(DialRequest(lane))
+    def _request_dial(self, peer: str, lane: Lane) -> None:
+        if (link := self._link_dialled_by(peer, lane)) is not None:
+            link.send_link_message(DialRequest(lane))
 
-    def _await(self, peer: str, lane: Lane, reason: str) -> PendingMessages:
+    def _wait_for_dial(self, peer: str, lane: Lane, reason: str) -> PendingMessages:
         """Wait for the peer to dial us."""
-        reactor = self._station.reactor
-        deadline = reactor.now() + self._station.dial_timeout
-        self.waits[lane][peer] = wait = PendingMessages()
-        remind = functools.partial(self._remind, peer, lane, reason, deadline)
-        wait.timer = reactor.call_later(0, remind)
-        return wait
+        reactor = self._context.reactor
+        deadline = reactor.now() + self._context.dial_timeout
+        self.pending[lane][peer] = pending = PendingMessages()
+        repeat = functools.partial(self._repeat_dial_request, peer, lane, reason, deadline)
+        pending.timer = reactor.call_later(0, repeat)
+        return pending
 
-    def _remind(self, peer: str, lane: Lane, reason: str, deadline: float) -> None:
+    def _repeat_dial_request(self, peer: str, lane: Lane, reason: str, deadline: float) -> None:
         """It ignores a summons while it still believes in a link that we have closed."""
-        reactor = self._station.reactor
+        reactor = self._context.reactor
         if reactor.now() >= deadline:
             self._give_up(peer, lane, reason)
         else:
-            again = functools.partial(self._remind, peer, lane, reason, deadline)
-            at = min(deadline, reactor.now() + _SUMMON_AFTER)
-            self.waits[lane][peer].timer = reactor.call_at(at, again)
-            self._summon(peer, lane)
+            again = functools.partial(self._repeat_dial_request, peer, lane, reason, deadline)
+            at = min(deadline, reactor.now() + _REQUEST_DIAL_AFTER)
+            self.pending[lane][peer].timer = reactor.call_at(at, again)
+            self._request_dial(peer, lane)
 
-    def _end_wait(self, peer: str, lane: Lane) -> PendingMessages | None:
-        wait = self.waits[lane].pop(peer, None)
-        if wait is not None:
-            for pending in (wait.timer, wait.dial):
-                if pending is not None:
-                    pending.cancel()
-        return wait
+    def _end_pending(self, peer: str, lane: Lane) -> PendingMessages | None:
+        pending = self.pending[lane].pop(peer, None)
+        if pending is not None:
+            for running in (pending.timer, pending.dial):
+                if running is not None:
+                    running.cancel()
+        return pending
 
     def _give_up(self, peer: str, lane: Lane, reason: str, refused: bool = False) -> None:
-        self._end_wait(peer, lane)
-        self.lose(peer, lane, reason, refused)
+        self._end_pending(peer, lane)
+        self.report_down(peer, lane, reason, refused)
 
     def _dial_failed(self, peer: str, lane: Lane, failures: Failures) -> None:
-        def telling(address: Address) -> bool:
-            reached = str(address) == self._reached.get(peer)
+        def is_conclusive(address: Address) -> bool:
+            reached = str(address) == self._last_reached.get(peer)
             return reached or (self.on_loopback and address.is_loopback)
 
-        refused = any(failure.refused and telling(at) for at, failure in failures.items())
-        wait = self.waits[lane][peer]
-        unsummoned = wait.timer is not None and wait.timer.fn is not None
-        if unsummoned and not refused and self._line_to(peer, lane):
-            self._end_wait(peer, lane)
-            renewed = self._await(peer, lane, describe(failures))
-            renewed.queue, renewed.size = wait.queue, wait.size
+        refused = any(failure.refused and is_conclusive(at) for at, failure in failures.items())
+        pending = self.pending[lane][peer]
+        not_yet_asked = pending.timer is not None and pending.timer.fn is not None
+        if not_yet_asked and not refused and self._link_dialled_by(peer, lane):
+            self._end_pending(peer, lane)
+            renewed = self._wait_for_dial(peer, lane, describe(failures))
+            renewed.queue, renewed.size = pending.queue, pending.size
         else:
             self._give_up(peer, lane, describe(failures), refused)
 
     def _sweep(self) -> None:
-        self._station.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
-        relays = self._station.card().relays
+        self._context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
+        relays = self._context.card().relays
         for link in [link for links in self.links.values() for link in links]:
             activity = link.sent + link.received
             link.quiet_sweeps = link.quiet_sweeps + 1 if activity == link.activity else 0
             link.activity = activity
-            if link.route is None and link.quiet_sweeps >= _SWEEPS and link not in self._retiring:
-                self._retire(link, relays)
+            if (
+                link.routing_id is None
+                and link.quiet_sweeps >= _SWEEPS
+                and link not in self._closing_idle
+            ):
+                self._close_idle(link, relays)
 
-    def _retire(self, link: Link, relays: tuple[str, ...]) -> None:
+    def _close_idle(self, link: Link, relays: tuple[str, ...]) -> None:
         chosen = self.chosen[link.lane].get(link.peer) is link
         needed = chosen and link.lane is Lane.CONTROL and link.peer in relays
-        if needed or not link.open or self._awaited(link):
+        if needed or not link.open or self._is_pending(link):
             return
         unanswered = functools.partial(link.fail, "it did not answer on an idle connection")
-        reactor = self._station.reactor
-        self._retiring[link] = reactor.call_later(self._station.dial_timeout, unanswered)
+        reactor = self._context.reactor
+        self._closing_idle[link] = reactor.call_later(self._context.dial_timeout, unanswered)
         if chosen:
             del self.chosen[link.lane][link.peer]
-            self.waits[link.lane][link.peer] = PendingMessages(link=link)
-        link.tell(Idle(link.received))
+            self.pending[link.lane][link.peer] = PendingMessages(link=link)
+        link.send_link_message(Idle(link.received))
 
 
 def _remember(table: dict[str, _V], peer: str, value: _V) -> None:

@@ -37,7 +37,7 @@ class Counters:
 @dataclass(slots=True, eq=False)
 class TransportContext:
     reactor: Reactor
-    context: Context
+    zmq_context: Context
     resolver: Resolver
     identity: Identity
     secret: Secret | None

@@ -23,23 +23,23 @@ _NEVER_MS = 10**9
 
 
 class Dealer(Link):
-    def __init__(self, station: TransportContext, target: Address, lane: Lane) -> None:
+    def __init__(self, context: TransportContext, target: Address, lane: Lane) -> None:
         """Start to connect to an IP address. Raises `ZMQError` or `OSError` without descriptors."""
-        sock = sockets.open_socket(station.context, zmq.DEALER, ":" in target.host)
+        sock = sockets.open_socket(context.zmq_context, zmq.DEALER, ":" in target.host)
         try:
-            self._monitor = Monitor(station.reactor, sock, _WATCHED, self._on_event)
+            self._monitor = Monitor(context.reactor, sock, _WATCHED, self._on_event)
         except zmq.ZMQError:
             sock.close()
             raise
         super().__init__(
-            station, sock, sockets.watch(station.reactor, sock, self._drain, lane), None
+            context, sock, sockets.watch(context.reactor, sock, self._drain, lane), None
         )
         self.lane, self.host = lane, target.host
         self.connected = self.speaks_zmtp = False
         self.descriptor: Descriptor | None = None
         sock.set(zmq.RECONNECT_IVL, _NEVER_MS)
         sock.set(zmq.ROUTING_ID, b"z" + secrets.token_bytes(16))  # so nobody can guess and take it
-        if (secret := station.secret) is not None:
+        if (secret := context.secret) is not None:
             sock.set(zmq.CURVE_SERVERKEY, secret.server_public)
             sock.set(zmq.CURVE_PUBLICKEY, secret.client_public)
             sock.set(zmq.CURVE_SECRETKEY, secret.client_private)
@@ -56,11 +56,11 @@ class Dealer(Link):
         if self.open:
             self.open = False
             self._monitor.close()
-            self.station.reactor.unwatch(self.source)
+            self.context.reactor.unwatch(self.source)
             self.socket.close(int(linger * 1000))
 
     def _drain(self) -> bool:
-        sock, counters = self.socket, self.station.counters
+        sock, counters = self.socket, self.context.counters
         enough = counters.bytes_received + sockets.BATCH_BYTES
         for _ in range(BATCH):
             if counters.bytes_received >= enough:
@@ -73,7 +73,7 @@ class Dealer(Link):
             elif (frame := sockets.read_payload(sock)) is not None:
                 self.on_message(self, header, frame)
             else:
-                self.station.malformed(self.host, "too many frames")
+                self.context.malformed(self.host, "too many frames")
         return True
 
     def _on_event(self, event: int, value: int) -> None:

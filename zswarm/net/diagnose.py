@@ -28,7 +28,7 @@ class DialDiagnosis:
         self._sock: socket.socket | None = None
         self._source: Source | None = None
         self._timer: Timer | None = None
-        self._heard = b""
+        self._received = b""
         try:
             self._sock = socket.socket(socket.AF_INET6 if ":" in target.host else socket.AF_INET)
             self._sock.setblocking(False)
@@ -70,13 +70,13 @@ class DialDiagnosis:
             return
         except OSError:
             data = b""
-        self._heard += data
+        self._received += data
         if not data:
             self._finish(HUNG_UP)
-        elif self._heard[0] != 0xFF or self._heard[9:10] not in (b"", b"\x7f"):
+        elif self._received[0] != 0xFF or self._received[9:10] not in (b"", b"\x7f"):
             self._finish(FOREIGN)
-        elif len(self._heard) >= _MECHANISM.stop:
-            mechanism = self._heard[_MECHANISM].rstrip(b"\0")
+        elif len(self._received) >= _MECHANISM.stop:
+            mechanism = self._received[_MECHANISM].rstrip(b"\0")
             self._finish(mechanism.decode() if mechanism in (b"NULL", b"CURVE") else FOREIGN)
 
     def _finish(self, finding: OSError | str) -> None:

@@ -43,28 +43,28 @@ class Dial:
 
     def __init__(
         self,
-        station: TransportContext,
+        context: TransportContext,
         addresses: list[Address],
         lane: Lane,
         expected: str | None,
-        won: Callable[[ConnectAttempt], object],
-        lost: Callable[[Failures], None],
+        on_success: Callable[[ConnectAttempt], object],
+        on_failure: Callable[[Failures], None],
         *,
         timeout: float,
         known: Address | None = None,
     ) -> None:
-        self._station, self._lane, self._expected = station, lane, expected
-        self._won, self._lost, self._known = won, lost, known
+        self._context, self._lane, self._expected = context, lane, expected
+        self._on_success, self._on_failure, self._known = on_success, on_failure, known
         self._addresses = addresses
         self._untried: deque[tuple[Address, str | None]] = deque((a, None) for a in addresses)
         self._resolving: dict[Address, Callable[[list[str]], None]] = {}
         self._attempts: list[ConnectAttempt] = []
         self._failures: Failures = {}
         self._head_start = min(_HEAD_START, timeout / (2 * len(addresses)))
-        self._started = station.reactor.now()
+        self._started = context.reactor.now()
         self._ends = self._started + timeout
-        self._deadline = station.reactor.call_at(self._ends, self._time_out)
-        self._next: Timer = station.reactor.call_later(0, self._advance)
+        self._deadline = context.reactor.call_at(self._ends, self._time_out)
+        self._next: Timer = context.reactor.call_later(0, self._advance)
 
     def cancel(self) -> None:
         self._deadline.cancel()
@@ -72,7 +72,7 @@ class Dial:
         for attempt in self._attempts:
             attempt.close()
         for address, callback in self._resolving.items():
-            self._station.resolver.forget(address.host, callback)
+            self._context.resolver.forget(address.host, callback)
         self._attempts.clear()
         self._resolving.clear()
 
@@ -82,15 +82,15 @@ class Dial:
             if not self._attempts and not self._resolving:
                 self._give_up()
             return
-        self._next = self._station.reactor.call_later(self._head_start, self._advance)
+        self._next = self._context.reactor.call_later(self._head_start, self._advance)
         address, ip = self._untried.popleft()
         if ip is None:
             self._resolving[address] = callback = functools.partial(self._resolved, address)
-            self._station.resolver.lookup(address.host, callback)
+            self._context.resolver.lookup(address.host, callback)
         else:
             self._attempts.append(
                 ConnectAttempt(
-                    self._station, address, ip, self._lane, self._expected, self._finished
+                    self._context, address, ip, self._lane, self._expected, self._finished
                 )
             )
 
@@ -109,15 +109,15 @@ class Dial:
         self._attempts.remove(attempt)
         if failure is None:
             self.cancel()
-            self._won(attempt)
+            self._on_success(attempt)
             return
         self._record(attempt.address, failure)
         if failure.refused and attempt.address == self._known:
             # The refusal took two round trips. This leaves the others time for a whole greeting.
-            now = self._station.reactor.now()
+            now = self._context.reactor.now()
             self._deadline.cancel()
             self._ends = min(self._ends, now + _HEAD_START + 3 * (now - self._started))
-            self._deadline = self._station.reactor.call_at(self._ends, self._time_out)
+            self._deadline = self._context.reactor.call_at(self._ends, self._time_out)
             self._head_start = 0
         self._advance()
 
@@ -131,7 +131,7 @@ class Dial:
     def _time_out(self) -> None:
         seconds = self._ends - self._started
         for attempt in self._attempts:
-            self._record(attempt.address, attempt.silence(seconds))
+            self._record(attempt.address, attempt.timeout_failure(seconds))
         for address in self._resolving:
             self._failures[address] = ConnectFailure(
                 f"the name '{address.host}' was not found within {seconds:.3g} s; "
@@ -142,4 +142,6 @@ class Dial:
     def _give_up(self) -> None:
         self.cancel()
         untried = ConnectFailure("no time was left to try it")
-        self._lost({address: self._failures.get(address, untried) for address in self._addresses})
+        self._on_failure(
+            {address: self._failures.get(address, untried) for address in self._addresses}
+        )

@@ -24,34 +24,40 @@ _GRACE = 0.2  # for better addresses, once a worse one has worked
 
 
 class DialBackService:
-    def __init__(self, station: TransportContext, routes: ConnectionPool) -> None:
-        self._station, self._routes = station, routes
+    def __init__(self, context: TransportContext, pool: ConnectionPool) -> None:
+        self._context, self._pool = context, pool
         self.request: DialBack | None = None  # what to have checked; None for a client
         self._dials: dict[object, Dial] = {}
         self._asked: dict[Link, tuple[str, Timer]] = {}
         self._checks: dict[Link, _DialBackCheck] = {}
-        self._dial_backs = RateLimit(limits.MAX_DIAL_BACKS_PER_SECOND, station.reactor.now)
-        routes.on_removed.append(self._on_removed)
+        self._dial_backs = RateLimit(limits.MAX_DIAL_BACKS_PER_SECOND, context.reactor.now)
+        pool.on_removed.append(self._on_removed)
 
     def greet(self, action: Greet) -> None:
-        station, key = self._station, object()
+        context, key = self._context, object()
         try:
             address = parse_address(action.address, argument="address")
         except ConfigError as error:
-            station.emit(GreetFailed(action.address, str(error)))
+            context.emit(GreetFailed(action.address, str(error)))
             return
 
-        def won(attempt: ConnectAttempt) -> None:
+        def on_success(attempt: ConnectAttempt) -> None:
             del self._dials[key]
             self._on_greeted(action, attempt)
 
-        def lost(failures: Failures) -> None:
+        def on_failure(failures: Failures) -> None:
             del self._dials[key]
             failure = failures[address]
-            station.emit(GreetFailed(action.address, failure.reason, failure.denied))
+            context.emit(GreetFailed(action.address, failure.reason, failure.denied))
 
         self._dials[key] = Dial(
-            station, [address], Lane.CONTROL, None, won, lost, timeout=station.dial_timeout
+            context,
+            [address],
+            Lane.CONTROL,
+            None,
+            on_success,
+            on_failure,
+            timeout=context.dial_timeout,
         )
 
     def close(self) -> None:
@@ -60,49 +66,55 @@ class DialBackService:
         for check in self._checks.values():
             check.cancel()
 
-    def on_dial_back(self, link: Link, note: DialBack, payload: Payload) -> None:
+    def on_dial_back(self, link: Link, message: DialBack, payload: Payload) -> None:
         if link in self._checks or not self._dial_backs.allows():
-            self._station.counters.throttled += 1
-            link.tell(DialledBack(None))
+            self._context.counters.throttled += 1
+            link.send_link_message(DialledBack(None))
             return
-        seen = [str(Address(link.host, note.port))] if note.port else []
-        near = Address(link.host, 0).is_loopback
+        seen = [str(Address(link.host, message.port))] if message.port else []
+        same_machine = Address(link.host, 0).is_loopback
         # A distant peer's loopback is not ours, and a near one's is of use to the fewest.
-        candidates = [a for a in dialable([*seen, *note.addresses]) if near or not a.is_loopback]
+        candidates = [
+            a for a in dialable([*seen, *message.addresses]) if same_machine or not a.is_loopback
+        ]
         candidates.sort(key=lambda address: address.is_loopback)
         if not candidates:
-            link.tell(DialledBack((), "it listens only on loopback, which others cannot reach"))
+            link.send_link_message(
+                DialledBack((), "it listens only on loopback, which others cannot reach")
+            )
             return
 
         def answer(result: DialledBack) -> None:
             del self._checks[link]
-            link.tell(result)
+            link.send_link_message(result)
 
-        self._checks[link] = _DialBackCheck(self._station, link.peer, candidates, answer)
+        self._checks[link] = _DialBackCheck(self._context, link.peer, candidates, answer)
 
-    def on_dialled_back(self, link: Link, note: DialledBack, payload: Payload) -> None:
+    def on_dialled_back(self, link: Link, message: DialledBack, payload: Payload) -> None:
         if link not in self._asked:
             raise Malformed("an answer to no question")
         address, timer = self._asked.pop(link)
         timer.cancel()
-        reachable = None if note.reachable is None else tuple(map(str, dialable(note.reachable)))
-        problem = printable(note.problem, limits.MAX_TEXT)
-        self._station.emit(Greeted(address, link.member, reachable, problem))
+        reachable = (
+            None if message.reachable is None else tuple(map(str, dialable(message.reachable)))
+        )
+        problem = printable(message.problem, limits.MAX_TEXT)
+        self._context.emit(Greeted(address, link.member, reachable, problem))
 
     def _on_greeted(self, action: Greet, attempt: ConnectAttempt) -> None:
-        station = self._station
-        if attempt.member.id == station.identity.peer_id:
+        context = self._context
+        if attempt.member.id == context.identity.peer_id:
             attempt.close()
-            station.emit(Greeted(action.address, attempt.member))
+            context.emit(Greeted(action.address, attempt.member))
             return
-        link = self._routes.accept(attempt)
+        link = self._pool.accept(attempt)
         if not action.dial_back or self.request is None or not link.open:
-            station.emit(Greeted(action.address, link.member))
+            context.emit(Greeted(action.address, link.member))
             return
         unanswered = functools.partial(self.on_dialled_back, link, DialledBack(None), None)
-        timer = station.reactor.call_later(DIAL_BACK_SECONDS + station.dial_timeout, unanswered)
+        timer = context.reactor.call_later(DIAL_BACK_SECONDS + context.dial_timeout, unanswered)
         self._asked[link] = action.address, timer
-        link.tell(self.request)
+        link.send_link_message(self.request)
 
     def _on_removed(self, link: Link) -> None:
         if (check := self._checks.pop(link, None)) is not None:
@@ -110,7 +122,7 @@ class DialBackService:
         if link in self._asked:
             address, timer = self._asked.pop(link)
             timer.cancel()
-            self._station.emit(GreetFailed(address, f"{CLOSED} during the greeting"))
+            self._context.emit(GreetFailed(address, f"{CLOSED} during the greeting"))
 
 
 class _DialBackCheck:
@@ -118,18 +130,24 @@ class _DialBackCheck:
 
     def __init__(
         self,
-        station: TransportContext,
+        context: TransportContext,
         peer: str,
         candidates: list[Address],
         answer: Callable[[DialledBack], None],
     ) -> None:
-        self._reactor, self._candidates, self._answer = station.reactor, candidates, answer
+        self._reactor, self._candidates, self._answer = context.reactor, candidates, answer
         self._working: set[Address] = set()
         self._failures: Failures = {}
         self._grace: Timer | None = None
         self._dials = [
             Dial(
-                station, [at], Lane.CONTROL, peer, self._won, self._lost, timeout=DIAL_BACK_SECONDS
+                context,
+                [at],
+                Lane.CONTROL,
+                peer,
+                self._on_success,
+                self._on_failure,
+                timeout=DIAL_BACK_SECONDS,
             )
             for at in candidates
         ]
@@ -140,13 +158,13 @@ class _DialBackCheck:
         for dial in self._dials:
             dial.cancel()
 
-    def _won(self, attempt: ConnectAttempt) -> None:
+    def _on_success(self, attempt: ConnectAttempt) -> None:
         attempt.close()
         self._working.add(attempt.address)
         self._grace = self._grace or self._reactor.call_later(_GRACE, self._finish)
         self._review()
 
-    def _lost(self, failures: Failures) -> None:
+    def _on_failure(self, failures: Failures) -> None:
         self._failures.update(failures)
         self._review()
 

@@ -16,29 +16,29 @@ import zmq
 from zswarm.net.context import TransportContext
 from zswarm.wire import limits
 
-HOLD_FROM = 64 * limits.KIB
+PIN_FROM = 64 * limits.KIB
 IDLE_SECONDS = 1.0
 _HEAP_BITS = 26  # a thread's arena is made of aligned heaps of 64 MiB
 _HEAPS = 4
 _WARM_BYTES = (_HEAPS << _HEAP_BITS) // 2
-_SWOLLEN_BYTES = 16 * limits.MIB
+_TRIM_FROM_BYTES = 16 * limits.MIB
 _OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself, outside any heap
 
 
 class HeapPin:
-    def __init__(self, station: TransportContext) -> None:
-        self._station, self._reactor = station, station.reactor
+    def __init__(self, context: TransportContext) -> None:
+        self._context, self._reactor = context, context.reactor
         self._highest: dict[int, tuple[int, zmq.Frame]] = {}
         self._seen_at = 0.0
-        self._swollen = False
+        self._needs_trim = False
 
     def may_keep(self, frame: zmq.Frame, behind: int) -> bool:
         """Whether the heaps that we keep warm have room for this frame after `behind` bytes."""
-        fits = len(frame) >= HOLD_FROM and behind < _WARM_BYTES
-        self._swollen |= fits and behind >= _SWOLLEN_BYTES
+        fits = len(frame) >= PIN_FROM and behind < _WARM_BYTES
+        self._needs_trim |= fits and behind >= _TRIM_FROM_BYTES
         return fits
 
-    def consider(self, frame: zmq.Frame) -> None:
+    def pin_if_highest(self, frame: zmq.Frame) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(frame))  # type: ignore[arg-type]
         self._seen_at = self._reactor.now()
         if address % mmap.PAGESIZE == _OWN_MAPPING:
@@ -52,15 +52,15 @@ class HeapPin:
 
     def release(self) -> None:
         self._highest.clear()
-        if self._swollen:  # any small block above the freed frames would keep them resident
-            self._swollen = False
+        if self._needs_trim:  # any small block above the freed frames would keep them resident
+            self._needs_trim = False
             with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
                 ctypes.CDLL(None).malloc_trim(0)
 
     def _on_timer(self) -> None:
         if self._reactor.now() < self._seen_at + IDLE_SECONDS:
             self._reactor.call_at(self._seen_at + IDLE_SECONDS, self._on_timer)
-        elif self._reactor.now() < self._station.warm_until:
+        elif self._reactor.now() < self._context.warm_until:
             self._reactor.call_later(IDLE_SECONDS, self._on_timer)
         else:
             self.release()

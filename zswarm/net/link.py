@@ -10,15 +10,15 @@ import zmq
 from zswarm.net.context import TransportContext
 from zswarm.net.reactor import Source
 from zswarm.net.session import Session, Tagger
-from zswarm.net.sockets import LAST, MORE, Socket, lend, send
+from zswarm.net.sockets import LAST, MORE, Socket, send, zero_copy_frame
 from zswarm.wire.base import Payload
-from zswarm.wire.greeting import LinkMessage, encode_note
+from zswarm.wire.greeting import LinkMessage, encode_link_message
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
 CLOSED = "the connection was closed"
 NO_PAYLOAD = -1  # as a size
-_LEND_FROM = 65536  # smaller payloads are quicker to copy
+_ZERO_COPY_FROM = 65536  # smaller payloads are quicker to copy
 
 
 class Link(abc.ABC):
@@ -29,12 +29,14 @@ class Link(abc.ABC):
     on_broken: Callable[[Link, str], None]
 
     def __init__(
-        self, station: TransportContext, sock: Socket, source: Source, route: bytes | None
+        self, context: TransportContext, sock: Socket, source: Source, routing_id: bytes | None
     ) -> None:
-        self.station = station
+        self.context = context
         self.socket = sock
         self.source = source
-        self.route = route  # the routing id of an accepted connection; None for a dialled one
+        self.routing_id = (
+            routing_id  # the routing id of an accepted connection; None for a dialled one
+        )
         self.open = True
         self.peer = ""
         self.lane = Lane.CONTROL
@@ -44,30 +46,32 @@ class Link(abc.ABC):
         self.redialled = False  # the dialler had no link to us on this lane
         self.sent = self.received = 0
         self.activity, self.quiet_sweeps = 0, 0
-        self.tagger: Tagger | None = None
-        self.checker: Tagger | None = None
+        self.send_tagger: Tagger | None = None
+        self.receive_tagger: Tagger | None = None
 
     def establish(self, member: Member, session: Session) -> None:
         self.member, self.peer = member, member.id
-        self.since = self.station.reactor.now()
+        self.since = self.context.reactor.now()
         self.sent = self.received = 0
-        if self.station.secret is not None:
-            self.tagger, self.checker = session.sending, session.receiving
+        if self.context.secret is not None:
+            self.send_tagger, self.receive_tagger = session.sending, session.receiving
 
     def send(self, header: bytes, payload: Payload = None, size: int = NO_PAYLOAD) -> None:
         """Never blocks. If the message cannot be queued, the link breaks."""
         if not self.open:
             return
-        if self.tagger is not None:
-            header += self.tagger.tag(header, size)
-        sock, station = self.socket, self.station
-        counters = station.counters
-        station.reactor.touched.add(self.source)
+        if self.send_tagger is not None:
+            header += self.send_tagger.tag(header, size)
+        sock, context = self.socket, self.context
+        counters = context.counters
+        context.reactor.touched.add(self.source)
         try:
-            if size >= _LEND_FROM:
-                payload = lend(payload)  # before the first frame: a message is all or nothing
-            if self.route is not None:
-                send(sock, self.route, MORE)
+            if size >= _ZERO_COPY_FROM:
+                payload = zero_copy_frame(
+                    payload
+                )  # before the first frame: a message is all or nothing
+            if self.routing_id is not None:
+                send(sock, self.routing_id, MORE)
             if payload is None:
                 send(sock, header, LAST)
             else:
@@ -81,8 +85,8 @@ class Link(abc.ABC):
         counters.messages_sent += 1
         counters.bytes_sent += len(header)
 
-    def tell(self, note: LinkMessage) -> None:
-        self.send(encode_note(note))
+    def send_link_message(self, message: LinkMessage) -> None:
+        self.send(encode_link_message(message))
 
     def unwritable(self, full: bool) -> None:
         self.fail("the peer has stopped reading its messages" if full else CLOSED)
@@ -97,5 +101,5 @@ class Link(abc.ABC):
         """Close without a report. What is not out after `linger` seconds is dropped."""
 
 
-def unreported(link: Link, reason: str) -> None:
+def ignore_break(link: Link, reason: str) -> None:
     """The `on_broken` of a connection that nobody relies on yet."""

@@ -15,7 +15,7 @@ from zswarm.errors import JoinError
 from zswarm.net import sockets
 from zswarm.net.context import RateLimit, TransportContext
 from zswarm.net.descriptors import Descriptor
-from zswarm.net.link import CLOSED, Link, unreported
+from zswarm.net.link import CLOSED, Link, ignore_break
 from zswarm.net.reactor import Timer
 from zswarm.net.resolve import resolve
 from zswarm.net.session import Session
@@ -24,14 +24,14 @@ from zswarm.net.zap import ZapHandler
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed
-from zswarm.wire.greeting import Hello, OtherVersion, Proof, Reject, Welcome, decode_note
+from zswarm.wire.greeting import Hello, OtherVersion, Proof, Reject, Welcome, decode_link_message
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _WATCHED = _DENIED | zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
-_LAST_WORDS = 0.05  # how long an ended connection's messages may wait behind others'
-_WEIGH_SECONDS = 0.02
+_FINAL_READ_SECONDS = 0.05  # how long an ended connection's messages may wait behind others'
+_SIZE_CHECK_SECONDS = 0.02
 _HANDSHAKE_BYTES = limits.MAX_GREETING_BYTES + 4096
 _SRCFD = int(zmq.SRCFD)
 
@@ -41,7 +41,7 @@ class _Connection:
     descriptor: Descriptor | None
     # Several only for a moment, when a late `Hello` came by an earlier owner of the descriptor.
     links: list[AcceptedLink] = field(default_factory=list)
-    heard: bool = False  # its `Hello` has arrived
+    sent_hello: bool = False  # its `Hello` has arrived
 
     def shut_down(self) -> None:
         if self.descriptor is not None:
@@ -53,8 +53,8 @@ class AcceptedLink(Link):
 
     challenge: tuple[Member, Session] | None = None
 
-    def __init__(self, listener: Listener, route: bytes, connection: _Connection) -> None:
-        super().__init__(listener.station, listener.socket, listener.source, route)
+    def __init__(self, listener: Listener, routing_id: bytes, connection: _Connection) -> None:
+        super().__init__(listener.context, listener.socket, listener.source, routing_id)
         self.listener, self.connection = listener, connection
 
     def close(self, linger: float = 0.0) -> None:
@@ -73,9 +73,9 @@ class AcceptedLink(Link):
 
 class Listener:
     def __init__(
-        self, station: TransportContext, listen: Address, adopt: Callable[[Link], None]
+        self, context: TransportContext, listen: Address, adopt: Callable[[Link], None]
     ) -> None:
-        self.station, self._adopt = station, adopt
+        self.context, self._adopt = context, adopt
         self.listening: Descriptor | None = None
         self.connections: dict[int, _Connection] = {}
         self._ungreeted: dict[_Connection, Timer] = {}
@@ -83,20 +83,20 @@ class Listener:
         self._released: dict[bytes, None] = {}  # their late messages are no fault
         self._ended: list[AcceptedLink] = []
         self._ended_at = 0.0
-        self._weighing = False
-        self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, station.reactor.now)
+        self._size_check_due = False
+        self._greetings = RateLimit(limits.MAX_GREETINGS_PER_SECOND, context.reactor.now)
         hosts = resolve(listen.host)
         if not hosts:
             raise JoinError(
                 f"cannot listen on {listen}: the name '{listen.host}' was not found. "
                 "Use an address of this machine, or 0.0.0.0 for all."
             )
-        self.socket = sockets.open_socket(station.context, zmq.ROUTER, ":" in hosts[0])
+        self.socket = sockets.open_socket(context.zmq_context, zmq.ROUTER, ":" in hosts[0])
         self.socket.set(zmq.ROUTER_MANDATORY, True)
         self.socket.set(zmq.BACKLOG, limits.MAX_UNGREETED)
-        self._gate = ZapHandler(station, station.secret, self.socket) if station.secret else None
-        self._monitor = Monitor(station.reactor, self.socket, _WATCHED, self._on_event)
-        self.source = sockets.watch(station.reactor, self.socket, self._drain, Lane.CONTROL)
+        self._gate = ZapHandler(context, context.secret, self.socket) if context.secret else None
+        self._monitor = Monitor(context.reactor, self.socket, _WATCHED, self._on_event)
+        self.source = sockets.watch(context.reactor, self.socket, self._drain, Lane.CONTROL)
         try:
             self.socket.bind(str(Address(hosts[0], listen.port)))
         except zmq.ZMQError as error:
@@ -108,7 +108,7 @@ class Listener:
 
     def close(self, linger: float) -> None:
         self._monitor.close()
-        self.station.reactor.unwatch(self.source)
+        self.context.reactor.unwatch(self.source)
         self.socket.close(int(linger * 1000))
         if self._gate is not None:
             self._gate.close()
@@ -117,47 +117,50 @@ class Listener:
 
     def release(self, link: AcceptedLink, linger: float) -> None:
         """Forget a link. With `linger`, its dialler gets that long to hang up first."""
-        assert link.route is not None
+        assert link.routing_id is not None
         connection = link.connection
-        del self._links[link.route]
+        del self._links[link.routing_id]
         connection.links.remove(link)
-        self._released[link.route] = None
+        self._released[link.routing_id] = None
         if len(self._released) > limits.MAX_UNGREETED:
             del self._released[next(iter(self._released))]
         if linger:
-            self._expire(connection, linger)
+            self._set_deadline(connection, linger)
         elif link.peer:
             connection.shut_down()
 
     def ended(self, links: list[AcceptedLink]) -> None:
         """Break these links once their last messages have been read."""
         if not self._ended:
-            self._ended_at = self.station.reactor.now()
-            self.station.reactor.call(self._bury)
+            self._ended_at = self.context.reactor.now()
+            self.context.reactor.call(self._fail_ended_links)
         self._ended += links
 
-    def _bury(self) -> None:
+    def _fail_ended_links(self) -> None:
         # A few large payloads must not use up the time of the small messages behind them.
-        if self._drain(math.inf) and self.station.reactor.now() < self._ended_at + _LAST_WORDS:
-            self.station.reactor.call(self._bury)
+        if (
+            self._drain(math.inf)
+            and self.context.reactor.now() < self._ended_at + _FINAL_READ_SECONDS
+        ):
+            self.context.reactor.call(self._fail_ended_links)
             return
-        self.station.reactor.touched.add(self.source)
+        self.context.reactor.touched.add(self.source)
         ended, self._ended = self._ended, []
         for link in ended:
             link.fail(CLOSED)
 
     def _drain(self, most_bytes: float = sockets.BATCH_BYTES) -> bool:
-        sock, links, counters = self.socket, self._links, self.station.counters
+        sock, links, counters = self.socket, self._links, self.context.counters
         enough = counters.bytes_received + most_bytes
         for _ in range(BATCH):
             if counters.bytes_received >= enough:
                 break
             if not option(sock, EVENTS) & POLLIN:
                 return False
-            route = recv(sock, LAST)
-            link = links.get(route)
+            routing_id = recv(sock, LAST)
+            link = links.get(routing_id)
             if link is None:
-                self._on_stranger(route)
+                self._on_unknown_sender(routing_id)
                 continue
             header = recv(sock, LAST)
             if not option(sock, RCVMORE):
@@ -165,7 +168,7 @@ class Listener:
             elif (frame := sockets.read_payload(sock)) is not None:
                 link.on_message(link, header, frame)
             else:
-                self.station.malformed(link.host, "too many frames")
+                self.context.malformed(link.host, "too many frames")
         return True
 
     def _on_event(self, event: int, fd: int) -> None:
@@ -174,127 +177,127 @@ class Listener:
         elif event == zmq.EVENT_DISCONNECTED:
             if (connection := self.connections.pop(fd, None)) is not None:
                 connection.descriptor = None
-                self._keep(connection)
+                self._cancel_deadline(connection)
                 if connection.links:
                     self.ended(connection.links)
         elif event == zmq.EVENT_LISTENING:
             self.listening = Descriptor.of(fd)
         else:
-            self.station.counters.denied += 1
+            self.context.counters.denied += 1
 
     def _on_accepted(self, fd: int) -> None:
         descriptor = Descriptor.of(fd)
         if descriptor is not None and descriptor.local_port() != self.bound.port:
             descriptor = None  # it has ended already, and the number went to another socket
         self.connections[fd] = connection = _Connection(descriptor)
-        self._expire(connection, limits.MAX_GREETING_SECONDS)
-        self._weigh_soon()
+        self._set_deadline(connection, limits.MAX_GREETING_SECONDS)
+        self._schedule_size_check()
         if len(self._ungreeted) > limits.MAX_UNGREETED or (
             len(self.connections) > limits.MAX_CONNECTIONS
         ):
-            self.station.counters.throttled += 1
+            self.context.counters.throttled += 1
             oldest = next(iter(self._ungreeted))
-            self._keep(oldest)
-            self.station.reactor.call(functools.partial(self._drop, oldest))
+            self._cancel_deadline(oldest)
+            self.context.reactor.call(functools.partial(self._drop, oldest))
 
-    def _weigh_soon(self) -> None:
-        if not self._weighing:
-            self._weighing = True
+    def _schedule_size_check(self) -> None:
+        if not self._size_check_due:
+            self._size_check_due = True
             # Less often with many, so that a crowd of idle strangers costs little CPU.
-            pause = _WEIGH_SECONDS * (1 + len(self._ungreeted) / 100)
-            self.station.reactor.call_later(pause, self._weigh)
+            pause = _SIZE_CHECK_SECONDS * (1 + len(self._ungreeted) / 100)
+            self.context.reactor.call_later(pause, self._check_handshake_sizes)
 
-    def _weigh(self) -> None:
+    def _check_handshake_sizes(self) -> None:
         """ZeroMQ would buffer a frame of any allowed size from someone without the secret."""
-        self._weighing = False
-        for connection in [c for c in self._ungreeted if not c.heard]:
+        self._size_check_due = False
+        for connection in [c for c in self._ungreeted if not c.sent_hello]:
             descriptor = connection.descriptor
             if descriptor is not None and descriptor.bytes_received() > _HANDSHAKE_BYTES:
-                self.station.malformed("a stranger", "an oversized handshake")
+                self.context.malformed("a stranger", "an oversized handshake")
                 self._drop(connection)
             else:
-                self._weigh_soon()
+                self._schedule_size_check()
 
-    def _expire(self, connection: _Connection, seconds: float) -> None:
-        self._keep(connection)
-        timer = self.station.reactor.call_later(seconds, lambda: self._drop(connection))
+    def _set_deadline(self, connection: _Connection, seconds: float) -> None:
+        self._cancel_deadline(connection)
+        timer = self.context.reactor.call_later(seconds, lambda: self._drop(connection))
         self._ungreeted[connection] = timer
 
-    def _keep(self, connection: _Connection) -> None:
+    def _cancel_deadline(self, connection: _Connection) -> None:
         if (timer := self._ungreeted.pop(connection, None)) is not None:
             timer.cancel()
 
     def _drop(self, connection: _Connection) -> None:
-        self._keep(connection)
+        self._cancel_deadline(connection)
         self._monitor.drain()  # the descriptor may be a newer connection's by now
         connection.shut_down()
         for link in list(connection.links):
             link.fail(CLOSED)
 
-    def _on_stranger(self, route: bytes) -> None:
-        station = self.station
+    def _on_unknown_sender(self, routing_id: bytes) -> None:
+        context = self.context
         frame = recv(self.socket, LAST, False)
         if frame.more:
             sockets.read_payload(self.socket)
-        if route in self._released:
+        if routing_id in self._released:
             return
         try:
             fd, host = frame.get(_SRCFD), frame.get("Peer-Address").removeprefix("::ffff:")
         except zmq.ZMQError:
-            station.malformed("a stranger", "not ZMTP 3")
+            context.malformed("a stranger", "not ZMTP 3")
             return
         # ZeroMQ reports an end before it reuses the descriptor, so this brings us up to date.
         self._monitor.drain()
         if (connection := self.connections.get(fd)) is None:
             return
-        link = AcceptedLink(self, route, connection)
-        link.host, link.on_message, link.on_broken = host, self._on_proof, unreported
+        link = AcceptedLink(self, routing_id, connection)
+        link.host, link.on_message, link.on_broken = host, self._on_proof, ignore_break
         try:
             if frame.more or len(frame) > limits.MAX_GREETING_BYTES:
                 raise Malformed("an oversized greeting")
-            hello = decode_note(frame.bytes)
+            hello = decode_link_message(frame.bytes)
             if not isinstance(hello, Hello) or connection not in self._ungreeted:
                 raise Malformed("a message before the greeting")
             self._on_hello(link, hello, frame.bytes)
         except OtherVersion:
-            link.tell(Reject("another protocol version"))  # its preamble names ours
+            link.send_link_message(Reject("another protocol version"))  # its preamble names ours
         except Malformed as error:
-            station.malformed(host, error)
+            context.malformed(host, error)
 
     def _on_hello(self, link: AcceptedLink, hello: Hello, raw: bytes) -> None:
-        station = self.station
-        if hello.expected not in (None, station.identity.peer_id):
-            link.tell(Reject("another peer listens there now", other_peer=True))
+        context = self.context
+        if hello.expected not in (None, context.identity.peer_id):
+            link.send_link_message(Reject("another peer listens there now", other_peer=True))
         elif not self._greetings.allows():
-            station.counters.throttled += 1
-            link.tell(Reject("the peer gets too many greetings; try again shortly"))
+            context.counters.throttled += 1
+            link.send_link_message(Reject("the peer gets too many greetings; try again shortly"))
         else:
             nonce = secrets.token_bytes(16)
-            session = Session(station.identity, hello.card, raw, nonce, dialling=False)
+            session = Session(context.identity, hello.card, raw, nonce, dialling=False)
             link.lane, link.address = hello.lane, hello.dialled
             link.challenge, link.redialled = (hello.card, session), hello.expected is not None
-            assert link.route is not None
-            self._links[link.route] = link
+            assert link.routing_id is not None
+            self._links[link.routing_id] = link
             link.connection.links.append(link)
-            link.connection.heard = True
-            link.tell(Welcome(station.card(), nonce, session.proof))
+            link.connection.sent_hello = True
+            link.send_link_message(Welcome(context.card(), nonce, session.proof))
 
     def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
         assert isinstance(link, AcceptedLink) and link.challenge is not None
         card, session = link.challenge
         try:
-            note = decode_note(header, limits.MAX_GREETING_BYTES)
-            if not isinstance(note, Proof):
+            message = decode_link_message(header, limits.MAX_GREETING_BYTES)
+            if not isinstance(message, Proof):
                 raise Malformed("a message before the end of the greeting")
-            session.check(note.proof)
+            session.check(message.proof)
         except Malformed as error:
-            self.station.malformed(link.host, error)
+            self.context.malformed(link.host, error)
             link.close()
             link.connection.shut_down()
             return
         link.challenge = None
         link.establish(card, session)
-        self._keep(link.connection)
+        self._cancel_deadline(link.connection)
         self._adopt(link)
 
 

@@ -15,7 +15,7 @@ from zswarm.wire import limits
 from zswarm.wire.address import Address
 
 # Reserved for documentation, so only the default route leads there.
-_FAR_AWAY = {socket.AF_INET: "203.0.113.1", socket.AF_INET6: "2001:db8::1"}
+_OFF_NETWORK = {socket.AF_INET: "203.0.113.1", socket.AF_INET6: "2001:db8::1"}
 
 
 def resolve(host: str) -> list[str]:
@@ -41,7 +41,7 @@ def interface_hosts(ipv6: bool) -> list[str]:
     hosts: list[str] = []
     for family in families:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
-            sock.connect((_FAR_AWAY[family], 9))  # only consults the routing table
+            sock.connect((_OFF_NETWORK[family], 9))  # only consults the routing table
             hosts.append(sock.getsockname()[0])
     with contextlib.suppress(OSError):
         down = {name for name, state in psutil.net_if_stats().items() if not state.isup}

@@ -35,7 +35,7 @@ Context = zmq.Context[Socket]
 
 _EVENT = struct.Struct("=HI")
 _names = itertools.count()
-_lending = threading.Lock()
+_zero_copy_lock = threading.Lock()
 
 
 def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
@@ -53,16 +53,16 @@ def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
     return sock
 
 
-def lend(payload: Payload) -> object:
+def zero_copy_frame(payload: Payload) -> object:
     """A frame that refers to the payload instead of copying it."""
     # pyzmq sets up the return of such frames on first use, and not safely from two threads.
-    with _lending:
+    with _zero_copy_lock:
         return _frame(payload, copy=False)
 
 
 def _renew_lock() -> None:
-    global _lending
-    _lending = threading.Lock()
+    global _zero_copy_lock
+    _zero_copy_lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -17,7 +17,7 @@ from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.dial_back import DialBackService
-from zswarm.net.heap_pin import HOLD_FROM, HeapPin
+from zswarm.net.heap_pin import PIN_FROM, HeapPin
 from zswarm.net.identity import Identity
 from zswarm.net.link import NO_PAYLOAD, Link
 from zswarm.net.listener import AcceptedLink, Listener
@@ -44,7 +44,7 @@ from zswarm.wire.link import (
 from zswarm.wire.member import Member
 
 DIAL_SECONDS = 5.0
-_NOTE = greeting.MAGIC[:1]
+_LINK_MESSAGE_START = greeting.MAGIC[:1]
 # ZeroMQ leaves frames up to this size unaligned, inside a read buffer that they keep alive.
 _SMALL_FRAME = 8192
 _BULK_GRACE = 0.05
@@ -72,37 +72,37 @@ class Transport:
         self._reactor = reactor
         self._listener: Listener | None = None
         self._flush_until = 0.0
-        self._stuck: list[AcceptedLink] = []
-        context = zmq.Context()
-        context.set(zmq.MAX_SOCKETS, min(int(context.get(zmq.SOCKET_LIMIT)), 16384))
+        self._bulk_to_cut: list[AcceptedLink] = []
+        zmq_context = zmq.Context()
+        zmq_context.set(zmq.MAX_SOCKETS, min(int(zmq_context.get(zmq.SOCKET_LIMIT)), 16384))
         timeout = min(peer_timeout, DIAL_SECONDS)
-        self._station = station = TransportContext(
-            reactor, context, Resolver(reactor), identity, secret, timeout, card, deliver
+        self._context = context = TransportContext(
+            reactor, zmq_context, Resolver(reactor), identity, secret, timeout, card, deliver
         )
-        self._routes = routes = ConnectionPool(station, directory, self._on_message)
-        self._chosen = routes.chosen
-        self._relay = relay = Relay(station, routes)
-        self._greeter = greeter = DialBackService(station, routes)
-        self._sharing = sharing = SharedSender(station, routes, shared_memory)
-        self._reading = reading = SharedReader(station, routes, shared_memory)
-        self._ballast = HeapPin(station)
-        self._notes: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
-            greeting.DialRequest: routes.on_summon,
-            greeting.Idle: routes.on_idle,
-            greeting.IdleAnswer: routes.on_idle_answer,
-            greeting.DialBack: greeter.on_dial_back,
-            greeting.DialledBack: greeter.on_dialled_back,
+        self._pool = pool = ConnectionPool(context, directory, self._on_message)
+        self._chosen = pool.chosen
+        self._relay = relay = Relay(context, pool)
+        self._dial_back = dial_back = DialBackService(context, pool)
+        self._shared_sender = shared_sender = SharedSender(context, pool, shared_memory)
+        self._shared_reader = shared_reader = SharedReader(context, pool, shared_memory)
+        self._heap_pin = HeapPin(context)
+        self._link_handlers: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
+            greeting.DialRequest: pool.on_dial_request,
+            greeting.Idle: pool.on_idle,
+            greeting.IdleAnswer: pool.on_idle_answer,
+            greeting.DialBack: dial_back.on_dial_back,
+            greeting.DialledBack: dial_back.on_dialled_back,
             greeting.Forward: relay.on_forward,
             greeting.Forwarded: relay.on_forwarded,
             greeting.Taken: relay.on_taken,
             greeting.Unrelayed: relay.on_unrelayed,
             greeting.CatchUp: relay.on_catch_up,
             greeting.CaughtUp: relay.on_caught_up,
-            greeting.SegmentOffer: reading.on_offer,
-            greeting.SegmentGone: reading.on_gone,
-            greeting.Stored: reading.on_stored,
-            greeting.SegmentAnswer: sharing.on_answer,
-            greeting.Released: sharing.on_released,
+            greeting.SegmentOffer: shared_reader.on_offer,
+            greeting.SegmentGone: shared_reader.on_gone,
+            greeting.Stored: shared_reader.on_stored,
+            greeting.SegmentAnswer: shared_sender.on_answer,
+            greeting.Released: shared_sender.on_released,
         }
         _transports.add(self)
         reactor.at_exit(self._close_sockets)
@@ -124,22 +124,22 @@ class Transport:
                 payload = memoryview(payload)
                 size = payload.nbytes
             if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
-                self._station.emit(LinkDown(peer, lane, "a message was too large to send"))
+                self._context.emit(LinkDown(peer, lane, "a message was too large to send"))
             elif (link := self._chosen[lane].get(peer)) is not None:
-                if size < SHARE_FROM or not self._sharing.send(link, header, action.payload):
+                if size < SHARE_FROM or not self._shared_sender.send(link, header, action.payload):
                     link.send(header, payload, size)
-            elif self._routes.reach(peer, lane):
-                self._routes.send(peer, lane, header, payload, size)
+            elif self._pool.reach(peer, lane):
+                self._pool.send(peer, lane, header, payload, size)
             else:
                 flat = payload.cast("B") if size > 0 else None if payload is None else b""
                 self._relay.send(peer, lane, header, flat, size)
         elif isinstance(action, Connect):
-            self._routes.reach(action.peer, action.lane, clients=False)
+            self._pool.reach(action.peer, action.lane, clients=False)
         elif isinstance(action, Disconnect):
             self._disconnect(action.peer)
         else:
             assert not isinstance(action, Send)
-            self._greeter.greet(action)
+            self._dial_back.greet(action)
 
     def borrow(self, peers: Iterable[str], size: int) -> memoryview | None:
         """Room for a bulk payload that those of `peers` on this machine read where it lies.
@@ -148,21 +148,21 @@ class Transport:
         """
         if size < SHARE_FROM:
             return None
-        return self._sharing.borrow(map(self._chosen[Lane.BULK].get, peers), size)
+        return self._shared_sender.borrow(map(self._chosen[Lane.BULK].get, peers), size)
 
     def lasts(self, payload: Payload, behind: int) -> bool:
         """Whether a received payload may be kept for a round, after `behind` bytes of others."""
         owner = payload.obj if isinstance(payload, memoryview) else None
         if isinstance(owner, zmq.Frame):
-            return self._ballast.may_keep(owner, behind)
+            return self._heap_pin.may_keep(owner, behind)
         return isinstance(owner, RetainedBytes)
 
     def stay_warm(self, seconds: float) -> None:
         """From now on, keep idle buffers for so long. Call from any thread."""
-        self._station.warm_until = self._reactor.now() + seconds
+        self._context.warm_until = self._reactor.now() + seconds
 
     def stats(self) -> dict[str, int]:
-        return {**dataclasses.asdict(self._station.counters), "connections": self._routes.count}
+        return {**dataclasses.asdict(self._context.counters), "connections": self._pool.count}
 
     def close(self, flush: float) -> None:
         """Give queued control messages up to `flush` seconds to get out, then stop the reactor."""
@@ -176,12 +176,12 @@ class Transport:
                 return
             # The ROUTER lingers for all its connections alike, so cut those that carry bulk.
             while not reactor.wait(_BULK_GRACE):
-                while self._stuck:
-                    self._stuck.pop().connection.shut_down()
+                while self._bulk_to_cut:
+                    self._bulk_to_cut.pop().connection.shut_down()
         reactor.stop()
 
     def _listen(self, listen: Address, announce: Address | None) -> None:
-        self._listener = Listener(self._station, listen, self._on_accepted)
+        self._listener = Listener(self._context, listen, self._on_accepted)
         bound = self._listener.bound
         hosts = [bound.host]
         if bound.is_wildcard:
@@ -190,19 +190,19 @@ class Transport:
         if announce is not None:
             own = [Address(announce.host, announce.port or bound.port)]
         self.addresses = tuple(map(str, own))
-        self._routes.on_loopback = own[0].is_loopback
+        self._pool.on_loopback = own[0].is_loopback
         seen_port = bound.port if announce is None and not bound.is_loopback else None
-        self._greeter.request = greeting.DialBack(self.addresses, seen_port)
+        self._dial_back.request = greeting.DialBack(self.addresses, seen_port)
 
     def _on_accepted(self, link: Link) -> None:
         for address in dialable([link.address]):
             if not address.is_loopback and not Address(link.host, 0).is_loopback:
                 self.dialled_as = str(address)
-        self._routes.adopt(link)
+        self._pool.adopt(link)
 
     def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
-        station = self._station
-        counters = station.counters
+        context = self._context
+        counters = context.counters
         link.received += 1
         counters.messages_received += 1
         counters.bytes_received += len(header)
@@ -211,74 +211,74 @@ class Transport:
             size = len(frame)
             counters.bytes_received += size
             payload = memoryview(frame if size > _SMALL_FRAME else bytearray(frame))  # type: ignore
-            if size >= HOLD_FROM:
-                self._ballast.consider(frame)
-        if link.checker is not None:
-            checked = link.checker.strip(header, size)
+            if size >= PIN_FROM:
+                self._heap_pin.pin_if_highest(frame)
+        if link.receive_tagger is not None:
+            checked = link.receive_tagger.strip(header, size)
             if checked is None:
-                station.malformed(link.peer, "a wrong tag")
+                context.malformed(link.peer, "a wrong tag")
                 link.fail("a message was altered on its way")
                 return
             header = checked
         try:
-            if header[:1] != _NOTE:
+            if header[:1] != _LINK_MESSAGE_START:
                 event: Received | None = Received(link.peer, decode(header), payload)
             else:
-                note = greeting.decode_note(header)
-                if (handler := self._notes.get(type(note))) is None:
-                    raise Malformed(f"{type(note).__name__} after the greeting")
-                event = handler(link, note, payload)
+                message = greeting.decode_link_message(header)
+                if (handler := self._link_handlers.get(type(message))) is None:
+                    raise Malformed(f"{type(message).__name__} after the greeting")
+                event = handler(link, message, payload)
         except Malformed as error:
-            station.malformed(link.peer, error)
+            context.malformed(link.peer, error)
             return
-        if station.events:
-            station.flush_events()
-        if event is not None and not station.closing:
-            station.deliver(event)
+        if context.events:
+            context.flush_events()
+        if event is not None and not context.closing:
+            context.deliver(event)
         # Now, as a busy socket could put off the reactor's calls until the segment is full.
         del event
-        self._reading.release()
+        self._shared_reader.release()
 
     def _disconnect(self, peer: str) -> None:
-        self._routes.disconnect(peer)
+        self._pool.disconnect(peer)
         self._relay.forget(peer)
-        events = self._station.events
+        events = self._context.events
         for event in [e for e in events if isinstance(e, LinkDown) and e.peer == peer]:
             events.remove(event)
 
     def _leave(self, until: float) -> None:
-        self._station.closing = True
+        self._context.closing = True
         self._flush_until = until
-        waiting = any(wait.queue for wait in self._routes.waits[Lane.CONTROL].values())
+        waiting = any(pending.queue for pending in self._pool.pending[Lane.CONTROL].values())
         if waiting and self._reactor.now() < until:
             self._reactor.call_later(0.002, lambda: self._leave(until))
         else:
             self._reactor.stop()
 
     def _close_sockets(self) -> None:
-        self._station.closing = True
+        self._context.closing = True
         _transports.discard(self)
         linger = max(0.0, self._flush_until - self._reactor.now())
         try:
-            self._greeter.close()
-            self._sharing.close()
-            self._reading.close()
-            self._ballast.release()
-            self._routes.close(linger)
+            self._dial_back.close()
+            self._shared_sender.close()
+            self._shared_reader.close()
+            self._heap_pin.release()
+            self._pool.close(linger)
             if self._listener is not None:
                 self._listener.close(linger)
-            self._stuck = [
+            self._bulk_to_cut = [
                 link
-                for links in self._routes.links.values()
+                for links in self._pool.links.values()
                 for link in links
                 if isinstance(link, AcceptedLink) and link.lane is Lane.BULK
             ]
-            self._routes.count = 0
+            self._pool.count = 0
         finally:
-            self._station.context.destroy(linger=0)
+            self._context.zmq_context.destroy(linger=0)
 
     def _disown_sockets(self) -> None:
-        links = (link for links in self._routes.links.values() for link in links)
+        links = (link for links in self._pool.links.values() for link in links)
         descriptors = [link.descriptor for link in links if isinstance(link, Dealer)]
         if (listener := self._listener) is not None:
             descriptors += (

@@ -11,11 +11,11 @@ from zswarm.net.sockets import EVENTS, POLLIN, Socket, option
 
 
 class ZapHandler:
-    def __init__(self, station: TransportContext, secret: Secret, router: Socket) -> None:
-        self._reactor, self._secret = station.reactor, secret
-        self._socket = station.context.socket(zmq.REP)
+    def __init__(self, context: TransportContext, secret: Secret, router: Socket) -> None:
+        self._reactor, self._secret = context.reactor, secret
+        self._socket = context.zmq_context.socket(zmq.REP)
         self._socket.bind("inproc://zeromq.zap.01")
-        self._source = sockets.watch(station.reactor, self._socket, self._drain, 0)
+        self._source = sockets.watch(context.reactor, self._socket, self._drain, 0)
         router.set(zmq.CURVE_SERVER, True)
         router.set(zmq.CURVE_SECRETKEY, secret.server_private)
         router.set(zmq.ZAP_DOMAIN, b"zswarm")

@@ -162,21 +162,21 @@ class Released(LinkMessage, frozen=True):
     tickets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
 
 
-NOTES = (
+LINK_MESSAGES = (
     *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, DialRequest, DialBack, DialledBack),
     *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 
-_ANY_NOTE: Any = functools.reduce(operator.or_, NOTES)
-_decoder: msgspec.msgpack.Decoder[LinkMessage] = msgspec.msgpack.Decoder(_ANY_NOTE)
+_ANY_LINK_MESSAGE: Any = functools.reduce(operator.or_, LINK_MESSAGES)
+_decoder: msgspec.msgpack.Decoder[LinkMessage] = msgspec.msgpack.Decoder(_ANY_LINK_MESSAGE)
 
 
-def encode_note(note: LinkMessage) -> bytes:
-    return PREAMBLE + msgspec.msgpack.encode(note)
+def encode_link_message(message: LinkMessage) -> bytes:
+    return PREAMBLE + msgspec.msgpack.encode(message)
 
 
-def decode_note(data: bytes, limit: int = limits.MAX_NOTE_BYTES) -> LinkMessage:
+def decode_link_message(data: bytes, limit: int = limits.MAX_LINK_MESSAGE_BYTES) -> LinkMessage:
     if not data.startswith(PREAMBLE):
         if data.startswith(MAGIC) and len(data) >= len(PREAMBLE):
             raise OtherVersion(int.from_bytes(data[len(MAGIC) : len(PREAMBLE)], "big"))

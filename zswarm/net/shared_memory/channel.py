@@ -24,7 +24,7 @@ from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
 from zswarm.net.link import Link
 from zswarm.net.reactor import Timer
-from zswarm.net.shared_memory.segment import RetainedBytes, Segment, Slot, map_sealed, on_shelf
+from zswarm.net.shared_memory.segment import RetainedBytes, Segment, Slot, is_retained, map_sealed
 from zswarm.segments import open_segment, shareable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
@@ -37,7 +37,7 @@ IDLE_SECONDS = 1.0
 _ALIGNMENT = 16
 
 
-def _network() -> str:
+def _network_namespace() -> str:
     """Names our network namespace: peers in different ones are meant to be different machines."""
     try:
         return os.readlink("/proc/thread-self/ns/net")
@@ -45,7 +45,7 @@ def _network() -> str:
         return ""
 
 
-def _lent_slot(view: memoryview) -> Slot | None:
+def _reserved_slot(view: memoryview) -> Slot | None:
     array = view.obj
     return array.slot if isinstance(array, RetainedBytes) and array.nbytes == view.nbytes else None
 
@@ -54,15 +54,15 @@ def _lent_slot(view: memoryview) -> Slot | None:
 class _RemoteReader:
     """The other end of a bulk link, which may be on this machine."""
 
-    near: bool = False  # it has opened one of our segments
+    same_machine: bool = False  # it has opened one of our segments
     mapped: Segment | None = None
     unanswered: deque[Segment] = field(default_factory=deque)
     held: dict[int, Slot] = field(default_factory=dict)
 
 
 class SharedSender:
-    def __init__(self, station: TransportContext, routes: ConnectionPool, enabled: bool) -> None:
-        self._station = station
+    def __init__(self, context: TransportContext, pool: ConnectionPool, enabled: bool) -> None:
+        self._context = context
         self._readers: dict[Link, _RemoteReader] = {}
         self._segment: Segment | None = None
         self._retired: list[Segment] = []
@@ -72,23 +72,27 @@ class SharedSender:
         self._used_at = 0.0
         self._timer: Timer | None = None
         if enabled and shareable():
-            routes.on_adopted.append(self._on_adopted)
-            routes.on_removed.append(self._on_removed)
+            pool.on_adopted.append(self._on_adopted)
+            pool.on_removed.append(self._on_removed)
 
     def send(self, link: Link, header: bytes, payload: Payload) -> bool:
         """Send the message with its payload in shared memory, or return False."""
         reader = self._readers.get(link)
-        if reader is None or not reader.near or len(reader.held) >= limits.MAX_SEGMENT_SLOTS:
+        if (
+            reader is None
+            or not reader.same_machine
+            or len(reader.held) >= limits.MAX_SEGMENT_SLOTS
+        ):
             return False
         segment, view = self._offer(link, reader), memoryview(payload)
         if segment is None or not link.open:
             return False
-        counters, latest = self._station.counters, self._latest
+        counters, latest = self._context.counters, self._latest
         # A caller may change a payload only once it has heard that its peer has it.
-        moment = self._station.reactor.turn, counters.messages_received
-        lent = _lent_slot(view)
-        if lent is not None and lent.segment is segment:
-            slot = lent
+        moment = self._context.reactor.turn, counters.messages_received
+        reserved = _reserved_slot(view)
+        if reserved is not None and reserved.segment is segment:
+            slot = reserved
         elif latest is not None and latest[0] is payload and latest[2] == moment:
             slot = latest[1]
         elif (stored := segment.store(view)) is not None:
@@ -101,7 +105,7 @@ class SharedSender:
         segment.users += 1
         counters.bytes_sent += view.nbytes
         counters.shared_bytes_sent += view.nbytes
-        link.tell(Stored(ticket, slot.start, view.nbytes, header))
+        link.send_link_message(Stored(ticket, slot.start, view.nbytes, header))
         return True
 
     def borrow(self, links: Iterable[Link | None], size: int) -> memoryview | None:
@@ -110,34 +114,36 @@ class SharedSender:
         It is lent again only once every view of it is dead and every reader has released it.
         """
         for link in links:
-            if link is not None and (reader := self._readers.get(link)) and reader.near:
+            if link is not None and (reader := self._readers.get(link)) and reader.same_machine:
                 segment = self._offer(link, reader)
-                array = segment.shelve(size) if segment is not None and link.open else None
+                array = (
+                    segment.reserve_retained(size) if segment is not None and link.open else None
+                )
                 if array is None or (slot := array.slot) is None:
                     return None
                 slot.readers += 1
                 slot.segment.users += 1
                 give_back = functools.partial(self._on_returned, slot)
-                weakref.finalize(array, self._station.reactor.call, give_back).atexit = False
+                weakref.finalize(array, self._context.reactor.call, give_back).atexit = False
                 return array.data
         return None
 
-    def on_answer(self, link: Link, note: SegmentAnswer, payload: Payload) -> None:
+    def on_answer(self, link: Link, message: SegmentAnswer, payload: Payload) -> None:
         reader = self._readers.get(link)
         if reader is None:
             return
         if not reader.unanswered:
             raise Malformed("an answer to no offer")
         reader.unanswered.popleft().users -= 1
-        reader.near = note.opened
-        if not note.opened:
+        reader.same_machine = message.opened
+        if not message.opened:
             self._on_removed(link)
         self._close_unused()
 
-    def on_released(self, link: Link, note: Released, payload: Payload) -> None:
+    def on_released(self, link: Link, message: Released, payload: Payload) -> None:
         self._latest = None
         reader = self._readers.get(link)
-        for ticket in note.tickets:
+        for ticket in message.tickets:
             if reader is None or (slot := reader.held.pop(ticket, None)) is None:
                 raise Malformed("the release of a payload that it does not hold")
             self._on_returned(slot)
@@ -157,7 +163,7 @@ class SharedSender:
             self._close_unused()
 
     def _offer(self, link: Link, reader: _RemoteReader) -> Segment | None:
-        reactor = self._station.reactor
+        reactor = self._context.reactor
         if self._segment is None:
             try:
                 self._segment = Segment()
@@ -171,7 +177,7 @@ class SharedSender:
             reader.mapped = segment
             reader.unanswered.append(segment)
             segment.users += 1
-            link.tell(SegmentOffer(segment.handle, _network()))
+            link.send_link_message(SegmentOffer(segment.handle, _network_namespace()))
         return segment
 
     def _on_adopted(self, link: Link) -> None:
@@ -191,10 +197,10 @@ class SharedSender:
         self._close_unused()
 
     def _on_timer(self) -> None:
-        reactor, self._timer = self._station.reactor, None
+        reactor, self._timer = self._context.reactor, None
         if reactor.now() < self._used_at + IDLE_SECONDS:
             self._timer = reactor.call_at(self._used_at + IDLE_SECONDS, self._on_timer)
-        elif reactor.now() < self._station.warm_until:
+        elif reactor.now() < self._context.warm_until:
             self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
         else:
             self._retire()
@@ -208,7 +214,7 @@ class SharedSender:
             for link, reader in list(self._readers.items()):
                 if reader.mapped is segment:
                     reader.mapped = None
-                    link.tell(SegmentGone())
+                    link.send_link_message(SegmentGone())
 
     def _close_unused(self) -> None:
         for segment in [segment for segment in self._retired if not segment.users]:
@@ -217,44 +223,44 @@ class SharedSender:
 
 
 class SharedReader:
-    def __init__(self, station: TransportContext, routes: ConnectionPool, enabled: bool) -> None:
-        self._station, self._enabled = station, enabled
+    def __init__(self, context: TransportContext, pool: ConnectionPool, enabled: bool) -> None:
+        self._context, self._enabled = context, enabled
         self._mapped: dict[Link, NDArray[np.uint8]] = {}
         self._watches: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._dropped: deque[tuple[Link, int]] = deque()  # filled by any thread
         self._release_due = False
-        routes.on_removed.append(self._unmap)
+        pool.on_removed.append(self._unmap)
 
-    def on_offer(self, link: Link, note: SegmentOffer, payload: Payload) -> None:
+    def on_offer(self, link: Link, message: SegmentOffer, payload: Payload) -> None:
         self._unmap(link)
-        near = self._enabled and note.network == _network()
-        if near and (fd := open_segment(note.handle)) is not None:
+        same_machine = self._enabled and message.network == _network_namespace()
+        if same_machine and (fd := open_segment(message.handle)) is not None:
             memory = map_sealed(fd)
             os.close(fd)
             if memory is not None:
                 self._mapped[link] = np.frombuffer(memory, np.uint8)
-        link.tell(SegmentAnswer(link in self._mapped))
+        link.send_link_message(SegmentAnswer(link in self._mapped))
 
-    def on_gone(self, link: Link, note: SegmentGone, payload: Payload) -> None:
+    def on_gone(self, link: Link, message: SegmentGone, payload: Payload) -> None:
         self._unmap(link)
 
-    def on_stored(self, link: Link, note: Stored, payload: Payload) -> Received | None:
+    def on_stored(self, link: Link, stored: Stored, payload: Payload) -> Received | None:
         segment = self._mapped.get(link)
         if segment is None:
             link.fail("its shared memory could not be opened")
             return None
-        if note.offset % _ALIGNMENT or note.offset + note.size > len(segment):
+        if stored.offset % _ALIGNMENT or stored.offset + stored.size > len(segment):
             raise Malformed("a payload outside its segment")
         # Every view that anybody takes of the payload keeps this array alive.
-        array = segment[note.offset : note.offset + note.size]
-        if on_shelf(note.offset):
+        array = segment[stored.offset : stored.offset + stored.size]
+        if is_retained(stored.offset):
             array = array.view(RetainedBytes)
-        watch = weakref.ref(array, functools.partial(self._on_dropped, link, note.ticket))
+        watch = weakref.ref(array, functools.partial(self._on_dropped, link, stored.ticket))
         self._watches[id(watch)] = watch
-        counters = self._station.counters
-        counters.bytes_received += note.size
-        counters.shared_bytes_received += note.size
-        return Received(link.peer, decode(note.message), array.data)
+        counters = self._context.counters
+        counters.bytes_received += stored.size
+        counters.shared_bytes_received += stored.size
+        return Received(link.peer, decode(stored.message), array.data)
 
     def close(self) -> None:
         self._mapped.clear()
@@ -268,7 +274,7 @@ class SharedReader:
         self._dropped.append((link, ticket))
         if not self._release_due:
             self._release_due = True
-            self._station.reactor.call(self._on_due)
+            self._context.reactor.call(self._on_due)
 
     def _on_due(self) -> None:
         self._release_due = False
@@ -281,4 +287,4 @@ class SharedReader:
             link, ticket = self._dropped.popleft()
             tickets.setdefault(link, []).append(ticket)
         for link, numbers in tickets.items():
-            link.tell(Released(tuple(numbers)))
+            link.send_link_message(Released(tuple(numbers)))

@@ -21,7 +21,7 @@ from zswarm.wire import limits
 if sys.platform == "linux":
     import fcntl
 
-SHELF_BYTES = 512 * limits.MIB
+RETAINED_BYTES = 512 * limits.MIB
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +42,7 @@ class Segment:
     """Pages cost memory only once written. Slots are taken from the start, so few pages are."""
 
     def __init__(self) -> None:
-        size = limits.MAX_SEGMENT_BYTES + SHELF_BYTES
+        size = limits.MAX_SEGMENT_BYTES + RETAINED_BYTES
         self._fd, self.handle = create_segment(size)
         try:
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -52,21 +52,21 @@ class Segment:
             os.close(self._fd)
             raise
         self.users = 0  # loans; unanswered offers and unreleased payloads, on links that are up
-        self._passing: list[tuple[int, int]] = []
-        self._shelved: list[tuple[int, int]] = []
+        self._transient: list[tuple[int, int]] = []
+        self._retained: list[tuple[int, int]] = []
 
     def store(self, data: memoryview) -> Slot | None:
         """Copy `data` into the first gap that is large enough, if there is one."""
-        slot = self._take(self._passing, 0, limits.MAX_SEGMENT_BYTES, data.nbytes)
+        slot = self._take(self._transient, 0, limits.MAX_SEGMENT_BYTES, data.nbytes)
         if slot is not None:
             self._memory[slot.start : slot.start + data.nbytes] = data
         return slot
 
-    def shelve(self, size: int) -> RetainedBytes | None:
+    def reserve_retained(self, size: int) -> RetainedBytes | None:
         """Room on the shelf, if it has any. Half of a reader's slots stay free for the rest."""
-        if len(self._shelved) >= limits.MAX_SEGMENT_SLOTS // 2:
+        if len(self._retained) >= limits.MAX_SEGMENT_SLOTS // 2:
             return None
-        slot = self._take(self._shelved, limits.MAX_SEGMENT_BYTES, len(self._memory), size)
+        slot = self._take(self._retained, limits.MAX_SEGMENT_BYTES, len(self._memory), size)
         if slot is None:
             return None
         array = np.frombuffer(self._memory, np.uint8, size, slot.start).view(RetainedBytes)
@@ -74,13 +74,13 @@ class Segment:
         return array
 
     def free(self, slot: Slot) -> None:
-        taken = self._shelved if on_shelf(slot.start) else self._passing
+        taken = self._retained if is_retained(slot.start) else self._transient
         taken.remove((slot.start, slot.end))
 
     def trim(self) -> None:
         """Give the pages of all free gaps back, whoever still maps them."""
         start = 0
-        for begin, end in [*self._passing, *self._shelved, (len(self._memory), 0)]:
+        for begin, end in [*self._transient, *self._retained, (len(self._memory), 0)]:
             if begin > start:
                 with contextlib.suppress(OSError):
                     self._memory.madvise(mmap.MADV_REMOVE, start, begin - start)
@@ -106,7 +106,7 @@ class Segment:
         return slot
 
 
-def on_shelf(offset: int) -> bool:
+def is_retained(offset: int) -> bool:
     return offset >= limits.MAX_SEGMENT_BYTES
 
 
@@ -115,7 +115,7 @@ def map_sealed(fd: int) -> mmap.mmap | None:
     try:
         sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
         size = os.fstat(fd).st_size
-        if sealed and 0 < size <= limits.MAX_SEGMENT_BYTES + SHELF_BYTES:
+        if sealed and 0 < size <= limits.MAX_SEGMENT_BYTES + RETAINED_BYTES:
             return mmap.mmap(fd, size, access=mmap.ACCESS_READ)
     except OSError:
         pass
