@@ -79,6 +79,7 @@ class Host:
         self.path = f"/run/netns/{name}"
         self.addresses: list[str] = []
         self.behind_nat = False
+        self._ports: list[str] = []  # the switch's end of each interface
         _call(["ip", "netns", "add", name])
         self.ip("link set lo up")
 
@@ -105,11 +106,7 @@ class Host:
         switch.ip(f"link set {port} master {network.bridge} txqueuelen 10000 up")
         self.ip(f"address add {address}/16 dev {device}", f"link set {device} txqueuelen 10000 up")
         if not self.addresses:
-            if network.router is None:
-                # The bridge swallows packets to unknown networks, as the internet would.
-                self.ip(f"neigh add {network.gateway} lladdr {_BRIDGE_MAC} dev {device}")
-            self.ip(f"route add default via {network.gateway}")
-            self.behind_nat = network.router is not None
+            self._route_through(network)
         if rate is not None:
             self.ip(f"link set {device} gso_max_size {_SEGMENT}")
             # Segments of that size at any round trip: TCP's smaller default swamps a delay line.
@@ -119,7 +116,21 @@ class Host:
             self._shape(device, rate)
             switch._shape(port, rate)
         self.addresses.append(address)
+        self._ports.append(port)
         return address
+
+    def release_address(self) -> None:
+        """Take eth0's address away. Its connections fall silent, and nobody is told."""
+        self.ip("address flush dev eth0")
+
+    def move(self, network: Network) -> str:
+        """Plug eth0 into `network`, which may be the same one, and return its new address."""
+        self.release_address()
+        self.addresses[0], _ = network.next_port()
+        self.lab.switch.ip(f"link set {self._ports[0]} master {network.bridge}")
+        self.ip(f"address add {self.address}/16 dev eth0")
+        self._route_through(network)
+        return self.address
 
     def popen(self, command: Sequence[str], **options: Any) -> subprocess.Popen[Any]:
         """Start a command here. Closing the lab kills it."""
@@ -168,6 +179,13 @@ class Host:
     def nft(self, table: str, kind: str, hook: str, rule: str) -> None:
         chain = f"chain {hook} {{ type {kind} hook {hook} priority 0; {rule}; }}"
         _call(self.command(["nft", "-f", "-"]), f"table ip {table} {{\n{chain}\n}}\n")
+
+    def _route_through(self, network: Network) -> None:
+        if network.router is None:
+            # The bridge swallows packets to unknown networks, as the internet would.
+            self.ip(f"neigh replace {network.gateway} lladdr {_BRIDGE_MAC} dev eth0")
+        self.ip(f"route add default via {network.gateway}")
+        self.behind_nat = network.router is not None
 
     def _shape(self, device: str, rate: float) -> None:
         # The bucket holds 2 ms of traffic, so an idle link earns next to no head start.

@@ -5,32 +5,10 @@ import logging
 import pytest
 import torch
 
-from bench.netlab import Lab
 from tests.averaging import LARGE, PATIENCE, assert_averaged, outcomes, step_all, until
-from zswarm import Mode, NoGroupError, RoundError, Swarm
+from zswarm import Mode, NoGroupError, RoundError
 
 pytestmark = pytest.mark.netns
-
-SECRET = "k" * 64
-
-
-@pytest.fixture
-def lab(stack):
-    return stack.enter_context(Lab())
-
-
-@pytest.fixture
-def start(lab, stack):
-    """Start a peer on a host. All threads that it makes later descend from this one's."""
-
-    def start(host, initial=None, **options):
-        if initial is None:
-            options = {"listen": "0.0.0.0:7000", **options}
-        with host.entered():
-            swarm = Swarm(initial, secret=SECRET, **{"shared_memory": False, **options})
-        return stack.enter_context(swarm)
-
-    return start
 
 
 def sizes(swarms):

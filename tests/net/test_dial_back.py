@@ -13,7 +13,7 @@ from zswarm.net.secret import generate_key
 from zswarm.wire import limits
 from zswarm.wire.address import Address, parse_address
 from zswarm.wire.greeting import MAGIC, PREAMBLE, DialBack, DialledBack
-from zswarm.wire.link import Greet, Greeted, GreetFailed, LinkUp, Received
+from zswarm.wire.link import FirstDialled, Greet, Greeted, GreetFailed, LinkUp, Received
 
 KEY, OTHER_KEY = generate_key(), generate_key()
 
@@ -48,7 +48,7 @@ def test_a_greeted_connection_goes_on_as_a_link(start, names, host):
     b.expect(LinkUp)
     b.send(a, 1)
     assert a.numbers(1) == [1]
-    assert b.transport.dialled_as is None
+    assert not b.seen(FirstDialled)
 
 
 def test_a_peer_that_greets_itself_gets_its_own_card_and_no_link(start):
@@ -178,9 +178,9 @@ def test_peers_on_all_interfaces_learn_where_they_can_be_reached(start):
         a, beside, far, behind_nat = peers
         assert a.transport.addresses == (f"tcp://{first.address}:7000",)
         assert greet(beside, "127.0.0.1:7000", True).reachable[0] == f"tcp://{first.address}:7001"
-        assert a.transport.dialled_as is None
+        assert not a.seen(FirstDialled)
         assert greet(far, a.address, True).reachable == (f"tcp://{second.address}:7000",)
-        assert a.transport.dialled_as == a.address
+        assert a.expect(FirstDialled).address == a.address
         greeted = greet(behind_nat, a.address, True)
         assert greeted.reachable == ()
         assert f"{hidden.address}:7000: no answer" in greeted.problem

@@ -17,6 +17,7 @@ CHANGES = {
     "relays": ("abc",),
     "offers": (AveragerInfo("run", "", helper=True),),
     "signature": b"short",
+    "moves": 1,
 }
 
 

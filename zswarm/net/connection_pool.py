@@ -37,6 +37,7 @@ class PendingMessages:
     link: Link | None = None  # one that is up, but must first give an answer
     queue: list[tuple[bytes, Payload, int]] = field(default_factory=list)
     size: int = 0
+    dialled: Member | None = None  # the card whose addresses `dial` tries
 
 
 class ConnectionPool:
@@ -60,7 +61,8 @@ class ConnectionPool:
         self.overtakes: Callable[[Link], bool] = lambda link: False
         self._closing_idle: dict[Link, Timer] = {}
         self._cards: dict[str, Member] = {}
-        self._last_reached: dict[str, str] = {}
+        self._last_reached: dict[str, tuple[str, int]] = {}  # the address, and the peer's `moves`
+        self._replaced_hosts: dict[str, str] = {}  # this machine's lost IP addresses -> new ones
         context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
 
     def card(self, peer: str) -> Member | None:
@@ -71,20 +73,11 @@ class ConnectionPool:
         if peer in self.chosen[lane] or peer in self.pending[lane]:
             return True
         context, card = self._context, self.card(peer)
-        if card is not None and card.address is not None:
-            known = self._last_reached.get(peer)
-            if addresses := dialable([known, card.address, *card.alternates]):
-                lost = functools.partial(self._dial_failed, peer, lane)
-                first = addresses[0] if known else None
-                timeout = context.dial_timeout
-                dial = Dial(
-                    context, addresses, lane, peer, self.accept, lost, timeout=timeout, known=first
-                )
-                request_dial = functools.partial(self._request_dial, peer, lane)
-                self.pending[lane][peer] = PendingMessages(
-                    context.reactor.call_later(_REQUEST_DIAL_AFTER, request_dial), dial
-                )
-                return True
+        if card is not None and (dial := self._dial(peer, lane, card)) is not None:
+            request_dial = functools.partial(self._request_dial, peer, lane)
+            timer = context.reactor.call_later(_REQUEST_DIAL_AFTER, request_dial)
+            self.pending[lane][peer] = PendingMessages(timer, dial, dialled=card)
+            return True
         if not clients:
             return False
         we_relay_for_it = card is not None and context.identity.peer_id in card.relays
@@ -108,13 +101,14 @@ class ConnectionPool:
 
     def accept(self, attempt: ConnectAttempt) -> Link:
         link = attempt.accept()
-        _remember(self._last_reached, link.peer, link.address)
+        _remember(self._last_reached, link.peer, (link.address, link.member.moves))
         self.adopt(link)
         return link
 
     def adopt(self, link: Link) -> None:
         """Take over a link that has just been greeted."""
         link.on_message, link.on_broken = self._on_message, self._broken
+        self._drop_links_from_before_move(link.member)
         already_closed, old = not link.open, self.chosen[link.lane].get(link.peer)
         # Two peers may dial each other at once. Any older link is one that the dialler has lost.
         if old is not None and link.redialled and link.since > old.since + _CROSSING_SECONDS:
@@ -136,10 +130,32 @@ class ConnectionPool:
             link.close()
             self._remove(link)
 
+    def start_over(self, replaced_hosts: dict[str, str]) -> None:
+        """This machine has moved: break every link, and begin every dial again."""
+        self._replaced_hosts.update(replaced_hosts)
+        for link in self.all_links():
+            link.fail("this machine's address has changed")
+        for lane in Lane:
+            for peer in list(self.pending[lane]):
+                self._restart_dial(peer, lane)
+
+    def follow_moved_peers(self) -> None:
+        """Give up the links and dials that lead to where a peer no longer is, by its card.
+
+        A peer that has moved dials us if it can. If it cannot, only gossip tells us of the move.
+        """
+        for peer in list(self.links):
+            if (card := self._directory(peer)) is not None and card.moves:
+                self._drop_links_from_before_move(card)
+        for lane in Lane:
+            for peer, pending in list(self.pending[lane].items()):
+                old, new = pending.dialled, self._directory(peer)
+                if old and new and (old.address, old.alternates) != (new.address, new.alternates):
+                    self._restart_dial(peer, lane)
+
     def close(self, linger: float) -> None:
         """Close what we dialled. Accepted links end with the listener."""
-        links = [link for links in self.links.values() for link in links]
-        for link in sorted(links, key=lambda link: link.lane):
+        for link in sorted(self.all_links(), key=lambda link: link.lane):
             if link.routing_id is None:
                 link.close(linger if link.lane is Lane.CONTROL else 0)
         for lane in Lane:
@@ -190,6 +206,46 @@ class ConnectionPool:
             and pending.link not in self._closing_idle
         ):
             self._choose(pending.link, keep_order=False)
+
+    def all_links(self) -> list[Link]:
+        return [link for links in self.links.values() for link in links]
+
+    def _dial(self, peer: str, lane: Lane, card: Member) -> Dial | None:
+        """Start to dial the card's addresses, if it has any."""
+        if card.address is None:
+            return None
+        known = self._known_address(peer)
+        addresses = dialable([known, card.address, *card.alternates])
+        if not addresses:
+            return None
+        # A peer at an address that this machine has lost runs here too, and has moved with us.
+        if (host := self._replaced_hosts.get(addresses[0].host)) is not None:
+            addresses = list(dict.fromkeys([*addresses, Address(host, addresses[0].port)]))
+        failed = functools.partial(self._dial_failed, peer, lane)
+        first, timeout = addresses[0] if known else None, self._context.dial_timeout
+        return Dial(
+            self._context, addresses, lane, peer, self.accept, failed, timeout=timeout, known=first
+        )
+
+    def _known_address(self, peer: str) -> str | None:
+        """Where we last reached the peer, unless it has moved since: another may be there now."""
+        address, moves = self._last_reached.get(peer, (None, 0))
+        card = self.card(peer)
+        return address if card is None or card.moves <= moves else None
+
+    def _restart_dial(self, peer: str, lane: Lane) -> None:
+        pending, card = self.pending[lane].get(peer), self.card(peer)
+        if pending is None or pending.dial is None or card is None:
+            return
+        pending.dial.cancel()
+        pending.dial, pending.dialled = self._dial(peer, lane, card), card
+        if pending.dial is None:
+            self._give_up(peer, lane, "it has become a client")
+
+    def _drop_links_from_before_move(self, card: Member) -> None:
+        for link in list(self.links.get(card.id, ())):
+            if link.member.moves < card.moves:
+                link.fail("its machine's address has changed")
 
     def _choose(self, link: Link, keep_order: bool = True) -> None:
         peer, lane = link.peer, link.lane
@@ -279,7 +335,7 @@ class ConnectionPool:
 
     def _dial_failed(self, peer: str, lane: Lane, failures: Failures) -> None:
         def is_conclusive(address: Address) -> bool:
-            reached = str(address) == self._last_reached.get(peer)
+            reached = str(address) == self._known_address(peer)
             return reached or (self.on_loopback and address.is_loopback)
 
         refused = any(failure.refused and is_conclusive(at) for at, failure in failures.items())
@@ -295,7 +351,7 @@ class ConnectionPool:
     def _sweep(self) -> None:
         self._context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
         relays = self._context.card().relays
-        for link in [link for links in self.links.values() for link in links]:
+        for link in self.all_links():
             activity = link.sent + link.received
             link.quiet_sweeps = link.quiet_sweeps + 1 if activity == link.activity else 0
             link.activity = activity

@@ -36,7 +36,6 @@ class Dealer(Link):
         )
         self.lane, self.host = lane, target.host
         self.connected = self.speaks_zmtp = False
-        self.descriptor: Descriptor | None = None
         sock.set(zmq.RECONNECT_IVL, _NEVER_MS)
         sock.set(zmq.ROUTING_ID, b"z" + secrets.token_bytes(16))  # so nobody can guess and take it
         if (secret := context.secret) is not None:

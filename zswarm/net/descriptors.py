@@ -15,6 +15,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from zswarm.wire.address import Address
+
 _TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
 
 
@@ -39,7 +41,7 @@ class Descriptor:
                 raise OSError("the socket is closed")
             # The flag stops Python from changing the blocking mode, which duplicates share.
             kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-            sock = socket.socket(socket.AF_INET, kind, 0, copy)
+            sock = socket.socket(type=kind, proto=0, fileno=copy)
             try:
                 yield sock
             finally:
@@ -47,10 +49,10 @@ class Descriptor:
         finally:
             os.close(copy)
 
-    def local_port(self) -> int | None:
+    def local_address(self) -> Address | None:
         with contextlib.suppress(OSError), self._borrow() as sock:
             if isinstance(name := sock.getsockname(), tuple):
-                return int(name[1])
+                return Address(name[0].removeprefix("::ffff:"), name[1])
         return None
 
     def bytes_received(self) -> int:

@@ -10,6 +10,7 @@ from zswarm.net.connect import ConnectAttempt
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import RateLimit, TransportContext
 from zswarm.net.dial import Dial, Failures, describe, dialable
+from zswarm.net.interfaces import InterfaceWatcher
 from zswarm.net.link import CLOSED, Link
 from zswarm.net.reactor import Timer
 from zswarm.text import printable
@@ -24,9 +25,12 @@ _GRACE = 0.2  # for better addresses, once a worse one has worked
 
 
 class DialBackService:
-    def __init__(self, context: TransportContext, pool: ConnectionPool) -> None:
+    def __init__(
+        self, context: TransportContext, pool: ConnectionPool, interfaces: InterfaceWatcher
+    ) -> None:
         self._context, self._pool = context, pool
-        self.request: DialBack | None = None  # what to have checked; None for a client
+        self._interfaces = interfaces
+        self.port: int | None = None  # ours, if it is worth trying on the host that others see
         self._dials: dict[object, Dial] = {}
         self._asked: dict[Link, tuple[str, Timer]] = {}
         self._checks: dict[Link, _DialBackCheck] = {}
@@ -108,13 +112,15 @@ class DialBackService:
             context.emit(Greeted(action.address, attempt.member))
             return
         link = self._pool.accept(attempt)
-        if not action.dial_back or self.request is None or not link.open:
+        if not action.dial_back or not self._interfaces.addresses or not link.open:
             context.emit(Greeted(action.address, link.member))
             return
         unanswered = functools.partial(self.on_dialled_back, link, DialledBack(None), None)
         timer = context.reactor.call_later(DIAL_BACK_SECONDS + context.dial_timeout, unanswered)
         self._asked[link] = action.address, timer
-        link.send_link_message(self.request)
+        # The card may name us by what no interface shows, such as a host name.
+        own = dialable([*self._interfaces.addresses, context.card().address])
+        link.send_link_message(DialBack(tuple(map(str, own)), self.port))
 
     def _on_removed(self, link: Link) -> None:
         if (check := self._checks.pop(link, None)) is not None:

@@ -60,5 +60,5 @@ def _signed_part(card: Member) -> bytes:
     # Spelt out, so that a field appended later, which older peers drop, breaks no signature.
     offers = [(offer.prefix, offer.schema, offer.auxiliary, offer.helper) for offer in card.offers]
     who = (card.id, card.key, card.name, card.incarnation, card.role)
-    where = (card.address, card.alternates, card.relays)
+    where = (card.address, card.alternates, card.relays, card.moves)
     return msgspec.msgpack.encode(("zswarm card", who, where, offers))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import zmq
 
 from zswarm.net.context import TransportContext
+from zswarm.net.descriptors import Descriptor
 from zswarm.net.reactor import Source
 from zswarm.net.session import Session, Tagger
 from zswarm.net.sockets import LAST, MORE, Socket, send, zero_copy_frame
@@ -42,6 +43,8 @@ class Link(abc.ABC):
         self.lane = Lane.CONTROL
         self.address = ""  # the listener's, as the dialler knew it
         self.host = ""  # the IP address of the other end
+        self.inspected = False  # `InterfaceWatcher` has read the IP address of our end
+        self.descriptor: Descriptor | None = None
         self.since = 0.0
         self.redialled = False  # the dialler had no link to us on this lane
         self.sent = self.received = 0

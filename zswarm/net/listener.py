@@ -56,6 +56,7 @@ class AcceptedLink(Link):
     def __init__(self, listener: Listener, routing_id: bytes, connection: _Connection) -> None:
         super().__init__(listener.context, listener.socket, listener.source, routing_id)
         self.listener, self.connection = listener, connection
+        self.descriptor = connection.descriptor
 
     def close(self, linger: float = 0.0) -> None:
         if self.open:
@@ -187,7 +188,8 @@ class Listener:
 
     def _on_accepted(self, fd: int) -> None:
         descriptor = Descriptor.of(fd)
-        if descriptor is not None and descriptor.local_port() != self.bound.port:
+        local = None if descriptor is None else descriptor.local_address()
+        if local is None or local.port != self.bound.port:
             descriptor = None  # it has ended already, and the number went to another socket
         self.connections[fd] = connection = _Connection(descriptor)
         self._set_deadline(connection, limits.MAX_GREETING_SECONDS)

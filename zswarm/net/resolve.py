@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import socket
 import threading
 from collections.abc import Callable
 
-import psutil
-
 from zswarm.net.reactor import Reactor
 from zswarm.wire import limits
 from zswarm.wire.address import Address
-
-# Reserved for documentation, so only the default route leads there.
-_OFF_NETWORK = {socket.AF_INET: "203.0.113.1", socket.AF_INET6: "2001:db8::1"}
 
 
 def resolve(host: str) -> list[str]:
@@ -33,29 +27,6 @@ def is_local(address: Address) -> bool:
     """Whether the address leads to loopback and nowhere else."""
     found = resolve(address.host)
     return bool(found) and all(Address(ip, 0).is_loopback for ip in found)
-
-
-def interface_hosts(ipv6: bool) -> list[str]:
-    """Addresses under which other machines may reach this one, the default route's first."""
-    families = [socket.AF_INET, socket.AF_INET6] if ipv6 else [socket.AF_INET]
-    hosts: list[str] = []
-    for family in families:
-        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
-            sock.connect((_OFF_NETWORK[family], 9))  # only consults the routing table
-            hosts.append(sock.getsockname()[0])
-    with contextlib.suppress(OSError):
-        down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
-        for name, entries in psutil.net_if_addrs().items():
-            if name not in down:
-                hosts += (entry.address for entry in entries if entry.family in families)
-    return [host for host in dict.fromkeys(hosts) if _routable(host)]
-
-
-def _routable(host: str) -> bool:
-    ip = Address(host, 0).ip
-    if ip is None or ip.is_loopback or ip.is_unspecified:
-        return False
-    return ip.version == 4 or not ip.is_link_local
 
 
 def _without_lookup(host: str) -> list[str] | None:

@@ -19,11 +19,12 @@ from zswarm.net.dial import dialable
 from zswarm.net.dial_back import DialBackService
 from zswarm.net.heap_pin import PIN_FROM, HeapPin
 from zswarm.net.identity import Identity
+from zswarm.net.interfaces import InterfaceWatcher
 from zswarm.net.link import NO_PAYLOAD, Link
 from zswarm.net.listener import AcceptedLink, Listener
 from zswarm.net.reactor import Reactor
 from zswarm.net.relay import Relay
-from zswarm.net.resolve import Resolver, interface_hosts
+from zswarm.net.resolve import Resolver
 from zswarm.net.secret import Secret
 from zswarm.net.shared_memory.channel import SHARE_FROM, SharedReader, SharedSender
 from zswarm.net.shared_memory.segment import RetainedBytes
@@ -34,6 +35,7 @@ from zswarm.wire.codec import decode, encode
 from zswarm.wire.link import (
     Connect,
     Disconnect,
+    FirstDialled,
     Lane,
     LinkDown,
     NetworkAction,
@@ -67,8 +69,7 @@ class Transport:
         directory: Callable[[str], Member | None],
         deliver: Callable[[NetworkEvent], None],
     ) -> None:
-        self.addresses: tuple[str, ...] = ()
-        self.dialled_as: str | None = None
+        self._awaits_first_dial = announce is None
         self._reactor = reactor
         self._listener: Listener | None = None
         self._flush_until = 0.0
@@ -82,7 +83,9 @@ class Transport:
         self._pool = pool = ConnectionPool(context, directory, self._on_message)
         self._chosen = pool.chosen
         self._relay = relay = Relay(context, pool)
-        self._dial_back = dial_back = DialBackService(context, pool)
+        interval = min(max(peer_timeout / 10, 0.05), 1.0)
+        self._interfaces = InterfaceWatcher(context, pool, interval)
+        self._dial_back = dial_back = DialBackService(context, pool, self._interfaces)
         self._shared_sender = shared_sender = SharedSender(context, pool, shared_memory)
         self._shared_reader = shared_reader = SharedReader(context, pool, shared_memory)
         self._heap_pin = HeapPin(context)
@@ -114,6 +117,11 @@ class Transport:
                 if isinstance(error, zmq.ZMQError):
                     raise JoinError(f"cannot listen on {listen}: {error}.") from None
                 raise
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Where others may reach this peer, best first. Empty for a client."""
+        return self._interfaces.addresses
 
     def perform(self, action: NetworkAction) -> None:
         """Call on the I/O thread. What comes of the action is delivered later."""
@@ -183,21 +191,16 @@ class Transport:
     def _listen(self, listen: Address, announce: Address | None) -> None:
         self._listener = Listener(self._context, listen, self._on_accepted)
         bound = self._listener.bound
-        hosts = [bound.host]
-        if bound.is_wildcard:
-            hosts = interface_hosts(ipv6=":" in bound.host) or ["127.0.0.1"]
-        own = [Address(host, bound.port) for host in hosts[: limits.MAX_DIAL_ADDRESSES - 1]]
-        if announce is not None:
-            own = [Address(announce.host, announce.port or bound.port)]
-        self.addresses = tuple(map(str, own))
-        self._pool.on_loopback = own[0].is_loopback
-        seen_port = bound.port if announce is None and not bound.is_loopback else None
-        self._dial_back.request = greeting.DialBack(self.addresses, seen_port)
+        self._interfaces.listen(bound, announce)
+        if announce is None and not bound.is_loopback:
+            self._dial_back.port = bound.port
 
     def _on_accepted(self, link: Link) -> None:
-        for address in dialable([link.address]):
-            if not address.is_loopback and not Address(link.host, 0).is_loopback:
-                self.dialled_as = str(address)
+        if self._awaits_first_dial and not Address(link.host, 0).is_loopback:
+            for address in dialable([link.address]):
+                if not address.is_loopback:
+                    self._awaits_first_dial = False
+                    self._context.emit(FirstDialled(str(address)))
         self._pool.adopt(link)
 
     def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:

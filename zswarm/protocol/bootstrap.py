@@ -1,4 +1,14 @@
-"""Gets into the swarm through its initial peers, and finds them again after they restart."""
+"""Joins the swarm through the initial peers, and finds them again after they restart.
+
+    state        what moves it
+    greeting     The first initial peer answers: we publish our card, and ask for its member list.
+                 With no initial peer but ourselves, we found a swarm and are joined at once.
+    syncing      The member list has arrived -> joined, which emits `Joined`.
+    joined       Final. An initial peer that is not in the view is greeted for ever, which heals
+                 partitions and finds a restarted peer under its new id.
+
+Which addresses our card announces is decided in `own_address.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,148 +18,155 @@ from dataclasses import dataclass
 from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, StateMachine
 from zswarm.protocol.membership import Membership
-from zswarm.wire.link import Connect, Greet, Greeted, GreetFailed, Lane
-from zswarm.wire.member import Member
+from zswarm.protocol.own_address import OwnAddress, on_loopback
+from zswarm.wire.link import (
+    AddressesChanged,
+    Connect,
+    FirstDialled,
+    Greet,
+    Greeted,
+    GreetFailed,
+    Lane,
+)
 
+# The pause between two greetings of one address doubles, up to `peer_timeout` once joined.
 _FIRST_PAUSE = 0.05
-_JOINING_PAUSE = 0.5
+_LONGEST_PAUSE_WHILE_JOINING = 0.5
 
 
 @dataclass(slots=True)
 class JoinSwarm:
-    """Join through these addresses. With none, found a swarm."""
+    """Event: join through these addresses. With none, found a swarm."""
 
     addresses: tuple[str, ...]
     dial_back: bool = False  # announce only those own addresses that the swarm can reach
 
 
 @dataclass(slots=True)
-class AddressLearned:
-    """Others reach us at an address that we did not know."""
-
-    address: str
-
-
-@dataclass(slots=True)
 class Joined:
+    """Action: this peer is in the swarm, and has a member list. Emitted once."""
+
     unreachable: str = ""  # why this listener goes on as a client
 
 
 @dataclass(slots=True)
 class JoinDenied:
-    """Every initial peer has turned down our secret, or our lack of one."""
+    """Action: every initial peer has turned down our secret, or our lack of one."""
 
 
 @dataclass(slots=True)
 class InitialPeer:
-    """One initial address."""
+    """How the greetings of one initial address have gone."""
 
-    reason: str = "no answer yet"
+    reason: str = "no answer yet"  # for the error, should joining time out
     denied: bool = False
-    peer: str | None = None
+    peer: str | None = None  # who answered there last
     retry_at: float = math.inf  # infinite while a greeting is under way
     pause: float = _FIRST_PAUSE
 
 
-def _on_loopback(member: Member) -> bool:
-    return (member.address or "").startswith(("tcp://127.", "tcp://[::1]"))
-
-
 class Bootstrap(StateMachine):
+    """The machine that gets a peer into its swarm. `Peer` hands it its events."""
+
     def __init__(self, ctx: Context, membership: Membership) -> None:
         super().__init__(ctx)
         self._membership = membership
+        self._own_address = OwnAddress(ctx, membership)
         self._dial_back = False
-        self._unreachable = ""
-        self.doors: dict[str, InitialPeer] = {}
+        self.initial_peers: dict[str, InitialPeer] = {}  # by address
         self.joined = False
-        membership.repaired = self._on_repaired
+        membership.repaired = self._on_member_list
         self.commands = {
-            JoinSwarm: self._on_enter,
-            AddressLearned: self._on_readdress,
+            JoinSwarm: self._on_join,
             Greeted: self._on_greeted,
-            GreetFailed: self._on_failed,
+            GreetFailed: self._on_greet_failed,
+            FirstDialled: self._on_first_dialled,
+            AddressesChanged: self._on_addresses_changed,
         }
 
     def tick(self) -> None:
-        for address, door in self.doors.items():
-            if door.peer == self.ctx.me or (self.joined and door.peer in self.ctx.view.live):
+        for address, initial in self.initial_peers.items():
+            if initial.peer == self.ctx.me or (self.joined and initial.peer in self.ctx.view.live):
                 continue
-            if self.ctx.due(door.retry_at):
-                self._greet(address, door)
+            if self.ctx.due(initial.retry_at):
+                self._greet(address, initial)
+        self._own_address.tick()
 
     def view_changed(self) -> None:
-        """Other machines cannot dial a peer on loopback, so it holds a link to each of them."""
         ctx, view = self.ctx, self.ctx.view
-        if _on_loopback(view.me) and overlay.is_small(view):
-            far = [peer for peer in view.listeners if not _on_loopback(view.live[peer])]
-            ctx.watch(self, far)
-            for peer in far:
+        self._own_address.view_changed()
+        # Other machines cannot dial a peer on loopback, so it holds a link to each of them.
+        if on_loopback(view.me) and overlay.is_small(view):
+            remote = [peer for peer in view.listeners if not on_loopback(view.live[peer])]
+            ctx.watch(self, remote)
+            for peer in remote:
                 ctx.emit(Connect(peer, Lane.CONTROL))
 
-    def _on_enter(self, enter: JoinSwarm) -> None:
-        self._dial_back = enter.dial_back
-        for address in enter.addresses:
-            if address not in self.doors:
-                self._greet(address, self.doors.setdefault(address, InitialPeer()))
-        if not self.doors:
+    def _on_join(self, join: JoinSwarm) -> None:
+        self._dial_back = join.dial_back
+        for address in join.addresses:
+            if address not in self.initial_peers:
+                self._greet(address, self.initial_peers.setdefault(address, InitialPeer()))
+        if not self.initial_peers:
             self._found_swarm()
 
-    def _on_readdress(self, command: AddressLearned) -> None:
-        me = self.ctx.view.me
-        if me.address is not None and me.address != command.address:
-            others = [a for a in (me.address, *me.alternates) if a != command.address]
-            self._membership.publish(address=command.address, alternates=tuple(others[:8]))
+    def _on_first_dialled(self, event: FirstDialled) -> None:
+        """A founder had nobody to dial it back, so it only guessed. Its first caller knows."""
+        if self.joined and not self.initial_peers:
+            self._own_address.prefer(event.address)
 
-    def _greet(self, address: str, door: InitialPeer) -> None:
-        door.retry_at = math.inf
+    def _on_addresses_changed(self, event: AddressesChanged) -> None:
+        self._own_address.on_addresses_changed(event)
+        # Those who fell silent may have done so only because we were offline. After a long outage
+        # the next ping would be far off, so it is brought forward.
+        for dead in self.ctx.view.dead.values():
+            if not dead.certain:
+                dead.retry_at = min(dead.retry_at, self.ctx.now)
+                self.ctx.wake(self.ctx.now)
+
+    def _greet(self, address: str, initial: InitialPeer) -> None:
+        initial.retry_at = math.inf
         self.ctx.emit(Greet(address, self._dial_back and not self._membership.published))
 
     def _on_greeted(self, event: Greeted) -> None:
-        door = self.doors[event.address]
-        door.peer, door.denied = event.member.id, False
-        if door.peer == self.ctx.me:
-            door.reason = "that is this peer itself"
-            if all(other.peer == self.ctx.me for other in self.doors.values()):
+        self._own_address.on_greeted(event)
+        if (initial := self.initial_peers.get(event.address)) is None:
+            return
+        initial.peer, initial.denied = event.member.id, False
+        if initial.peer == self.ctx.me:
+            initial.reason = "that is this peer itself"
+            if all(other.peer == self.ctx.me for other in self.initial_peers.values()):
                 self._found_swarm()
             return
-        door.reason = "it answered, but has not sent its member list"
-        door.pause = _FIRST_PAUSE
-        door.retry_at = self.ctx.now + self.ctx.beat
-        self.ctx.wake(door.retry_at)
+        initial.reason = "it answered, but has not sent its member list"
+        initial.pause = _FIRST_PAUSE
+        initial.retry_at = self.ctx.now + self.ctx.beat
+        self.ctx.wake(initial.retry_at)
+        # In this order: our card goes to the peers in the view, and a `Sync` carries our card.
         self._membership.learn(event.member)
         if not self._membership.published:
-            self._publish(event)
-        self._membership.sync(door.peer, force=True)
+            self._own_address.publish_first_card(event)
+        self._membership.sync(initial.peer, force=True)
 
-    def _publish(self, event: Greeted) -> None:
-        if event.reachable:
-            self._membership.publish(address=event.reachable[0], alternates=event.reachable[1:9])
-        elif event.reachable is None and self.ctx.view.me.address is not None:
-            self._membership.publish()
-        else:
-            if event.reachable is not None:
-                self._unreachable = event.problem or "no peer could dial it"
-            # Whoever hears of a client must be able to reach it, from its very first card.
-            self._membership.publish(address=None, alternates=(), relays=(event.member.id,))
-
-    def _on_failed(self, event: GreetFailed) -> None:
-        door = self.doors[event.address]
-        door.reason, door.denied = event.reason, event.denied
-        door.retry_at = self.ctx.now + door.pause
-        self.ctx.wake(door.retry_at)
-        longest = self.ctx.peer_timeout if self.joined else _JOINING_PAUSE
-        door.pause = min(door.pause * 2, longest)
-        others = [other for other in self.doors.values() if other.peer != self.ctx.me]
+    def _on_greet_failed(self, event: GreetFailed) -> None:
+        self._own_address.on_no_answer(event.address)
+        if (initial := self.initial_peers.get(event.address)) is None:
+            return
+        initial.reason, initial.denied = event.reason, event.denied
+        initial.retry_at = self.ctx.now + initial.pause
+        self.ctx.wake(initial.retry_at)
+        longest = self.ctx.peer_timeout if self.joined else _LONGEST_PAUSE_WHILE_JOINING
+        initial.pause = min(initial.pause * 2, longest)
+        others = [other for other in self.initial_peers.values() if other.peer != self.ctx.me]
         if not self.joined and all(other.denied for other in others):
             self.ctx.emit(JoinDenied())
 
     def _found_swarm(self) -> None:
         if not self._membership.published:
             self._membership.publish()
-        self._on_repaired(self.ctx.me)
+        self._on_member_list(self.ctx.me)
 
-    def _on_repaired(self, peer: str) -> None:
+    def _on_member_list(self, peer: str) -> None:
         if not self.joined and self._membership.published:
             self.joined = True
-            self.ctx.emit(Joined(self._unreachable))
+            self.ctx.emit(Joined(self._own_address.unreachable))

@@ -18,7 +18,7 @@ from zswarm.net.identity import Identity, verify
 from zswarm.net.reactor import Reactor, Timer
 from zswarm.net.secret import Secret
 from zswarm.net.transport import Transport
-from zswarm.protocol.bootstrap import AddressLearned
+from zswarm.protocol.own_address import BecameClient
 from zswarm.protocol.peer import LeaveSwarm, Peer, Tick
 from zswarm.runtime import signal_safety
 from zswarm.runtime.thread_pool import Task, ThreadPool
@@ -40,6 +40,14 @@ class Service(Protocol):
 
     def stop(self, error: BaseException) -> None:
         """The swarm closed or crashed: fail all waiting callers, and free everything."""
+
+
+def _warn_of_client_mode(action: BecameClient) -> None:
+    logger.warning(
+        "this machine's address has changed, and other peers cannot reach this one (%s), "
+        "so it goes on as a client.",
+        action.reason,
+    )
 
 
 class Engine:
@@ -79,7 +87,6 @@ class Engine:
         self._busy = False
         self._timer: Timer | None = None
         self._timer_at = math.inf
-        self._follow_dials = announce is None
         self._compute_pool = ThreadPool(
             "zswarm-work", min(os.cpu_count() or 1, 4), self._on_worker_error
         )
@@ -111,6 +118,7 @@ class Engine:
         self._handlers: dict[type, Callable[[Any], object]] = dict.fromkeys(
             (Send, Connect, Disconnect, Greet), self.transport.perform
         )
+        self.on(BecameClient, _warn_of_client_mode)
 
     def on(self, action: type[T], handler: Callable[[T], object]) -> None:
         """Route actions of this type to `handler`. It runs on the I/O thread and must not block."""
@@ -216,13 +224,6 @@ class Engine:
     def _tick(self) -> None:
         self._timer, self._timer_at = None, math.inf
         self.dispatch(_TICK)
-        # A founder that listens on all interfaces has only guessed its address. The address by
-        # which the first other peer dialled it is known to work, so announce that one.
-        dialled = self.transport.dialled_as
-        if dialled is not None and self._follow_dials and self.peer.joining.joined:
-            self._follow_dials = False
-            if not self.peer.joining.doors:
-                self.dispatch(AddressLearned(dialled))
 
     def close(self) -> None:
         """Tell the others that we leave, stop the I/O thread, and fail all waiting callers."""

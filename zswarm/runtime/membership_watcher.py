@@ -51,7 +51,9 @@ class MembershipWatcher:
                 )
             return
         doors = self._engine.query(
-            lambda peer: [(at, door.reason, door.denied) for at, door in peer.joining.doors.items()]
+            lambda peer: [
+                (at, door.reason, door.denied) for at, door in peer.joining.initial_peers.items()
+            ]
         )
         reasons = "".join(f"\n  {address}: {printable(why, 600)}" for address, why, _ in doors)
         if any(denied for _, _, denied in doors):

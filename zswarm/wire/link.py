@@ -90,5 +90,22 @@ class GreetFailed:
     denied: bool = False  # the secrets differ, or only one side has one
 
 
+@dataclass(slots=True)
+class FirstDialled:
+    """Event: another machine has reached us at this address. Once, and never with `announce`."""
+
+    address: str
+
+
+@dataclass(slots=True)
+class AddressesChanged:
+    """Event: this machine has gained or lost an IP address, and has at least one."""
+
+    addresses: tuple[str, ...]  # where we now listen, best first; the user's `announce` stays
+    moved: bool  # our connections used a lost one, so a `LinkDown` follows for all of them
+
+
 NetworkAction = Send | Connect | Disconnect | Greet
-NetworkEvent = Received | LinkUp | LinkDown | Greeted | GreetFailed
+NetworkEvent = (
+    Received | LinkUp | LinkDown | Greeted | GreetFailed | FirstDialled | AddressesChanged
+)

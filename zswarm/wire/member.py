@@ -10,6 +10,8 @@ from msgspec import Meta
 from zswarm.wire import limits
 from zswarm.wire.base import Count, Endpoint, Name, Part, PeerId, Token
 
+MAX_ALTERNATES = 8
+
 # A node is a meeting point that trains nothing. An observer only looks.
 Role = Literal["peer", "node", "observer"]
 
@@ -41,7 +43,10 @@ class Member(Part, frozen=True):
     address: Endpoint | None = None  # None for a client
     incarnation: Count = 0
     role: Role = "peer"
-    alternates: Annotated[tuple[Endpoint, ...], Meta(max_length=8)] = ()
+    alternates: Annotated[tuple[Endpoint, ...], Meta(max_length=MAX_ALTERNATES)] = ()
     relays: Annotated[tuple[PeerId, ...], Meta(max_length=4)] = ()  # listeners that a client holds
     offers: Annotated[tuple[AveragerInfo, ...], Meta(max_length=limits.MAX_OFFERS)] = ()
     signature: Annotated[bytes, Meta(max_length=64)] = b""
+    # How often its machine has lost an IP address that its connections used. A connection that was
+    # greeted with a lower count is dead, though TCP will not say so.
+    moves: Count = 0

@@ -66,7 +66,7 @@ class _CheckRunner:
         found.append(admission)
         if swarm is None:
             return found
-        peer = swarm.engine.query(lambda me: me.joining.doors[str(address)].peer)
+        peer = swarm.engine.query(lambda me: me.joining.initial_peers[str(address)].peer)
         assert peer is not None
         with self._lock:
             self._stack.enter_context(swarm)
