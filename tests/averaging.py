@@ -3,26 +3,17 @@
 import contextlib
 import itertools
 import socket
-import time
 
 import torch
 
+from tests.waiting import PATIENCE, until
 from zswarm import Averager
 from zswarm.protocol.round.work import Encode, Reduce
 
-PATIENCE = 30.0  # only a failing test waits this long
 FOREVER = 1000.0  # a setting that a passing test never waits out
 SMALL, LARGE = 1000, 300_000  # one chunk on the control connection, and many on the bulk one
 
 _prefixes = itertools.count()
-
-
-def until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(0.002)
-    return value
 
 
 def values(seed, size=SMALL):

@@ -5,16 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.averaging import (
-    FOREVER,
-    LARGE,
-    SMALL,
-    assert_averaged,
-    outcomes,
-    step_all,
-    until,
-    values,
-)
+from tests.averaging import FOREVER, LARGE, SMALL, assert_averaged, outcomes, step_all, values
+from tests.waiting import until
 from zswarm import GroupRules, Mode, NoGroupError, RoundError, SchemaMismatchError, Swarm
 from zswarm.testing import local_swarm
 

@@ -12,17 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.averaging import (
-    LARGE,
-    PATIENCE,
-    assert_averaged,
-    muted,
-    outcomes,
-    step_all,
-    until,
-    values,
-)
+from tests.averaging import LARGE, PATIENCE, assert_averaged, muted, outcomes, step_all, values
 from tests.runtime.state_transfer.throttle import Throttle
+from tests.waiting import until
 from zswarm import (
     Codec,
     NoGroupError,

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.averaging import FOREVER, PATIENCE, assert_averaged, reserved_port, step_all, until
+from tests.averaging import FOREVER, PATIENCE, assert_averaged, reserved_port, step_all
+from tests.waiting import until
 from zswarm import AuthError, ConfigError, JoinError, Swarm, ZswarmError, ZswarmTimeout
 from zswarm.testing import local_swarm
 

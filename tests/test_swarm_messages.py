@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.averaging import PATIENCE, until, values
+from tests.averaging import PATIENCE, values
+from tests.waiting import until
 from zswarm import RemoteError, Swarm, ZswarmError, ZswarmTimeout
 
 ROUTES = {

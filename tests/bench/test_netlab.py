@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.netlab import Lab
+from tests.waiting import until
 
 pytestmark = pytest.mark.netns
 
@@ -122,7 +123,4 @@ def test_namespaces_go_when_their_owner_is_killed(pytestconfig):
         prefix = owner.stdout.readline().strip()
         assert namespaces(prefix)
         owner.kill()
-    deadline = time.monotonic() + 20
-    while namespaces(prefix):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: not namespaces(prefix), every=0.01)

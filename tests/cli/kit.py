@@ -4,21 +4,12 @@ import contextlib
 import subprocess
 import sys
 import threading
-import time
 
+from tests.waiting import until
 from zswarm.runtime.rpc import REPORT_TOPIC, RpcService
 
 ZSWARM = [sys.executable, "-m", "zswarm"]
 MARKUP = '<img src=x onerror="document.title=1"><script>window.ran=1</script>'
-
-
-def until(condition, seconds=30.0):
-    """Return the condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return value
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import urllib.request
 import psutil
 import pytest
 
-from tests.optim.kit import until
+from tests.waiting import until
 from zswarm.cli.demo import command
 from zswarm.cli.demo.processes import FinalModel
 from zswarm.errors import ZswarmError

@@ -10,7 +10,8 @@ import zmq
 
 import zswarm
 from bench.netlab import Lab
-from tests.cli.kit import ZSWARM, answer_reports, mute, until
+from tests.cli.kit import ZSWARM, answer_reports, mute
+from tests.waiting import until
 from zswarm.net.secret import generate_key
 from zswarm.testing import local_swarm
 from zswarm.wire.greeting import MAGIC

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import zswarm
-from tests.cli.kit import running, until
+from tests.cli.kit import running
 from tests.optim import kit
+from tests.waiting import until
 from zswarm.cli.auxiliary import assisting
 from zswarm.net.secret import write_key_file
 from zswarm.testing import local_swarm

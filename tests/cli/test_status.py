@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import zswarm
-from tests.cli.kit import await_records, publish, running, until
+from tests.cli.kit import await_records, publish, running
 from tests.optim import kit
+from tests.waiting import until
 from zswarm.testing import local_swarm
 
 

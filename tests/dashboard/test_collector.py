@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import zswarm
-from tests.cli.kit import answer_reports, await_records, mute, publish, until
+from tests.cli.kit import answer_reports, await_records, mute, publish
 from tests.optim import kit
+from tests.waiting import until
 from zswarm.dashboard import collector as module
 from zswarm.dashboard.collector import OverviewCollector
 from zswarm.testing import local_swarm

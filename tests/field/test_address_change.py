@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.averaging import FOREVER, LARGE, assert_averaged, outcomes, step_all, until
+from tests.averaging import FOREVER, LARGE, assert_averaged, outcomes, step_all
+from tests.waiting import until
 from zswarm import Mode
 
 pytestmark = pytest.mark.netns

@@ -4,8 +4,8 @@ import signal
 import psutil
 import pytest
 
-from tests.averaging import until
 from tests.field.cast import agreed_round, average, begin_steps, check_report
+from tests.waiting import until
 from zswarm import RoundResult
 
 ROLES = {"leader": 0, "follower": 2}

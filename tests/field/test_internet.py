@@ -5,7 +5,8 @@ import logging
 import pytest
 import torch
 
-from tests.averaging import LARGE, PATIENCE, assert_averaged, outcomes, step_all, until
+from tests.averaging import LARGE, PATIENCE, assert_averaged, outcomes, step_all
+from tests.waiting import until
 from zswarm import Mode, NoGroupError, RoundError
 
 pytestmark = pytest.mark.netns

@@ -17,8 +17,8 @@ from tests.averaging import (
     outcomes,
     reserved_port,
     step_all,
-    until,
 )
+from tests.waiting import until
 from zswarm import Swarm
 from zswarm.testing import local_swarm
 

@@ -18,15 +18,6 @@ PATIENCE = 20.0
 LOOPBACK = Address("127.0.0.1", 0)
 
 
-def eventually(condition):
-    pause = threading.Event()
-    for _ in range(int(PATIENCE / 0.002)):
-        if result := condition():
-            return result
-        pause.wait(0.002)
-    raise AssertionError("the condition never came true")
-
-
 class Peer:
     def __init__(
         self,

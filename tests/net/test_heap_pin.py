@@ -1,4 +1,4 @@
-from tests.net.peers import eventually
+from tests.waiting import until
 from zswarm.net import heap_pin
 from zswarm.wire.link import Lane, Received
 
@@ -10,9 +10,9 @@ def test_few_frames_are_held_while_bulk_flows_and_none_afterwards(start, monkeyp
     b.handler = lambda event: isinstance(event, Received) and counts.append(len(held))
     for _ in range(50):
         a.send(b, 0, bytes(100_000), Lane.BULK)
-    eventually(lambda: len(counts) == 50)
+    until(lambda: len(counts) == 50)
     assert 1 <= max(counts) <= 4
-    eventually(lambda: not held)
+    until(lambda: not held)
 
 
 def test_only_large_frames_may_be_kept_and_only_up_to_a_bound(start):

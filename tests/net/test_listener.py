@@ -6,7 +6,8 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from tests.net.peers import PATIENCE, eventually
+from tests.net.peers import PATIENCE
+from tests.waiting import until
 from zswarm.net.secret import generate_key
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import parse_address
@@ -33,7 +34,7 @@ def read_to_the_end(sock):
 def test_a_message_before_the_greeting_is_dropped(start, raw):
     a = start()
     raw(a).socket.send(MESSAGE)
-    eventually(lambda: a.stat("malformed") == 1)
+    until(lambda: a.stat("malformed") == 1)
     assert not a.seen(Received)
 
 
@@ -43,7 +44,7 @@ def test_a_copied_card_proves_nothing(start, raw):
     impostor.hello(card=b.card)
     impostor.prove()
     impostor.socket.send(MESSAGE)
-    eventually(lambda: a.stat("malformed"))
+    until(lambda: a.stat("malformed"))
     assert not a.seen(LinkUp | Received)
 
 
@@ -51,7 +52,7 @@ def test_an_altered_card_is_dropped(start, raw):
     a = start()
     dialler = raw(a)
     dialler.hello(card=replace(dialler.card, name="altered"))
-    eventually(lambda: a.stat("malformed"))
+    until(lambda: a.stat("malformed"))
     assert not dialler.socket.poll(0)
 
 
@@ -61,14 +62,14 @@ def test_a_recorded_greeting_cannot_be_replayed(start, raw):
     a.expect(LinkUp)
     second.socket.send(first.said)
     second.tell(Proof(first.session.proof))
-    eventually(lambda: a.stat("malformed"))
+    until(lambda: a.stat("malformed"))
     assert not a.seen(LinkUp)
 
 
 def test_the_public_key_of_the_swarm_admits_nobody(start, raw):
     a = start(secret=KEY)
     raw(a, secret=KEY, client_keys=zmq.curve_keypair()).hello()
-    eventually(lambda: a.stat("denied"))
+    until(lambda: a.stat("denied"))
     assert a.stat("messages_sent") == 0
 
 
@@ -138,7 +139,7 @@ def test_a_connection_that_never_finishes_its_greeting_expires(start, raw, monke
         dawdler.hello()
     assert monitor.poll(PATIENCE * 1000)
     dawdler.socket.disable_monitor()
-    eventually(lambda: not listener.connections and not listener._links)
+    until(lambda: not listener.connections and not listener._links)
 
 
 def test_too_many_ungreeted_connections_push_out_the_oldest(start, monkeypatch):

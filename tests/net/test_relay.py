@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.net.peers import eventually
+from tests.waiting import until
 from zswarm.net import connection_pool
 from zswarm.net.identity import Identity
 from zswarm.net.secret import generate_key
@@ -110,7 +110,7 @@ def test_a_relay_can_neither_forge_nor_alter_nor_replay(start, raw):
     relay.tell(true)
     relay.tell(true, b"data")
     relay.tell(true, b"data")
-    eventually(lambda: a.stat("malformed") == 6)
+    until(lambda: a.stat("malformed") == 6)
     assert a.seen(Received) == [Received(sender.peer_id, Credit(1, 0), b"data")]
 
 
@@ -120,7 +120,7 @@ def test_a_client_keeps_only_its_idle_link_to_its_relay(start, monkeypatch):
     a = client(start, relay)
     a.send(other)
     other.expect(Received)
-    eventually(lambda: other.stat("connections") == 0)
+    until(lambda: other.stat("connections") == 0)
     assert relay.stat("connections") == 1
 
 

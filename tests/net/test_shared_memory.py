@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bench import netlab
-from tests.net.peers import eventually
+from tests.waiting import until
 from zswarm import segments
 from zswarm.net.shared_memory import channel, segment
 from zswarm.wire import limits
@@ -181,10 +181,10 @@ def test_memory_outlasts_idleness_while_a_round_is_expected(start, monkeypatch):
     sharing = a.transport._shared_sender
     for _ in range(3):
         timer = a.run(lambda: sharing._timer)
-        eventually(lambda timer=timer: timer.fn is None)
+        until(lambda timer=timer: timer.fn is None)
     assert sharing._segment is not None
     a.transport.stay_warm(0)
-    eventually(lambda: sharing._segment is None)
+    until(lambda: sharing._segment is None)
 
 
 def test_idle_memory_is_freed_and_comes_back_on_demand(start, monkeypatch):
@@ -194,11 +194,11 @@ def test_idle_memory_is_freed_and_comes_back_on_demand(start, monkeypatch):
     settle(a, b)
     for value in (1, 2):
         kept = carry(a, b, chunk(value))
-        eventually(lambda: a.transport._shared_sender._segment is None)
+        until(lambda: a.transport._shared_sender._segment is None)
         assert (kept == value).all()
         assert mapped() - before
         del kept
-        eventually(lambda: mapped() <= before)
+        until(lambda: mapped() <= before)
     assert a.stat("shared_bytes_sent") == 2 * MIB
 
 
@@ -247,7 +247,7 @@ def test_a_payload_outside_the_segment_is_dropped(start, raw):
     member.tell(
         Stored(0, limits.MAX_SEGMENT_BYTES + segment.RETAINED_BYTES - 16, 17, encode(Credit(0, 0)))
     )
-    eventually(lambda: a.stat("malformed"))
+    until(lambda: a.stat("malformed"))
     assert not a.seen(Received)
 
 
@@ -280,4 +280,4 @@ def test_a_killed_sender_leaves_only_the_payloads_still_in_use(start):
     assert event.payload == b"x" * MIB
     assert mapped() - before
     del event
-    eventually(lambda: mapped() <= before)
+    until(lambda: mapped() <= before)

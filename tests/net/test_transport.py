@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.net.peers import eventually
+from tests.waiting import until
 from zswarm.errors import JoinError
 from zswarm.net import connection_pool
 from zswarm.net.secret import generate_key
@@ -113,7 +113,7 @@ def test_close_does_not_wait_for_bulk_that_nobody_reads(start, raw):
         a.send(deaf, 0, bytes(2**22), Lane.BULK)
     closing = threading.Thread(target=a.close, args=(600,), daemon=True)
     closing.start()
-    eventually(lambda: not closing.is_alive())
+    until(lambda: not closing.is_alive())
 
 
 def test_a_dead_peer_is_refused_where_it_was_reached(start):
@@ -217,7 +217,7 @@ def test_disconnect_frees_what_was_queued(start, raw):
     del payload
     assert not freed.is_set()
     a.perform(Disconnect(deaf.id))
-    eventually(freed.is_set)
+    until(freed.is_set)
 
 
 def test_a_peer_that_reads_nothing_loses_its_link(start, raw, monkeypatch):
@@ -259,7 +259,7 @@ def test_idle_links_close_unreported_and_lose_nothing(start, monkeypatch, secret
         (a if number % 2 else b).send(b if number % 2 else a, number)
         pause.wait(number % 10 / 1000)  # so that sends meet every stage of a close
     assert sorted(a.numbers(50) + b.numbers(50)) == list(range(100))
-    eventually(lambda: a.stat("connections") == b.stat("connections") == 0)
+    until(lambda: a.stat("connections") == b.stat("connections") == 0)
     assert not a.seen(LinkDown) + b.seen(LinkDown)
     assert a.stat("malformed") == b.stat("malformed") == 0
 
@@ -269,7 +269,7 @@ def test_a_crash_closes_the_sockets(start):
     linked(a, b)
     b.reactor.call(lambda: 1 / 0)
     assert a.expect(LinkDown).peer == b.id
-    eventually(lambda: b.crashes)
+    until(lambda: b.crashes)
     assert isinstance(b.crashes.pop(), ZeroDivisionError)
 
 
@@ -301,7 +301,7 @@ def test_64_peers_in_one_process_leave_nothing_behind(start):
     assert [peer.numbers(1)[0] for peer in peers] == [*range(1, 64), 0]
     for peer in peers:
         peer.close(flush=1)
-    eventually(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
+    until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
 
 
 @pytest.mark.parametrize("spare", range(4))

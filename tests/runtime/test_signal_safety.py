@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.averaging import PATIENCE, Member, same_bits, until
+from tests.averaging import PATIENCE, Member, same_bits
+from tests.waiting import until
 from zswarm import Swarm, ZswarmError, ZswarmTimeout
 from zswarm.protocol.peer import Tick
 from zswarm.runtime import signal_safety

@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from tests.averaging import PATIENCE, until
+from tests.averaging import PATIENCE
+from tests.waiting import until
 from zswarm.runtime import thread_pool as pool_module
 from zswarm.runtime.thread_pool import ThreadPool
 

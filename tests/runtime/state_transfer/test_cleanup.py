@@ -11,15 +11,8 @@ import psutil
 import pytest
 import torch
 
-from tests.runtime.state_transfer.peers import (
-    ELEMENTS,
-    MIB,
-    SIZE,
-    linux_only,
-    segments,
-    until,
-    weights,
-)
+from tests.runtime.state_transfer.peers import ELEMENTS, MIB, SIZE, linux_only, segments, weights
+from tests.waiting import until
 from zswarm import ConfigError, NoDonorError, ZswarmError, ZswarmTimeout
 
 pytestmark = linux_only

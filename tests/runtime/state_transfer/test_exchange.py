@@ -8,7 +8,8 @@ import weakref
 import pytest
 import torch
 
-from tests.runtime.state_transfer.peers import MIB, linux_only, segments, until, weights
+from tests.runtime.state_transfer.peers import MIB, linux_only, segments, weights
+from tests.waiting import until
 from zswarm import ConfigError, NoDonorError, ZswarmError
 from zswarm.protocol.transfer.events import ReadChunks
 from zswarm.runtime.state_transfer import donor_driver, joiner_driver

@@ -9,15 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.runtime.state_transfer.peers import (
-    ELEMENTS,
-    MIB,
-    SIZE,
-    linux_only,
-    segments,
-    until,
-    weights,
-)
+from tests.runtime.state_transfer.peers import ELEMENTS, MIB, SIZE, linux_only, segments, weights
+from tests.waiting import until
 from zswarm import ConfigError, NoDonorError, SchemaMismatchError
 
 
