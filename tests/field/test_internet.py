@@ -179,7 +179,9 @@ def test_rounds_go_on_while_packets_between_two_peers_pass_only_one_way(lab, sta
     first = start(hosts[0], peer_timeout=1.5)
     swarms = [first, *(start(host, first.address, peer_timeout=1.5) for host in hosts[1:])]
     ranked = sorted(zip(swarms, hosts, strict=True), key=lambda entry: entry[0].peer_id)
-    members = team([swarm for swarm, _ in ranked], size=LARGE, matchmaking_time=1)
+    # Equal bandwidths give each member a share, so that the round needs the link that is cut.
+    # Measured ones are noise here, and can make the leader the only reducer.
+    members = team([swarm for swarm, _ in ranked], size=LARGE, matchmaking_time=1, bandwidth=1000)
     average_afresh(members)
     for member in members:
         member.reset()

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from tests.protocol.kit import TIMEOUT, finish, group, ids, step, swarm, when
 from zswarm.protocol.step_events import StepDone
@@ -97,6 +98,15 @@ def test_a_pair_that_cannot_hear_each_other_does_not_stop_the_rest():
     step(world, peers, timeout=3 * TIMEOUT)
     assert len(group(peers[0])) == 3
     assert group(peers[0]) == group(peers[3])
+
+
+def test_followers_that_reduce_nothing_need_no_link_to_each_other():
+    world, peers = swarm(3, declared=True, bandwidth=1e6)
+    peers[0].averager.wish = replace(peers[0].averager.wish, bandwidth=3e6)
+    world.cut(peers[1], peers[2], 100 * TIMEOUT)
+    step(world, peers)
+    assert [member.share for member in peers[0].averager.last.begin.seats] == [1, 0, 0]
+    assert len(outcomes(peers)) == 1
 
 
 def test_each_side_of_a_partition_goes_on_and_they_reunite():
