@@ -173,7 +173,7 @@ def test_the_tensors_belong_to_a_step_until_it_is_done(swarms, team):
 
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(read)
-        until(lambda: first.averager._custody._queued)
+        until(lambda: first.averager._tensor_lock._queued)
         assert_averaged(members, outcomes([future, second.start()]))
         assert torch.equal(reading.result(PATIENCE), second.tensor)
 
@@ -204,7 +204,7 @@ def test_a_waiting_get_tensors_goes_before_the_next_step(swarms, team):
             member.reset()
             future = member.start()
             pool.submit(edit)
-            until(lambda: member.averager._custody._queued)
+            until(lambda: member.averager._tensor_lock._queued)
             assert future.cancel()
             future = member.start()
             edited = not member.tensor.any()

@@ -77,37 +77,39 @@ class Averager:
             raise arguments.refuse("swarm", "a zswarm.Swarm", swarm)
         self.swarm = swarm
         self.prefix = arguments.name("prefix", prefix)
-        _check_part(swarm, tensors, auxiliary, helper)
+        _check_role(swarm, tensors, auxiliary, helper)
         arguments.flag("allow_state_sharing", allow_state_sharing)
         arguments.flag("error_feedback", error_feedback)
-        wish = _wish(target_group_size, min_group_size, matchmaking_time, bandwidth)
+        request = _group_request(target_group_size, min_group_size, matchmaking_time, bandwidth)
         checked = TensorSet([] if tensors is None else tensors, compression, reduction)
         self._tensors = None if tensors is None else checked
         self._workspace = None
         if tensors is not None:
             schema, feedback = checked.schema, error_feedback and not auxiliary
             self._workspace = Workspace(schema, checked, error_feedback=feedback)
-            wish = replace(
-                wish,
+            request = replace(
+                request,
                 schema=schema.digest,
                 elements=schema.elements,
                 wire_bytes=self._workspace.wire_bytes,
                 in_place=self._workspace.in_place,
             )
-        self._wish = replace(wish, auxiliary=auxiliary, helper=helper)
+        self._request = replace(request, auxiliary=auxiliary, helper=helper)
 
         swarm.engine.check_may_block("Averager()")
-        board = swarm.engine.service(AveragerRegistry)
-        self._custody = TensorLock(prefix, self._tensors)
-        offer = AveragerInfo(prefix, wish.schema, auxiliary, helper)
-        self._stepper = StepDriver(board, offer, self._custody, self._workspace)
+        self._registry = registry = swarm.engine.service(AveragerRegistry)
+        self._tensor_lock = TensorLock(prefix, self._tensors)
+        info = AveragerInfo(prefix, request.schema, auxiliary, helper)
+        self._driver = StepDriver(
+            swarm.engine, registry.round_log, info, self._tensor_lock, self._workspace
+        )
         self._closer = Closer()
-        board.open(self._stepper)
-        source = None if auxiliary else self._custody
+        registry.open(self._driver)
+        source = None if auxiliary else self._tensor_lock
         self._state = StateExchange(swarm.engine, prefix, source, sharing=allow_state_sharing)
         self._detach = swarm.attach(self)
         try:
-            self._stepper.opened.wait()
+            self._driver.opened.wait()
             swarm.engine.check()
         except BaseException:
             self.close()
@@ -115,7 +117,7 @@ class Averager:
 
     @property
     def mode(self) -> Mode:
-        if self._wish.auxiliary:
+        if self._request.auxiliary:
             return Mode.AUX
         return Mode.CLIENT if self.swarm.client_mode else Mode.NODE
 
@@ -165,22 +167,28 @@ class Averager:
         if arguments.flag("wait", wait):
             self.swarm.engine.check_may_block("step()")
         gathered = _encode_gather(gather)
-        wish = self._wish if rules is None else _with_rules(self._wish, rules, self.swarm.peer_id)
+        request = (
+            self._request
+            if rules is None
+            else _with_rules(self._request, rules, self.swarm.peer_id)
+        )
         self.swarm.engine.check()
         pending = StepCall(started, background=not wait)
         try:
-            self._custody.begin_round(pending, timeout)
+            self._tensor_lock.begin_round(pending, timeout)
             if self._workspace is not None:
                 self._workspace.check()
             if timeout is not None:
                 timeout = max(0.0, timeout - (time.monotonic() - started))
-            wish = replace(wish, weight=weight, gather=gathered, rounds=self._stepper.rounds)
-            call = StartStep(self.prefix, wish, timeout, lenient=rules is not None or wish.helper)
+            request = replace(request, weight=weight, gather=gathered, rounds=self._driver.rounds)
+            call = StartStep(
+                self.prefix, request, timeout, lenient=rules is not None or request.helper
+            )
             if wait:
-                return wait_interruptibly(self._stepper.start(call, pending))
-            return self._stepper.start(call, pending)
+                return wait_interruptibly(self._driver.start(call, pending))
+            return self._driver.start(call, pending)
         except BaseException:
-            self._stepper.abandon(pending)
+            self._driver.abandon(pending)
             raise
 
     def waiting_for(self) -> str:
@@ -190,21 +198,21 @@ class Averager:
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[Any]:
         """The tensors, as a list or dict, with rounds and snapshots kept out while it is held."""
-        with self._custody.editing():
+        with self._tensor_lock.editing():
             yield [] if self._tensors is None else self._tensors.given.copy()
 
     @property
     def metadata(self) -> Any:
         """Travels with the state. Set it again after changing it in place."""
-        return self._custody.metadata
+        return self._tensor_lock.metadata
 
     @metadata.setter
     def metadata(self, value: Any) -> None:
-        self._custody.metadata = value
+        self._tensor_lock.metadata = value
 
     @property
     def allow_state_sharing(self) -> bool:
-        return self._state.sharing and not self._wish.auxiliary
+        return self._state.sharing and not self._request.auxiliary
 
     @allow_state_sharing.setter
     def allow_state_sharing(self, allow: bool) -> None:
@@ -213,12 +221,12 @@ class Averager:
     @property
     def residual(self) -> list[Tensor] | None:
         """A copy of what error feedback still owes, for checkpoints. None if it keeps nothing."""
-        with self._custody.writing:
+        with self._tensor_lock.writing:
             return None if self._workspace is None else self._workspace.residual()
 
     @residual.setter
     def residual(self, residual: list[Tensor] | None) -> None:
-        with self._custody.editing():
+        with self._tensor_lock.editing():
             if self._workspace is not None:
                 self._workspace.set_residual(residual)
 
@@ -243,7 +251,7 @@ class Averager:
             progress: A function of (done, total) in bytes, True for a bar, or False for none.
                 None shows a bar on a terminal.
         """
-        if arguments.flag("wait", wait) and self._custody.editing_here:
+        if arguments.flag("wait", wait) and self._tensor_lock.editing_here:
             raise ZswarmError(
                 "load_state_from_peers() was called inside get_tensors(): leave that block first"
             )
@@ -257,13 +265,13 @@ class Averager:
         self.swarm.engine.check_may_block("close()")
         self._closer.run(self._shut_down)
         # In a signal handler the shutdown may not have ended. The tensors must rest all the same.
-        self._custody.seal()
+        self._tensor_lock.seal()
 
     def _shut_down(self) -> None:
         with contextlib.ExitStack() as stack:  # last first, and each even if another raises
             stack.callback(self._detach)
             stack.callback(self._state.close)
-            self._stepper.close()
+            self._registry.close(self._driver)
 
     def __enter__(self) -> Averager:
         return self
@@ -275,7 +283,7 @@ class Averager:
         return f"<Averager {self.prefix!r} {self.mode.name}>"
 
 
-def _check_part(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) -> None:
+def _check_role(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) -> None:
     if arguments.flag("auxiliary", auxiliary) and swarm.client_mode:
         raise ConfigError(
             "auxiliary=True needs a swarm that others can reach, and this is a client"
@@ -286,26 +294,26 @@ def _check_part(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) ->
         raise ConfigError("tensors may be None only with auxiliary=True")
 
 
-def _wish(
+def _group_request(
     target: int | None, minimum: int, patience: float, bandwidth: float | None
 ) -> GroupRequest:
-    wish = GroupRequest(
+    request = GroupRequest(
         minimum=arguments.whole("min_group_size", minimum, 1, limits.MAX_GROUP),
         patience=arguments.seconds("matchmaking_time", patience),
     )
     if target is not None:
-        wish = replace(
-            wish, target=arguments.whole("target_group_size", target, 1, limits.MAX_GROUP)
+        request = replace(
+            request, target=arguments.whole("target_group_size", target, 1, limits.MAX_GROUP)
         )
-        if wish.target < wish.minimum:
+        if request.target < request.minimum:
             raise ConfigError(
                 f"target_group_size is {target}, below min_group_size of {minimum}: raise the "
                 "one or lower the other"
             )
     if bandwidth is not None:
         megabits = arguments.amount("bandwidth", bandwidth, zero=False, highest=1e12)
-        wish = replace(wish, bandwidth=megabits * 1e6 / 8, declared=True)
-    return wish
+        request = replace(request, bandwidth=megabits * 1e6 / 8, declared=True)
+    return request
 
 
 def _encode_gather(gather: Any) -> bytes:
@@ -321,7 +329,7 @@ def _encode_gather(gather: Any) -> bytes:
     return encoded
 
 
-def _with_rules(wish: GroupRequest, rules: GroupRules, me: str) -> GroupRequest:
+def _with_rules(request: GroupRequest, rules: GroupRules, me: str) -> GroupRequest:
     if not isinstance(rules, GroupRules):
         raise arguments.refuse("rules", "a zswarm.GroupRules", rules)
     most, expect = limits.MAX_GROUP, rules.expect
@@ -332,21 +340,23 @@ def _with_rules(wish: GroupRequest, rules: GroupRules, me: str) -> GroupRequest:
         or not all(map(is_peer_id, expect))
     ):
         raise arguments.refuse("rules.expect", f"a collection of at most {most} peer ids", expect)
-    wish = replace(
-        wish,
+    request = replace(
+        request,
         key=arguments.name("rules.key", rules.key, empty=True),
         expect=None if expect is None else tuple(sorted(set(expect))),
         min_contributors=arguments.whole("rules.min_contributors", rules.min_contributors, 0, most),
         exact=arguments.flag("rules.exact", rules.exact),
     )
     if rules.min_size is not None:
-        wish = replace(wish, minimum=arguments.whole("rules.min_size", rules.min_size, 1, most))
+        request = replace(
+            request, minimum=arguments.whole("rules.min_size", rules.min_size, 1, most)
+        )
     if rules.matchmaking_time is not None:
         patience = arguments.seconds("rules.matchmaking_time", rules.matchmaking_time)
-        wish = replace(wish, patience=patience)
-    if wish.exact:
-        if not wish.expect or me not in wish.expect:
+        request = replace(request, patience=patience)
+    if request.exact:
+        if not request.expect or me not in request.expect:
             raise ConfigError("rules.exact needs rules.expect, with this peer in it")
-        size = len(wish.expect)
-        wish = replace(wish, target=0, minimum=size, min_contributors=size)
-    return wish
+        size = len(request.expect)
+        request = replace(request, target=0, minimum=size, min_contributors=size)
+    return request

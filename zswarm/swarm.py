@@ -19,12 +19,13 @@ from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.digest import fingerprint
 from zswarm.protocol.membership import StoreRecord
 from zswarm.protocol.peer import Peer
-from zswarm.runtime.averaging.averager_registry import AveragerRegistry
-from zswarm.runtime.bind_config import choose_siting, require_admission
+from zswarm.runtime.bind_config import check_remote_allowed, choose_bind_config
 from zswarm.runtime.engine import Engine
+from zswarm.runtime.link_probe import LinkProbe
 from zswarm.runtime.membership_watcher import MembershipWatcher
 from zswarm.runtime.rpc import OWN_TOPICS, Handler, RpcService
 from zswarm.runtime.signal_safety import Closer
+from zswarm.runtime.status_report import StatusReporter
 from zswarm.wire import limits
 from zswarm.wire.address import parse_addresses
 from zswarm.wire.base import Malformed
@@ -109,15 +110,15 @@ class Swarm:
         if isinstance(secret, os.PathLike):
             secret = read_key_file(secret)
         key = None if secret is None else Secret(secret)
-        self._admitted = arguments.flag("insecure", insecure) or key is not None
+        self._remote_allowed = arguments.flag("insecure", insecure) or key is not None
         client = arguments.flag("client_mode", client_mode)
-        siting = choose_siting(peers, listen, announce, client, self._admitted)
+        binding = choose_bind_config(peers, listen, announce, client, self._remote_allowed)
 
         self.engine = Engine(
             name=self.name,
             role=role,
-            listen=siting.listen,
-            announce=siting.announce,
+            listen=binding.listen,
+            announce=binding.announce,
             secret=key,
             shared_memory=shared_memory,
             peer_timeout=self.peer_timeout,
@@ -127,13 +128,16 @@ class Swarm:
         self._closer = Closer()
         self._closing_dependents = threading.RLock()
         self._dependents: list[Closable] = []
-        self._lookout = self.engine.service(MembershipWatcher)
-        self._mailroom = self.engine.service(RpcService)
-        self._board = self.engine.service(AveragerRegistry)
+        self._membership = self.engine.service(MembershipWatcher)
+        self._rpc = self.engine.service(RpcService)
+        self._status = self.engine.service(StatusReporter)
+        self.engine.service(LinkProbe)  # answers other peers' probes
         _open_swarms.add(self)
         try:
             self.engine.reactor.start()
-            self._lookout.join(JoinSwarm(tuple(map(str, peers)), siting.dial_back), join_timeout)
+            self._membership.join(
+                JoinSwarm(tuple(map(str, peers)), binding.dial_back), join_timeout
+            )
         except BaseException:
             self.close()
             raise
@@ -147,6 +151,15 @@ class Swarm:
     def client_mode(self) -> bool:
         """Also True for a peer that wanted to listen, but that nobody could reach."""
         return self.address is None
+
+    @property
+    def running(self) -> bool:
+        """False once the swarm has closed or crashed, and in a forked child."""
+        return self.engine.running
+
+    def check_running(self) -> None:
+        """Raise a `ZswarmError` that says why, unless the swarm is `running`."""
+        self.engine.check()
 
     def label(self, peer_id: str) -> str:
         """A peer's name, safe to print."""
@@ -178,7 +191,7 @@ class Swarm:
             if len(found) >= n:
                 return found
             left = None if deadline is None else deadline - time.monotonic()
-            if not self._lookout.wait(lambda seen=version: view.version != seen, left):  # type: ignore[misc]
+            if not self._membership.wait(lambda seen=version: view.version != seen, left):  # type: ignore[misc]
                 names = ", ".join(self.label(info.peer_id) for info in found[:20])
                 raise ZswarmTimeout(
                     f"{n} other peers wanted, {len(found)} live after {timeout:g} s"
@@ -189,7 +202,7 @@ class Swarm:
     def connect(self, initial_peers: str | Iterable[str]) -> None:
         """Add initial peers, and merge with their swarm once they answer. Does not wait."""
         peers = parse_addresses(initial_peers, argument="initial_peers")
-        require_admission(peers, self._admitted)
+        check_remote_allowed(peers, self._remote_allowed)
         self.engine.check()
         self.engine.post(JoinSwarm(tuple(map(str, peers))))
 
@@ -208,9 +221,9 @@ class Swarm:
             )
 
         def write(_: Peer) -> bool:
-            refused = self._lookout.refused_stores
+            refused = self._membership.refused_stores
             self.engine.dispatch(record)
-            return self._lookout.refused_stores == refused
+            return self._membership.refused_stores == refused
 
         if not self.engine.query(write):
             raise ZswarmError("the swarm's records are full: store fewer, or with a shorter ttl")
@@ -236,7 +249,7 @@ class Swarm:
         """
         if not callable(callback):
             raise arguments.refuse("callback", "a function", callback)
-        return self._lookout.watch(arguments.name("key", key), callback)
+        return self._membership.watch(arguments.name("key", key), callback)
 
     def on(self, topic: str, handler: Handler | None) -> None:
         """Serve a topic with `handler(sender_id, value) -> reply`. None removes the handler.
@@ -246,10 +259,10 @@ class Swarm:
         if arguments.name("topic", topic) in OWN_TOPICS:
             raise ConfigError(f"topic {topic!r} is zswarm's own: choose another")
         if handler is None:
-            self._mailroom.handlers.pop(topic, None)
+            self._rpc.handlers.pop(topic, None)
         elif callable(handler):
             self.engine.check()
-            self._mailroom.handlers[topic] = handler
+            self._rpc.handlers[topic] = handler
         else:
             raise arguments.refuse("handler", "a function of (sender_id, value)", handler)
 
@@ -258,15 +271,15 @@ class Swarm:
 
         A failure after the return is logged and counted; use request() to be sure.
         """
-        self._mailroom.send(self._live(peer_id), arguments.name("topic", topic), value)
+        self._rpc.send(self._require_live(peer_id), arguments.name("topic", topic), value)
 
     def request(self, peer_id: str, topic: str, value: Any, timeout: float | None = 30.0) -> Any:
         """Return the reply of that peer's handler. Its error, or its death, is a `RemoteError`."""
         topic, timeout = arguments.name("topic", topic), arguments.timeout("timeout", timeout)
         self.engine.check_may_block("request()")
-        return self._mailroom.request(self._live(peer_id), topic, value, timeout)
+        return self._rpc.request(self._require_live(peer_id), topic, value, timeout)
 
-    def _live(self, peer_id: str) -> str:
+    def _require_live(self, peer_id: str) -> str:
         if not isinstance(peer_id, str):
             raise arguments.refuse("peer_id", "the peer_id of one of swarm.peers()", peer_id)
         self.engine.check()
@@ -274,18 +287,18 @@ class Swarm:
         # Only the I/O thread can tell a missing card from one that is being replaced.
         if peer_id in live or self.engine.query(lambda _: peer_id in live):
             return peer_id
-        if self._lookout.wait(lambda: peer_id in live, self._grace(peer_id)):
+        if self._membership.wait(lambda: peer_id in live, self._join_grace(peer_id)):
             return peer_id
         raise RemoteError(f"{self.label(peer_id)} is not a live peer; see swarm.peers()")
 
-    def _grace(self, peer_id: str) -> float:
+    def _join_grace(self, peer_id: str) -> float:
         """A peer that has only just joined may be known to our caller before it is to us."""
         known = peer_id in self.engine.peer.view.dead or self.engine.reactor.on_thread()
         return 0.0 if known else min(1.0, self.peer_timeout)
 
     def stats(self) -> dict[str, int]:
         """Counters since the start: bytes, messages, malformed ones, rounds, lost peers."""
-        return self._board.stats()
+        return self._status.stats()
 
     def attach(self, dependent: Closable) -> Callable[[], None]:
         """Close `dependent` before this swarm closes. Returns the function that undoes this."""
@@ -321,7 +334,7 @@ class Swarm:
         with contextlib.ExitStack() as stack:
             stack.callback(_open_swarms.discard, self)
             stack.callback(self.engine.close)
-            self._mailroom.flush(_FLUSH_SECONDS)
+            self._rpc.flush(_FLUSH_SECONDS)
 
     def __enter__(self) -> Swarm:
         return self

@@ -9,13 +9,13 @@ from tests.optim.kit import together
 from zswarm.cli.auxiliary import assisting
 from zswarm.cli.bench.command import CODECS
 from zswarm.cli.bench.timed_rounds import TimedRounds
-from zswarm.runtime.link_probe import GAUGE_TOPIC, LARGEST_PROBE
+from zswarm.runtime.link_probe import LARGEST_PROBE, PROBE_TOPIC
 from zswarm.testing import local_swarm
 
 
 def test_links_are_measured_by_real_traffic_and_a_broken_one_fails(cli):
     with local_swarm(3, clients=[1]) as swarms:
-        swarms[2].on(GAUGE_TOPIC, lambda sender, value: b"short")
+        swarms[2].on(PROBE_TOPIC, lambda sender, value: b"short")
         result = cli("bench", "--peers", swarms[0].address, "--link-seconds", 0.05, "--json")
         moved = swarms[0].stats()
     node, client, broken = json.loads(result.stdout)["links"]
@@ -29,9 +29,9 @@ def test_links_are_measured_by_real_traffic_and_a_broken_one_fails(cli):
 @pytest.mark.parametrize("size", [-1, LARGEST_PROBE + 1])
 def test_a_probe_is_bounded(size):
     with local_swarm(2) as (one, two):
-        assert len(one.request(two.peer_id, GAUGE_TOPIC, LARGEST_PROBE)) == LARGEST_PROBE
+        assert len(one.request(two.peer_id, PROBE_TOPIC, LARGEST_PROBE)) == LARGEST_PROBE
         with pytest.raises(zswarm.RemoteError, match="at most"):
-            one.request(two.peer_id, GAUGE_TOPIC, size)
+            one.request(two.peer_id, PROBE_TOPIC, size)
 
 
 @pytest.mark.netns

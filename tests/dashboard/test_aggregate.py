@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from tests.cli.kit import training_record
 from zswarm.cli.status import render
-from zswarm.dashboard.aggregate import digest
+from zswarm.dashboard.aggregate import build_overview
 from zswarm.dashboard.loss_curves import MOST_POINTS, LossCurves
 from zswarm.dashboard.metrics import PrometheusCollector
 from zswarm.dashboard.parse import read_report, read_training
@@ -43,7 +43,7 @@ def rounds(count, matchmaking, transfer=0.01, members="ab", slowest=None):
 def look(*peers):
     curves = LossCurves()
     curves.extend(record for peer in peers for record in peer.training)
-    return digest(None, peers, curves, [])
+    return build_overview(None, peers, curves, [])
 
 
 def causes(*peers):
@@ -123,7 +123,7 @@ def test_a_loss_of_nan_is_a_problem_and_another_release_a_warning():
 
 
 def test_many_findings_of_one_kind_are_folded():
-    silent = [PeerState(peer(name).info, silence="no answer") for name in "abcdefg"]
+    silent = [PeerState(peer(name).info, error="no answer") for name in "abcdefg"]
     assert causes(*silent)[4:] == ["And 3 more."]
 
 

@@ -24,18 +24,18 @@ def never_cached(monkeypatch):
     monkeypatch.setattr(module, "_FRESH_SECONDS", 0.0)
 
 
-def finding(surveyor, kind):
-    return until(lambda: next((f for f in surveyor.survey().findings if f.kind == kind), None))
+def finding(collector, kind):
+    return until(lambda: next((f for f in collector.overview().findings if f.kind == kind), None))
 
 
 def test_silent_and_garbled_peers_are_shown_as_such():
     with (
         local_swarm(4) as swarms,
         mute(swarms[1]),
-        OverviewCollector(swarms[0], timeout=1) as surveyor,
+        OverviewCollector(swarms[0], timeout=1) as collector,
     ):
         answer_reports(swarms[2], lambda: ["not", "a", "report"])
-        overview = surveyor.survey()
+        overview = collector.overview()
     assert [peer.answered for peer in overview.peers] == [True, False, False, True]
     assert sorted(f.cause.partition("unreachable: ")[2] for f in overview.findings) == [
         "its report is unreadable.",
@@ -43,51 +43,51 @@ def test_silent_and_garbled_peers_are_shown_as_such():
     ]
 
 
-def test_viewers_share_a_survey(monkeypatch):
+def test_viewers_share_an_overview(monkeypatch):
     monkeypatch.setattr(module, "_FRESH_SECONDS", 600.0)
     asked = []
-    with local_swarm(2) as (hub, other), OverviewCollector(hub) as surveyor:
+    with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
         answer_reports(other, lambda: asked.append(1))
-        surveyor.follow_training()
+        collector.update_training()
         assert not asked
-        kit.together(*[surveyor.survey] * 8)
+        kit.together(*[collector.overview] * 8)
     assert len(asked) == 1
 
 
 def test_the_peers_of_a_large_swarm_take_turns(monkeypatch):
     monkeypatch.setattr(module, "MOST_ASKED", 2)
-    with local_swarm(5) as swarms, OverviewCollector(swarms[0]) as surveyor:
-        assert [peer.state for peer in surveyor.survey().peers].count("not asked") == 3
-        until(lambda: all(peer.answered for peer in surveyor.survey().peers))
+    with local_swarm(5) as swarms, OverviewCollector(swarms[0]) as collector:
+        assert [peer.state for peer in collector.overview().peers].count("not asked") == 3
+        until(lambda: all(peer.answered for peer in collector.overview().peers))
 
 
 def test_the_record_of_a_peer_that_is_gone_does_not_count():
-    with local_swarm(2) as (hub, other), OverviewCollector(hub) as surveyor:
+    with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
         publish(hub), publish(other, step=9)
         await_records(hub, 2)
         other.close()
         until(lambda: not hub.peers())
-        overview = surveyor.survey()
+        overview = collector.overview()
     assert [(run.peers, run.step, run.samples_per_second) for run in overview.runs] == [(1, 3, 100)]
     assert not overview.findings
 
 
 def test_a_waiting_averager_says_why_and_the_absent_peer_is_the_straggler():
-    with local_swarm(2) as swarms, OverviewCollector(swarms[0]) as surveyor:
+    with local_swarm(2) as swarms, OverviewCollector(swarms[0]) as collector:
         first, _ = (zswarm.Averager(swarm, [torch.ones(1)], prefix="net") for swarm in swarms)
         first.step(wait=False)
-        waiting, straggler = finding(surveyor, "waiting"), finding(surveyor, "straggler")
+        waiting, straggler = finding(collector, "waiting"), finding(collector, "straggler")
     assert "2 peers needed, 1 ready" in waiting.cause
     assert straggler.peers == [swarms[1].peer_id]
     assert straggler.cause.endswith("and holds up peer-0.")
 
 
 def test_clients_without_a_reducer_are_told_to_run_a_node():
-    with local_swarm(3, clients=[1, 2]) as (hub, *clients), OverviewCollector(hub) as surveyor:
+    with local_swarm(3, clients=[1, 2]) as (hub, *clients), OverviewCollector(hub) as collector:
         for swarm in clients:
             kit.Yard().peer(swarm=swarm, target_batch_size=8)
         await_records(hub, 2)
-        assert "`zswarm node --aux run`" in finding(surveyor, "no reducer").remedy
+        assert "`zswarm node --aux run`" in finding(collector, "no reducer").remedy
 
 
 @pytest.mark.parametrize("options", [{"target_batch_size": 8}, {"sync_every": 1}], ids=str)
@@ -98,9 +98,9 @@ def test_real_optimizers_show_their_progress_loss_and_rounds(yard, options):
         for peer in peers:
             peer.opt.report(loss=8 - step, accuracy=0.5)
     epoch = peers[0].opt.local_epoch
-    with OverviewCollector(yard.swarm(role="observer", client_mode=True)) as surveyor:
-        until(lambda: [peer.loss for peer in surveyor.survey().peers] == [1, 1])
-        overview = surveyor.survey()
+    with OverviewCollector(yard.swarm(role="observer", client_mode=True)) as collector:
+        until(lambda: [peer.loss for peer in collector.overview().peers] == [1, 1])
+        overview = collector.overview()
     (run,) = overview.runs
     assert (run.id, run.peers, run.step) == ("run", 2, epoch)
     assert run.target == options.get("target_batch_size")
@@ -120,9 +120,9 @@ def test_a_slow_optimizer_is_the_straggler(yard):
             peer.step()
 
     jobs = [kit.background(lambda: train(fast, 0.005)), kit.background(lambda: train(slow, 0.5))]
-    with OverviewCollector(fast.swarm) as surveyor:
+    with OverviewCollector(fast.swarm) as collector:
         try:
-            straggler = finding(surveyor, "straggler")
+            straggler = finding(collector, "straggler")
         finally:
             stopped = True
     for job in jobs:
@@ -134,5 +134,5 @@ def test_optimizers_that_meet_with_other_settings_have_the_setting_named(yard):
     one = yard.peer(target_batch_size=8)
     two = yard.peer(swarm=yard.swarm(alone=True), target_batch_size=16)
     two.swarm.connect(one.swarm.address)
-    with OverviewCollector(one.swarm) as surveyor:
-        assert "target_batch_size is 16 here, 8 there" in finding(surveyor, "mismatch").cause
+    with OverviewCollector(one.swarm) as collector:
+        assert "target_batch_size is 16 here, 8 there" in finding(collector, "mismatch").cause

@@ -141,12 +141,12 @@ def crowd(count):
             peer, step=59, target=4096, history=history, samples_per_second=speed
         )
         info = PeerInfo(peer, f"peer-{index}", f"tcp://127.0.0.1:{7000 + index}")
-        sighting = PeerState(info, training=read_training({"": record}))
+        state = PeerState(info, training=read_training({"": record}))
         if index == 40:
-            sighting.silence = "no answer"
+            state.error = "no answer"
         else:
-            sighting.report = read_report({"version": "1", "bandwidth": 90, "rounds": rounds})
-        yield sighting
+            state.report = read_report({"version": "1", "bandwidth": 90, "rounds": rounds})
+        yield state
 
 
 def test_a_hundred_peers_put_those_in_trouble_first_and_can_be_filtered_and_sorted(
@@ -156,7 +156,7 @@ def test_a_hundred_peers_put_those_in_trouble_first_and_can_be_filtered_and_sort
     records = [record for peer in peers for record in peer.training]
     monkeypatch.setattr("zswarm.dashboard.parse.read_training", lambda value: records)
     monkeypatch.setattr(
-        OverviewCollector, "_sightings", lambda self: self.follow_training() and peers
+        OverviewCollector, "_peer_states", lambda self: self.update_training() and peers
     )
     with zswarm.Swarm() as swarm, visit(swarm) as page:
         names = page.locator("#peers .name")

@@ -3,13 +3,13 @@
 import pytest
 
 from zswarm import ConfigError
-from zswarm.runtime.bind_config import choose_siting
+from zswarm.runtime.bind_config import choose_bind_config
 from zswarm.wire.address import parse_addresses
 
 
 def site(peers="", listen=None, announce=None):
     peers = parse_addresses(peers, argument="initial_peers")
-    return choose_siting(peers, listen, announce, client=False, admitted=True)
+    return choose_bind_config(peers, listen, announce, client=False, admitted=True)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,9 @@ def test_a_peer_listens_where_its_initial_peers_can_reach_it(given, host, port, 
 def test_this_machines_own_name_does_not_hide_a_peer_from_others(monkeypatch, admitted, host):
     monkeypatch.setattr("zswarm.net.resolve.resolve", lambda name: ["127.0.1.1"])
     peers = parse_addresses("lab-a:7000", argument="initial_peers")
-    assert choose_siting(peers, None, None, client=False, admitted=admitted).listen.host == host
+    assert (
+        choose_bind_config(peers, None, None, client=False, admitted=admitted).listen.host == host
+    )
 
 
 def test_each_local_rank_takes_the_next_port(monkeypatch):

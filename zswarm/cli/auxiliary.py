@@ -50,7 +50,7 @@ class _AuxiliaryWorker:
 
     def _run(self) -> None:
         averager, pause = self._averager, _FIRST_PAUSE
-        while not self._closed.is_set() and averager.swarm.engine.running:
+        while not self._closed.is_set() and averager.swarm.running:
             try:
                 result = averager.step()
             except Exception as error:
@@ -87,11 +87,11 @@ class _PrefixFollower:
             assistant.close()
 
     def _run(self) -> None:
-        while not self._closed and self._swarm.engine.running:
+        while not self._closed and self._swarm.running:
             try:
                 self._follow()
             except Exception as error:
-                if self._swarm.engine.running:
+                if self._swarm.running:
                     logger.warning("cannot reduce for a new prefix: %s", error)
             due = min(self._unused_since.values(), default=math.inf) + self._linger
             self._changed.wait(None if due == math.inf else max(0.01, due - time.monotonic()))

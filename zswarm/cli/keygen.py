@@ -22,7 +22,7 @@ def keygen(file: str) -> None:
       zswarm keygen swarm.key
       export ZSWARM_SECRET="$(zswarm keygen -)"
     """
-    from zswarm.net.secret import generate_key, write_key_file
+    from zswarm.keys import generate_key, write_key_file
 
     if file == "-":
         click.echo(generate_key())

@@ -82,7 +82,7 @@ def node(
         click.echo("\n".join(lines))
         while True:
             time.sleep(1.0)
-            swarm.engine.check()
+            swarm.check_running()
 
 
 def _invitation(swarm: Swarm, entry: JoinOptions) -> list[str]:

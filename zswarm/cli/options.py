@@ -128,7 +128,7 @@ def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callabl
 
 
 def _secret(path: str | None) -> str | None:
-    from zswarm.net.secret import read_key_file
+    from zswarm.keys import read_key_file
 
     return read_key_file(path) if path else os.environ.get("ZSWARM_SECRET") or None
 

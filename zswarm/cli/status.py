@@ -44,13 +44,13 @@ def status(
     """
     from zswarm.dashboard.collector import OverviewCollector
 
-    with entry.observe(join_timeout=join_timeout) as swarm, OverviewCollector(swarm) as surveyor:
+    with entry.observe(join_timeout=join_timeout) as swarm, OverviewCollector(swarm) as collector:
         if not watch:
-            _show(surveyor.survey(), as_json, redraw=False)
+            _show(collector.overview(), as_json, redraw=False)
             return
         with until_stopped():
             while True:
-                _show(surveyor.survey(), as_json, redraw=sys.stdout.isatty())
+                _show(collector.overview(), as_json, redraw=sys.stdout.isatty())
                 time.sleep(interval)
 
 

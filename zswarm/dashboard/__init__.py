@@ -1,4 +1,8 @@
-"""What a swarm is doing: as an `Overview`, as a page, and for Prometheus. Never imports torch."""
+"""Shows what a swarm is doing: as a web page, as JSON, and for Prometheus.
+
+`collector` asks the peers, `parse` checks their answers, and `aggregate` builds an `Overview` from
+them. `app` and `server` serve that. Nothing here imports torch.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,21 @@ __all__ = ["serve"]
 
 @contextlib.contextmanager
 def serve(swarm: Swarm, address: str | int = "", *, hosts: Iterable[str] = ()) -> Iterator[str]:
-    """Serve the page and /metrics from background threads, and yield the page's URL.
+    """Serve the page, /status.json and /metrics from background threads, within a `with` block.
+
+    The page has no password.
 
     Args:
         swarm: Any member of the swarm to show, such as an observer.
         address: A port, or host:port. The host defaults to loopback, and the port to a free one.
         hosts: Further names under which browsers may ask for the page.
+
+    Yields:
+        The page's URL.
+
+    Raises:
+        ConfigError: `address` cannot be read.
+        JoinError: The address cannot be listened on.
     """
     from zswarm.dashboard.server import serving  # Flask is slow to import
 

@@ -1,4 +1,4 @@
-"""The dashboard's routes. All are read-only."""
+"""The dashboard's Flask routes. All are read-only."""
 
 from __future__ import annotations
 
@@ -29,13 +29,17 @@ _HEADERS = {
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]+))(?::[0-9]*)?")
 
 
-def make_app(survey: Callable[[], Overview], names: Collection[str]) -> flask.Flask:
-    """`names`: the host names that requests may use, beside localhost and IP addresses."""
+def make_app(overview: Callable[[], Overview], names: Collection[str]) -> flask.Flask:
+    """Build the application, which calls `overview` for each request of data.
+
+    `names` are the host names that requests may use, beside localhost and IP addresses.
+    """
     app = flask.Flask(__name__)
 
     @app.before_request
     def check_host() -> flask.Response | None:
-        # Any web site can point its own name at this machine, and then read what we answer.
+        # Against DNS rebinding: any web site can point its own name at this machine, and its
+        # scripts could then read what we answer.
         match = _HOST.fullmatch(flask.request.headers.get("Host", "localhost").lower())
         host = Address((match[1] or match[2]).rstrip(".") if match else "", 0)
         if host.ip is not None or host.is_loopback or host.host in names:
@@ -57,12 +61,12 @@ def make_app(survey: Callable[[], Overview], names: Collection[str]) -> flask.Fl
 
     @app.get("/status.json")
     def status() -> flask.Response:
-        return flask.Response(msgspec.json.encode(survey()), mimetype="application/json")
+        return flask.Response(msgspec.json.encode(overview()), mimetype="application/json")
 
     @app.get("/metrics")
     def metrics() -> flask.Response:
         registry = CollectorRegistry()
-        registry.register(PrometheusCollector(survey()))
+        registry.register(PrometheusCollector(overview()))
         encode, content_type = choose_encoder(flask.request.headers.get("Accept", ""))
         return flask.Response(encode(registry), content_type=content_type)
 

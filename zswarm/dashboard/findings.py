@@ -1,4 +1,4 @@
-"""What is wrong with a swarm, and what to change."""
+"""Finds what is wrong with a swarm, and says what to change."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from zswarm.dashboard.overview import Event, Finding
-from zswarm.dashboard.peer_state import PeerState, listed, quoted
+from zswarm.dashboard.peer_state import PeerState, list_names, quoted
 from zswarm.dashboard.stragglers import LONG_WAIT
 from zswarm.dashboard.timeline import lost_peer
 from zswarm.text import printable
@@ -17,6 +17,7 @@ _RECENT_SECONDS = 120.0
 
 
 def find_faults(peers: Sequence[PeerState], events: Sequence[Event]) -> list[Finding]:
+    """All findings but stragglers and mismatches, which have modules of their own."""
     return [
         *_silent(peers),
         *_lost(peers, events),
@@ -27,8 +28,8 @@ def find_faults(peers: Sequence[PeerState], events: Sequence[Event]) -> list[Fin
     ]
 
 
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Problems first. Many of one kind are folded, so that none hides the other kinds."""
+def rank_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """Put problems before warnings. Many of one kind are folded, so as not to hide the rest."""
     kinds: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         kinds[finding.kind].append(finding)
@@ -41,8 +42,8 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(shown, key=lambda finding: finding.severity != "problem")
 
 
-def waits(peer: PeerState) -> tuple[str, str] | None:
-    """The run or prefix on which this peer has long been waiting, and its own reason."""
+def long_wait(peer: PeerState) -> tuple[str, str] | None:
+    """The run or prefix on which this peer has long been waiting, and its own reason. Or None."""
     for record in peer.training:
         if record.state == "waiting" and record.waiting:
             return record.run_id, record.waiting
@@ -53,8 +54,9 @@ def waits(peer: PeerState) -> tuple[str, str] | None:
 
 
 def _silent(peers: Sequence[PeerState]) -> Iterator[Finding]:
+    """Peers that were asked and gave no report."""
     for peer in peers:
-        if peer.silence:
+        if peer.error:
             address = peer.info.address
             where = f" at {printable(address)}" if address else ""
             way = "a firewall blocks its port" if address else "its connection is broken"
@@ -62,12 +64,13 @@ def _silent(peers: Sequence[PeerState]) -> Iterator[Finding]:
                 "unreachable",
                 "problem",
                 [peer.id],
-                f"{peer.name}{where} is unreachable: {peer.silence}.",
+                f"{peer.name}{where} is unreachable: {peer.error}.",
                 f"See whether its process is frozen or out of memory, or {way}.",
             )
 
 
 def _lost(peers: Sequence[PeerState], events: Sequence[Event]) -> Iterator[Finding]:
+    """Peers that recently vanished without saying that they leave, and have not come back."""
     accounted = {peer.name for peer in peers}
     for event in events:
         name = lost_peer(event.text)
@@ -96,10 +99,12 @@ def _not_finite(peers: Sequence[PeerState]) -> Iterator[Finding]:
 
 
 def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
+    """Prefixes that only clients have. No round can form there, as a client cannot reduce."""
     prefixes: dict[str, list[PeerState]] = defaultdict(list)
     for peer in peers:
         for offer in peer.info.offers:
             prefixes[offer.prefix].append(peer)
+    # Name the run, where there is one: its user never chose the prefixes under it.
     stuck = {
         next(
             (r.run_id for r in members[0].training if prefix.startswith(r.run_id)), prefix
@@ -112,7 +117,7 @@ def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
             "no reducer",
             "problem",
             [peer.id for peer in members],
-            f"Nobody can reduce for {quoted(prefix)}: {listed(members)} are all clients.",
+            f"Nobody can reduce for {quoted(prefix)}: {list_names(members)} are all clients.",
             f"Let one of them listen, or run `zswarm node --aux {printable(prefix)}` on a "
             "machine that all can reach.",
         )
@@ -121,11 +126,11 @@ def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
 def _waiting(peers: Sequence[PeerState]) -> Iterator[Finding]:
     prefixes: dict[str, list[tuple[PeerState, str]]] = defaultdict(list)
     for peer in sorted(peers, key=lambda peer: peer.name):
-        if peer.report is not None and (wait := waits(peer)) is not None:
+        if peer.report is not None and (wait := long_wait(peer)) is not None:
             prefixes[wait[0]].append((peer, wait[1]))
     for prefix, waiting in prefixes.items():
-        members, (teller, why) = [peer for peer, _ in waiting], waiting[0]
-        cause = f"Waiting on {quoted(prefix)}: {listed(members)}.\n{teller.name} says: {why}"
+        members, (speaker, why) = [peer for peer, _ in waiting], waiting[0]
+        cause = f"Waiting on {quoted(prefix)}: {list_names(members)}.\n{speaker.name} says: {why}"
         yield Finding("waiting", "warning", [peer.id for peer in members], cause, "")
 
 
@@ -139,6 +144,6 @@ def _other_versions(peers: Sequence[PeerState]) -> Iterator[Finding]:
             "version",
             "warning",
             [peer.id for peer in odd],
-            f"{listed(odd)}: zswarm {others}, while the others run {usual}.",
+            f"{list_names(odd)}: zswarm {others}, while the others run {usual}.",
             "Install the same release everywhere.",
         )

@@ -15,24 +15,28 @@ _MOST_RUNS = 64
 
 
 class _Curve:
+    """One run's mean loss by step. Old points are merged to keep it within `MOST_POINTS`."""
+
     def __init__(self) -> None:
         self.points: dict[int, tuple[float, int]] = {}  # step -> mean, reports behind it
         self._merged_until = -1
 
     def extend(self, losses: dict[int, list[float]]) -> None:
-        # A run that starts again, or resumes from a checkpoint, draws over its old future.
+        """Add the losses that the peers report for each step."""
+        # If the run has gone back, as after a restart from a checkpoint, drop the later points.
         top = max(losses)
         if top < max(self.points, default=0):
             self.points = {step: point for step, point in self.points.items() if step < min(losses)}
             self._merged_until = min(self._merged_until, min(losses) - 1)
         for step, values in losses.items():
-            # Histories slide on, so a step's late readings rest on fewer peers.
+            # Each peer reports only its latest steps. Keep the mean that most peers were in.
             if step > self._merged_until and len(values) >= self.points.get(step, (0, 0))[1]:
                 self.points[step] = statistics.fmean(values), len(values)
         if len(self.points) > MOST_POINTS:
             self._merge()
 
     def _merge(self) -> None:
+        """Replace all but the latest points with means over equal ranges of steps."""
         old = sorted(self.points)[:-_EXACT_POINTS]
         width = (old[-1] - old[0]) // (MOST_POINTS // 2) + 1
         bins: dict[int, list[int]] = defaultdict(list)
@@ -45,6 +49,8 @@ class _Curve:
 
 
 class LossCurves:
+    """The curves of all runs. Any thread may call it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._runs: dict[str, _Curve] = {}  # the least recently heard first
@@ -62,6 +68,7 @@ class LossCurves:
                 del self._runs[next(iter(self._runs))]
 
     def of(self, run_id: str) -> list[tuple[int, float]]:
+        """A run's points as (step, mean loss), in order. Empty for an unknown run."""
         with self._lock:
             points = self._runs[run_id].points if run_id in self._runs else {}
             return sorted((step, mean) for step, (mean, _) in points.items())

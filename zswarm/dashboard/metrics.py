@@ -1,4 +1,4 @@
-"""An `Overview` for Prometheus."""
+"""Converts an `Overview` into Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ _PEER_COUNTERS = {
 
 
 class PrometheusCollector(Collector):
+    """The metrics of one `Overview`. The /metrics route makes one for each request."""
+
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from zswarm.dashboard import parse
 from zswarm.dashboard.overview import Finding
-from zswarm.dashboard.peer_state import PeerState, listed, quoted
+from zswarm.dashboard.peer_state import PeerState, list_names, quoted
 from zswarm.runtime.rpc import SCHEMA_TOPIC
 from zswarm.swarm import Swarm
 from zswarm.text import printable
@@ -38,6 +38,12 @@ class _Standing(Struct, array_like=True):
 
 @dataclass
 class _Split:
+    """Two sets of peers that announce different digests for one prefix or run.
+
+    A request to `topic` with a digest returns what that digest stands for, and `compare` puts the
+    difference between two such answers into words.
+    """
+
     prefix: str
     topic: str
     compare: Callable[[Any, Any], str | None]
@@ -49,25 +55,33 @@ class _Split:
         return self.topic, *self.digests
 
 
-class Mismatches:
+class MismatchFinder:
+    """Finds mismatches for one `OverviewCollector`, which calls it under its lock.
+
+    Peers announce only digests. To name a difference, it asks one peer of each side, and caches the
+    outcome.
+    """
+
     def __init__(self, swarm: Swarm, timeout: float) -> None:
         self._swarm, self._timeout = swarm, timeout
+        # For each split: its difference, or None and the time at which to ask again.
         self._known: dict[tuple[str, ...], tuple[str | None, float]] = {}
 
     def find(self, peers: Sequence[PeerState]) -> list[Finding]:
         splits = list(self._of_runs(peers))
         runs = tuple(f"{split.prefix}/" for split in splits)
         splits += (split for split in _of_prefixes(peers) if not split.prefix.startswith(runs))
-        # One model differs under each of a run's prefixes.
+        # A run has several prefixes, and one odd model shows under each. Report it once.
         distinct: dict[frozenset[str], _Split] = {}
         for split in splits:
             distinct.setdefault(frozenset(peer.id for peer in split.parties[0]), split)
         splits = list(distinct.values())[:_MOST]
-        self._learn(splits)
+        self._fetch_differences(splits)
         findings = [self._finding(split) for split in splits]
         return findings + self._turned_away({peer for f in findings for peer in f.peers}, peers)
 
     def _of_runs(self, peers: Sequence[PeerState]) -> Iterator[_Split]:
+        """Splits among the optimizers of one run, by their settings or their frozen parameters."""
         for run_id in sorted({record.run_id for p in peers for record in p.training})[:64]:
             records = self._get(f"zswarm/run/{run_id}")
             terms: _Parties = defaultdict(list)
@@ -88,7 +102,7 @@ class Mismatches:
             return {}
         return records if isinstance(records, dict) else {}
 
-    def _learn(self, splits: list[_Split]) -> None:
+    def _fetch_differences(self, splits: list[_Split]) -> None:
         now, known = time.monotonic(), self._known
         self._known = {
             split.key: known[split.key]
@@ -96,8 +110,10 @@ class Mismatches:
             if split.key in known and (known[split.key][0] or now < known[split.key][1])
         }
         new = [split for split in splits if split.key not in self._known]
-        with concurrent.futures.ThreadPoolExecutor(2 * _MOST, "zswarm-survey") as pool:
-            asked = [[pool.submit(self._describe, split, side) for side in (0, 1)] for split in new]
+        with concurrent.futures.ThreadPoolExecutor(2 * _MOST, "zswarm-collect") as pool:
+            asked = [
+                [pool.submit(self._fetch_side, split, side) for side in (0, 1)] for split in new
+            ]
         for split, (odd, usual) in zip(new, asked, strict=True):
             try:
                 difference = split.compare(odd.result(), usual.result())
@@ -105,21 +121,22 @@ class Mismatches:
                 difference = None
             self._known[split.key] = difference, now + _RETRY_SECONDS
 
-    def _describe(self, split: _Split, side: int) -> Any:
+    def _fetch_side(self, split: _Split, side: int) -> Any:
+        """Ask one peer of that side what its digest stands for. Prefers one that has answered."""
         me = self._swarm.peer_id
         peer = min(split.parties[side], key=lambda peer: (peer.report is None, peer.id == me))
         return self._swarm.request(peer.id, split.topic, split.digests[side], self._timeout)
 
     def _finding(self, split: _Split) -> Finding:
         odd, usual = split.parties
-        cause = f"{listed(odd)}: another model or other settings for {quoted(split.prefix)}"
-        cause += f" than {listed(usual)}."
+        cause = f"{list_names(odd)}: another model or other settings for {quoted(split.prefix)}"
+        cause += f" than {list_names(usual)}."
         if difference := self._known[split.key][0]:
             cause += f"\nSeen from {min(peer.name for peer in odd)}, {printable(difference, 600)}."
         return Finding("mismatch", "problem", [peer.id for peer in odd], cause, _REMEDY)
 
     def _turned_away(self, named: set[str], peers: Sequence[PeerState]) -> list[Finding]:
-        """Such a peer's script has usually ended by the time somebody looks."""
+        """Findings from the records that refused peers leave. Their scripts have often ended."""
         records = parse.read_records(self._get(parse.MISMATCH_KEY), parse.Mismatch)
         offering = {(peer.id, offer.prefix) for peer in peers for offer in peer.info.offers}
         offering |= {(peer.id, record.run_id) for peer in peers for record in peer.training}
@@ -138,6 +155,7 @@ class Mismatches:
 
 
 def _of_prefixes(peers: Sequence[PeerState]) -> Iterator[_Split]:
+    """Splits among the averagers of one prefix, by their schemas."""
     prefixes: dict[str, _Parties] = defaultdict(lambda: defaultdict(list))
     for peer in peers:
         for offer in peer.info.offers:
@@ -150,6 +168,8 @@ def _of_prefixes(peers: Sequence[PeerState]) -> Iterator[_Split]:
 def _splits(
     prefix: str, topic: str, compare: Callable[[Any, Any], str | None], parties: _Parties
 ) -> Iterator[_Split]:
+    """Pair each minority with the usual party: the largest, and among equals the oldest."""
+
     def weight(digest: str) -> tuple[int, float, str]:
         party = parties[digest]
         return len(party), max(p.report.uptime if p.report else 0.0 for p in party), digest

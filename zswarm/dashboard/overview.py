@@ -1,4 +1,4 @@
-"""One look at a swarm, as `zswarm status --json` and the page get it.
+"""The data that the page and `zswarm status --json` show. Field names are public.
 
 Numbers are finite, times are seconds, and text holds no control character but the line end.
 """
@@ -15,6 +15,8 @@ Severity = Literal["problem", "warning"]
 
 
 class PeerRow(Struct):
+    """One live peer. A field is None where the peer has not said."""
+
     id: str
     name: str
     mode: Literal["node", "client", "aux", "meeting point"]
@@ -34,6 +36,8 @@ class PeerRow(Struct):
 
 
 class Run(Struct):
+    """One training run, summed up over its peers."""
+
     id: str
     kind: str
     peers: int
@@ -46,6 +50,8 @@ class Run(Struct):
 
 
 class RoundRow(Struct):
+    """One committed round, merged from its members' reports."""
+
     id: str
     prefix: str
     age: float
@@ -58,6 +64,8 @@ class RoundRow(Struct):
 
 
 class Finding(Struct):
+    """Something that needs attention, with its cause and what to do about it."""
+
     kind: str
     severity: Severity
     peers: list[str]  # ids
@@ -66,6 +74,8 @@ class Finding(Struct):
 
 
 class Event(Struct):
+    """A failure, or a peer that came or went. Equal reports of several peers are one event."""
+
     age: float
     failure: bool
     text: str
@@ -73,6 +83,8 @@ class Event(Struct):
 
 
 class Overview(Struct):
+    """The whole swarm at one moment. `version` and `address` are those of the peer that looks."""
+
     version: str
     address: str | None
     peers: list[PeerRow]

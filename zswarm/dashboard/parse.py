@@ -1,4 +1,7 @@
-"""Reads what other peers say of themselves. It may have any shape: what does not fit is dropped."""
+"""Checks and converts what other peers say about themselves.
+
+It is remote input, so it may have any shape or size. What does not fit is dropped.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,8 @@ _COUNTER = re.compile(r"[a-z][a-z_]{0,39}")
 
 
 class AveragerState(Struct):
+    """What one averager of a peer is doing."""
+
     prefix: Name
     state: Literal["idle", "waiting", "averaging"]
     seconds: Number  # since its step began, or, while idle, since the last one ended
@@ -36,12 +41,16 @@ class AveragerState(Struct):
 
 
 class Phases(Struct):
+    """The seconds that one member spent in each phase of a round."""
+
     matchmaking: Number = 0.0
     transfer: Number = 0.0
     commit: Number = 0.0
 
 
 class RoundEntry(Struct):
+    """One member's account of a round. Every `age` is in seconds before its report."""
+
     age: Number
     prefix: Name
     round: Name
@@ -63,6 +72,8 @@ class EventEntry(Struct):
 
 
 class PeerReport(Struct):
+    """A peer's answer to `zswarm.diagnostics.fetch_report`, checked."""
+
     version: str
     uptime: float
     bandwidth: float | None  # Mbit/s
@@ -90,7 +101,7 @@ class Training(Struct):
 
 
 class Mismatch(Struct):
-    """Left behind by a peer that was turned away."""
+    """The record that a peer stores when it is refused for having another model."""
 
     peer: PeerId
     name: Name
@@ -99,7 +110,7 @@ class Mismatch(Struct):
 
 
 def read(value: Any, shape: Any) -> Any:
-    """The value as that type, or None."""
+    """Convert `value` to the type `shape`. Returns None if it does not fit."""
     try:
         return msgspec.convert(value, shape)
     except (msgspec.ValidationError, TypeError, ValueError, OverflowError, RecursionError):
@@ -107,11 +118,12 @@ def read(value: Any, shape: Any) -> Any:
 
 
 def paragraph(text: str) -> str:
-    """Printable, but with its line ends."""
+    """Make text safe to print and bound its length, but keep its line ends."""
     return "\n".join(printable(line) for line in text[: 2 * limits.MAX_TEXT].split("\n")[:_LINES])
 
 
 def read_report(value: Any) -> PeerReport | None:
+    """Keep what is readable of a report. Returns None if it does not even state a version."""
     if not isinstance(value, dict) or not isinstance(value.get("version"), str):
         return None
     stats = {
@@ -158,6 +170,7 @@ def read_records(records: Any, shape: type[T]) -> list[T]:
 
 
 def finite(value: float | None) -> float | None:
+    """The value, or None if it is NaN or too large to sum and plot."""
     return value if value is not None and math.isfinite(value) and abs(value) < 1e30 else None
 
 

@@ -1,4 +1,4 @@
-"""All that is known of one peer."""
+"""What the dashboard knows of one peer."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ from zswarm.text import printable
 
 @dataclass
 class PeerState:
+    """A peer's entry in the member list, its latest report, and its optimizers' records.
+
+    With neither `report` nor `error`, the peer has not been asked yet.
+    """
+
     info: PeerInfo
     report: PeerReport | None = None
     age: float = 0.0  # of the report
-    silence: str = ""  # why there is none
+    error: str = ""  # why there is none
     training: list[Training] = field(default_factory=list)
 
     @property
@@ -28,13 +33,14 @@ class PeerState:
 
     @property
     def averagers(self) -> list[AveragerState]:
-        """Without those of a helper, which wait whenever nobody needs them."""
+        """Its averagers, without helpers, for which a long wait is normal."""
         helping = {offer.prefix for offer in self.info.offers if offer.helper}
         averagers = self.report.averagers if self.report else ()
         return [averager for averager in averagers if averager.prefix not in helping]
 
 
-def listed(peers: Collection[PeerState], most: int = 4) -> str:
+def list_names(peers: Collection[PeerState], most: int = 4) -> str:
+    """The peers' names for a sentence, such as "a, b, c, d and 3 more"."""
     names = sorted(peer.name for peer in peers)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 

@@ -1,4 +1,4 @@
-"""Runs the dashboard on threads of this process."""
+"""Runs the dashboard's HTTP server on threads of this process."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ _FOLLOW_SECONDS = 1.0
 
 @contextlib.contextmanager
 def serving(swarm: Swarm, address: str | int, hosts: Iterable[str]) -> Iterator[str]:
-    wanted = _site(address)
+    """The implementation of `zswarm.dashboard.serve`."""
+    wanted = _parse_listen_address(address)
     names = {name.lower().rstrip(".") for name in (wanted.host, *hosts)}
-    with _bind(wanted) as sock, OverviewCollector(swarm) as surveyor:
+    with _bind(wanted) as sock, OverviewCollector(swarm) as collector:
         bound = Address(*sock.getsockname()[:2])
         if not bound.is_loopback:
             names.add(socket.gethostname().lower())
@@ -39,13 +40,13 @@ def serving(swarm: Swarm, address: str | int, hosts: Iterable[str]) -> Iterator[
                 "can reach port %d",
                 bound.port,
             )
-        with _answering(make_app(surveyor.survey, names), sock), _following(surveyor):
+        with _http_thread(make_app(collector.overview, names), sock), _curve_thread(collector):
             shown = Address("localhost", bound.port) if bound.is_wildcard else bound
             yield f"http{str(shown).removeprefix('tcp')}/"
 
 
-def _site(address: str | int) -> Address:
-    """Unlike a peer's, a missing host is loopback."""
+def _parse_listen_address(address: str | int) -> Address:
+    """A port alone means loopback here, whereas for a peer it means all interfaces."""
     text = str(address).strip().removeprefix("http://").rstrip("/")
     if text.removeprefix(":").isdecimal():
         text = f"127.0.0.1:{text.removeprefix(':')}"
@@ -67,8 +68,8 @@ def _bind(address: Address) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _answering(app: flask.Flask, sock: socket.socket) -> Iterator[None]:
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # viewers queue for one survey
+def _http_thread(app: flask.Flask, sock: socket.socket) -> Iterator[None]:
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # viewers queue for one overview
     channels: dict[int, Any] = {}
     server: Any = create_server(
         app,
@@ -89,14 +90,14 @@ def _answering(app: flask.Flask, sock: socket.socket) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _following(surveyor: OverviewCollector) -> Iterator[None]:
-    """Keep the loss curves whole while nobody looks."""
+def _curve_thread(collector: OverviewCollector) -> Iterator[None]:
+    """Read the peers' losses every second, or the curves would have gaps while nobody looks."""
     stopped = threading.Event()
 
     def run() -> None:
         with contextlib.suppress(ZswarmError):
             while not stopped.wait(_FOLLOW_SECONDS):
-                surveyor.follow_training()
+                collector.update_training()
 
     with _thread(run, stopped.set):
         yield

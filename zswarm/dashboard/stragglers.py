@@ -1,4 +1,4 @@
-"""Who holds the others up, and by what."""
+"""Finds the peers that hold the others up, and says in what they are slow."""
 
 from __future__ import annotations
 
@@ -8,24 +8,24 @@ from collections.abc import Iterator, Sequence
 
 from zswarm.dashboard.overview import Finding, RoundRow
 from zswarm.dashboard.parse import AveragerState, Training
-from zswarm.dashboard.peer_state import PeerState, listed, quoted
+from zswarm.dashboard.peer_state import PeerState, list_names, quoted
 
 SLOW_FACTOR = 3.0  # how far below the others' median counts as slow
-LONG_WAIT = 2.0
+LONG_WAIT = 2.0  # seconds
 
 _RECENT_SECONDS, _RECENT_ROUNDS = 120.0, 10
 _NOTICEABLE = 0.25  # seconds of a phase below which nobody is worth blaming
 _MISSED_ROUNDS = 3
-_WARM_UP = 5.0
+_WARM_UP = 5.0  # seconds after its start in which a peer may have finished no batch
 
 
 def find_stragglers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> list[Finding]:
-    """At most one finding for each peer."""
+    """Return at most one finding for each peer: the first of the four causes that applies."""
     recent = [round_ for round_ in rounds if round_.age < _RECENT_SECONDS]
     found: dict[str, Finding] = {}
     for peer, cause, remedy in (
         *_slow_trainers(peers),
-        *_absentees(peers),
+        *_not_stepping(peers),
         *_latecomers(peers, recent),
         *_slow_links(peers, recent),
     ):
@@ -34,15 +34,16 @@ def find_stragglers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> l
     return list(found.values())
 
 
-Blame = Iterator[tuple[PeerState, str, str]]
+_Stragglers = Iterator[tuple[PeerState, str, str]]  # the peer, the cause and the remedy
 
 
 def _typical(values: Sequence[float]) -> float:
-    """Of two, the better one, so that the slow peer is not its own yardstick."""
+    """The median. Of two values the higher, so that a slow peer is not compared with itself."""
     return statistics.median_high(values) if values else 0.0
 
 
-def _slow_trainers(peers: Sequence[PeerState]) -> Blame:
+def _slow_trainers(peers: Sequence[PeerState]) -> _Stragglers:
+    """Peers that process far fewer samples a second than the others of their run."""
     runs: dict[str, list[tuple[PeerState, Training]]] = defaultdict(list)
     for peer in peers:
         for record in peer.training if peer.report else ():
@@ -68,7 +69,8 @@ def _slow_trainers(peers: Sequence[PeerState]) -> Blame:
                 )
 
 
-def _absentees(peers: Sequence[PeerState]) -> Blame:
+def _not_stepping(peers: Sequence[PeerState]) -> _Stragglers:
+    """Peers whose averager is idle while others wait for it, or go on without it."""
     prefixes: dict[str, list[tuple[PeerState, AveragerState]]] = defaultdict(list)
     for peer in peers:
         for averager in peer.averagers:
@@ -79,6 +81,7 @@ def _absentees(peers: Sequence[PeerState]) -> Blame:
     )
     for prefix, members in prefixes.items():
         waiting = [p for p, a in members if a.state == "waiting" and a.seconds >= LONG_WAIT]
+        # The time within which some member has finished `_MISSED_ROUNDS` rounds.
         streaks = (
             sorted(e.age for e in p.report.rounds if e.prefix == prefix)[_MISSED_ROUNDS - 1 :]
             for p, _ in members
@@ -91,12 +94,13 @@ def _absentees(peers: Sequence[PeerState]) -> Blame:
                 continue
             cause = f"has not called step() on {quoted(prefix)} for {averager.seconds:.0f} s"
             if waiting:
-                yield peer, f"{cause}, and holds up {listed(waiting)}", remedy
+                yield peer, f"{cause}, and holds up {list_names(waiting)}", remedy
             elif streak < min(averager.seconds, _RECENT_SECONDS):
                 yield peer, f"{cause}, and misses the others' rounds", "See what its script does."
 
 
-def _latecomers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> Blame:
+def _latecomers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> _Stragglers:
+    """The peer that came last to most of a prefix's recent rounds, if that cost time."""
     by_id = {peer.id: peer for peer in peers}
     prefixes: dict[str, list[RoundRow]] = defaultdict(list)
     for round_ in rounds:
@@ -120,7 +124,8 @@ def _latecomers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> Blame
                 )
 
 
-def _slow_links(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> Blame:
+def _slow_links(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> _Stragglers:
+    """Peers with far less bandwidth than the others, if transfers take noticeable time."""
     if not any(round_.phases.transfer > _NOTICEABLE for round_ in rounds[:_RECENT_ROUNDS]):
         return
     speeds = [(p, p.report.bandwidth) for p in peers if p.report and p.report.bandwidth]

@@ -1,4 +1,4 @@
-"""Merges the members' accounts of the same rounds and events."""
+"""Merges the reports of several peers on the same rounds and events."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _GOODBYE = "it left"
 
 
 def merge_rounds(peers: Sequence[PeerState]) -> list[RoundRow]:
-    """The newest first."""
+    """Return one row for each round that any peer reports, the newest first."""
     by_id = {peer.id: peer for peer in peers}
     accounts: dict[tuple[str, str], dict[str, RoundEntry]] = defaultdict(dict)
     for peer in peers:
@@ -45,6 +45,7 @@ def _after_matchmaking(entry: RoundEntry) -> Phases:
 def _merge(
     entries: dict[str, RoundEntry], waited: dict[str, float], peers: dict[str, PeerState]
 ) -> RoundRow:
+    """Make one row from the members' entries. `waited` is their seconds in matchmaking."""
     first, last = max(waited, key=waited.__getitem__), min(waited, key=waited.__getitem__)
     entry = entries[first]
     merged = RoundRow(
@@ -69,7 +70,7 @@ def _merge(
 
 
 def merge_events(peers: Sequence[PeerState]) -> list[Event]:
-    """The newest first."""
+    """Return the peers' failures and membership events without repeats, the newest first."""
     told: list[tuple[float, bool, str, str]] = []
     for peer in peers:
         if peer.report is not None:
@@ -85,7 +86,7 @@ def merge_events(peers: Sequence[PeerState]) -> list[Event]:
             told += (
                 (event.age + peer.age, lost_peer(event.text) is not None, event.text, peer.name)
                 for event in peer.report.events
-                if not _hearsay(event.text, event.age, peer)
+                if not _is_initial_member_list(event.text, event.age, peer)
             )
     latest: dict[str, Event] = {}
     events: list[Event] = []
@@ -100,12 +101,12 @@ def merge_events(peers: Sequence[PeerState]) -> list[Event]:
 
 
 def lost_peer(text: str) -> str | None:
-    """The name in an event that tells of a peer that went without a goodbye."""
+    """If the event is about a peer that went without saying so, return that peer's name."""
     name, told, reason = text.rpartition(" is gone: ")
     return name if told and reason != _GOODBYE else None
 
 
-def _hearsay(text: str, age: float, teller: PeerState) -> bool:
-    """To a newcomer, everyone who was there before it has just joined."""
-    assert teller.report is not None
-    return text.endswith(" joined") and teller.report.uptime - age < 1.0
+def _is_initial_member_list(text: str, age: float, reporter: PeerState) -> bool:
+    """Whether a "joined" event only means that the reporter itself had just joined."""
+    assert reporter.report is not None
+    return text.endswith(" joined") and reporter.report.uptime - age < 1.0

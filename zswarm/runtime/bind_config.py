@@ -18,7 +18,7 @@ class BindConfig:
     dial_back: bool  # whether others may be unable to reach us
 
 
-def choose_siting(
+def choose_bind_config(
     peers: Sequence[Address], listen: object, announce: object, client: bool, admitted: bool
 ) -> BindConfig:
     """`admitted`: there is a secret, or the user has waived it."""
@@ -26,7 +26,7 @@ def choose_siting(
     for argument, value in (("listen", listen), ("announce", announce)):
         if client and value is not None:
             raise ConfigError(f"{argument} does not go with client_mode: a client never listens")
-    remote = require_admission(peers, admitted)
+    remote = check_remote_allowed(peers, admitted)
     if client:
         return BindConfig(None, None, dial_back=False)
     if admitted:
@@ -53,7 +53,7 @@ def choose_siting(
     return BindConfig(bound, public, dial_back=public is not None or bool(remote) or not local)
 
 
-def require_admission(peers: Sequence[Address], admitted: bool) -> list[Address]:
+def check_remote_allowed(peers: Sequence[Address], admitted: bool) -> list[Address]:
     """Return those of the peers that are on other machines."""
     remote = [peer for peer in peers if not is_local(peer)]
     if remote and not admitted:

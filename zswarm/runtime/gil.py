@@ -14,11 +14,12 @@ import threading
 _SHORT = 2e-5
 
 _lock = threading.Lock()
-_rounds = 0
-_usual = _ours = 0.0
+_rounds = 0  # background rounds of this process that are moving data
+_usual = _ours = 0.0  # the interval before the first of them, and the one that we set
 
 
-def hurry() -> None:
+def shorten_switch_interval() -> None:
+    """Call when a background round begins. Pair each call with `restore_switch_interval`."""
     global _rounds, _usual, _ours
     with _lock:
         _rounds += 1
@@ -29,7 +30,8 @@ def hurry() -> None:
             _ours = sys.getswitchinterval()
 
 
-def relax() -> None:
+def restore_switch_interval() -> None:
+    """Put the interval back after the last round, unless the user has changed it meanwhile."""
     global _rounds
     with _lock:
         _rounds -= 1
@@ -39,12 +41,12 @@ def relax() -> None:
 
 
 def _after_fork() -> None:
-    """A forked child, such as a data loader's worker, has no round that would ever relax it."""
+    """A forked child, such as a data loader's worker, has no round whose end would restore it."""
     global _lock, _rounds
     _lock = threading.Lock()
     if _rounds:
         _rounds = 1
-        relax()
+        restore_switch_interval()
 
 
 if hasattr(os, "register_at_fork"):

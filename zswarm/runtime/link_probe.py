@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm.errors import RemoteError, ZswarmTimeout
+from zswarm.runtime.engine import Engine
 from zswarm.runtime.rpc import RpcService
 from zswarm.wire import limits
 
-GAUGE_TOPIC = "zswarm/gauge"  # a count -> that many bytes; anything else -> nothing
+PROBE_TOPIC = "zswarm/gauge"  # a count -> that many bytes; anything else -> nothing
 LARGEST_PROBE = limits.MIB
 
 _FIRST_PROBE = 20 * limits.KIB  # large enough to take the bulk connection
@@ -27,38 +28,43 @@ _QUEUE_SECONDS = 0.1  # probes grow until they queue for this long
 
 @dataclass(frozen=True)
 class LinkSpeed:
+    """A measured link: `round_trip` in seconds, `upload` and `download` in Mbit/s."""
+
     round_trip: float
-    upload: float  # Mbit/s
+    upload: float
     download: float
 
 
 class LinkProbe:
-    def __init__(self, mailroom: RpcService) -> None:
-        self._mailroom = mailroom
+    """Sends probes to measure a link, and answers the probes of others. One for each swarm."""
 
-    def answer(self, sender: str, value: Any) -> bytes | None:
+    def __init__(self, engine: Engine) -> None:
+        self._rpc = engine.service(RpcService)
+        self._rpc.handlers[PROBE_TOPIC] = self._answer
+
+    def stop(self, error: BaseException) -> None:
+        """Nothing to do: a measurement waits in `RpcService`, which fails it."""
+
+    def _answer(self, sender: str, value: Any) -> bytes | None:
         if type(value) is not int:
             return None
         if not 0 <= value <= LARGEST_PROBE:
             raise ValueError(f"a probe has at most {LARGEST_PROBE} bytes")
-        if self._mailroom.backlog(sender) > 4 * _IN_FLIGHT * LARGEST_PROBE:
+        if self._rpc.backlog(sender) > 4 * _IN_FLIGHT * LARGEST_PROBE:
             raise ValueError("earlier probes have not been taken")
         return bytes(value)
 
     def measure(self, peer: str, seconds: float, timeout: float) -> LinkSpeed:
-        """Fill the link for `seconds` each way, or up to three times that if it is a long one.
-
-        `timeout` bounds each probe.
-        """
-        self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)  # this one may have to dial
+        """See `zswarm.diagnostics.measure_link`. Blocks the calling thread."""
+        self._rpc.request(peer, PROBE_TOPIC, None, timeout)  # this one may have to dial
         pings: list[float] = []
         while len(pings) < _PINGS and sum(pings) < seconds:
             began = time.monotonic()
-            self._mailroom.request(peer, GAUGE_TOPIC, None, timeout)
+            self._rpc.request(peer, PROBE_TOPIC, None, timeout)
             pings.append(time.monotonic() - began)
         round_trip = statistics.median(pings)
         seconds = min(max(seconds, _RAMP_ROUND_TRIPS * round_trip), 3 * seconds)
-        self._mailroom.request(peer, GAUGE_TOPIC, bytes(_FIRST_PROBE), timeout)  # dials for bulk
+        self._rpc.request(peer, PROBE_TOPIC, bytes(_FIRST_PROBE), timeout)  # dials for bulk
         upload, download = (
             self._fill(peer, upward, seconds, round_trip, timeout) for upward in (True, False)
         )
@@ -67,6 +73,7 @@ class LinkProbe:
     def _fill(
         self, peer: str, upward: bool, seconds: float, round_trip: float, timeout: float
     ) -> float:
+        """Keep the link full in one direction, and return its rate in Mbit/s."""
         noise = os.urandom(LARGEST_PROBE if upward else 0)
         arrivals: list[tuple[float, int]] = []
         lock = threading.Lock()
@@ -82,7 +89,7 @@ class LinkProbe:
                 sent = time.monotonic()
                 try:
                     probe = noise[:size] if upward else size
-                    reply = self._mailroom.request(peer, GAUGE_TOPIC, probe, timeout)
+                    reply = self._rpc.request(peer, PROBE_TOPIC, probe, timeout)
                 except ZswarmTimeout:
                     if arrivals:  # a very slow link
                         return
@@ -95,7 +102,7 @@ class LinkProbe:
                 if now - sent < _QUEUE_SECONDS + 2 * round_trip:
                     size = min(2 * size, LARGEST_PROBE)
 
-        with concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT, "zswarm-gauge") as pool:
+        with concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT, "zswarm-probe") as pool:
             for future in [pool.submit(stream) for _ in range(_IN_FLIGHT)]:
                 future.result()
         return _steady_rate(began, sorted(arrivals)) * 8e-6

@@ -266,7 +266,7 @@ def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_c
     joiner = yard.joiner()
     with joiner.averager.get_tensors():
         future = joiner.load(wait=False)
-        until(lambda: joiner.averager._custody._queued - {threading.get_ident()})
+        until(lambda: joiner.averager._tensor_lock._queued - {threading.get_ident()})
         if end == "cancel":
             assert future.cancel()
         else:

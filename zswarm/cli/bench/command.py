@@ -112,9 +112,8 @@ def bench(
 def _measure(
     swarm: Swarm, most: int, seconds: float, first: Sequence[str] = ()
 ) -> list[LinkResult]:
-    from zswarm.runtime.averaging.averager_registry import AveragerRegistry
+    from zswarm.diagnostics import measure_link
 
-    gauge = swarm.engine.service(AveragerRegistry).gauge
     peers = [peer for peer in swarm.peers() if peer.role != "observer"]
     peers.sort(key=lambda peer: (peer.peer_id not in first, peer.name))
     if len(peers) > most > 0:
@@ -122,7 +121,7 @@ def _measure(
     links = []
     for peer in (info.peer_id for info in peers[:most]):
         try:
-            speed = gauge.measure(peer, seconds, _PROBE_SECONDS)
+            speed = measure_link(swarm, peer, seconds=seconds, timeout=_PROBE_SECONDS)
         except ZswarmError as error:
             links.append(LinkResult(peer, swarm.label(peer), error=printable(str(error))))
         else:

@@ -11,11 +11,8 @@ from zswarm.cli.exits import Exit
 from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions
 from zswarm.cli.terminal import duration, number
 from zswarm.dashboard.parse import read_report
+from zswarm.diagnostics import fetch_report, is_local, measure_link, why_unreachable
 from zswarm.errors import AuthError, ConfigError, JoinError, ZswarmError
-from zswarm.net.resolve import is_local
-from zswarm.runtime.averaging.averager_registry import AveragerRegistry
-from zswarm.runtime.membership_watcher import MembershipWatcher
-from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.swarm import Swarm
 from zswarm.text import printable
 from zswarm.wire.address import Address, parse_address
@@ -102,7 +99,7 @@ def check_entry(entry: JoinOptions) -> tuple[Check, Swarm | None]:
 
 def check_version(subject: str, swarm: Swarm, peer: str) -> Check:
     try:
-        report = read_report(swarm.request(peer, REPORT_TOPIC, None, _PROBE_SECONDS))
+        report = read_report(fetch_report(swarm, peer, _PROBE_SECONDS))
     except ZswarmError as error:
         return unreachable(subject, "version", printable(str(error)))
     if report is not None and report.version == __version__:
@@ -115,9 +112,7 @@ def check_version(subject: str, swarm: Swarm, peer: str) -> Check:
 
 def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
     try:
-        link = swarm.engine.service(AveragerRegistry).gauge.measure(
-            peer, _FILL_SECONDS, _PROBE_SECONDS
-        )
+        link = measure_link(swarm, peer, seconds=_FILL_SECONDS, timeout=_PROBE_SECONDS)
     except ZswarmError as error:
         remedy = "If small messages pass and large ones do not, lower the MTU of the VPN or tunnel."
         return [Check(subject, "bandwidth", "FAIL", printable(str(error)), remedy, Exit.FAILED)]
@@ -147,7 +142,7 @@ def check_dial_back(entry: JoinOptions, listen: str | None, announce: str | None
         with entry.observe(
             client_mode=False, listen=listen, announce=announce, join_timeout=OBSERVER_JOIN_SECONDS
         ) as swarm:
-            address, problem = swarm.address, swarm.engine.service(MembershipWatcher).unreachable
+            address, problem = swarm.address, why_unreachable(swarm)
     except JoinError as error:
         return unreachable(subject, name, printable(str(error)))
     if address is not None:

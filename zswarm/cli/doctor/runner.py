@@ -15,8 +15,8 @@ from zswarm.cli.doctor.checks import Check
 from zswarm.cli.exits import Exit
 from zswarm.cli.options import JoinOptions
 from zswarm.dashboard.collector import OverviewCollector
+from zswarm.diagnostics import initial_peer_id, resolve
 from zswarm.errors import ConfigError
-from zswarm.net.resolve import resolve
 from zswarm.swarm import Swarm
 from zswarm.wire.address import Address, parse_address
 
@@ -66,7 +66,7 @@ class _CheckRunner:
         found.append(admission)
         if swarm is None:
             return found
-        peer = swarm.engine.query(lambda me: me.joining.initial_peers[str(address)].peer)
+        peer = initial_peer_id(swarm, str(address))
         assert peer is not None
         with self._lock:
             self._stack.enter_context(swarm)
@@ -88,8 +88,8 @@ class _CheckRunner:
 
 def _of_swarm(swarm: Swarm) -> list[Check]:
     subject = "the swarm"
-    with OverviewCollector(swarm) as surveyor:
-        overview = surveyor.survey()
+    with OverviewCollector(swarm) as collector:
+        overview = collector.overview()
     answered = sum(peer.answered is True for peer in overview.peers)
     count = f"{answered} of {len(overview.peers)} answered"
     found = [Check(subject, "peers", "ok" if answered == len(overview.peers) else "warn", count)]

@@ -1,10 +1,11 @@
-"""One averager's steps, from the call to its future's outcome."""
+"""Drives one averager's steps, from the call of step() to its future's outcome."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,13 @@ from zswarm.protocol.step_events import CancelStep, StartStep, StepDone, StepFai
 from zswarm.results import RoundResult
 from zswarm.runtime import gil
 from zswarm.runtime.averaging.round_executor import RoundExecutor
+from zswarm.runtime.averaging.schema_exchange import SchemaExchange
 from zswarm.runtime.averaging.step_errors import step_error
 from zswarm.runtime.averaging.tensor_lock import TensorLock
+from zswarm.runtime.engine import Engine
 from zswarm.runtime.futures import Cancellable
+from zswarm.runtime.round_log import RoundLog
+from zswarm.runtime.rpc import RpcService
 from zswarm.runtime.signal_safety import Latch
 from zswarm.wire.base import Malformed
 from zswarm.wire.member import AveragerInfo, Mode
@@ -26,7 +31,6 @@ from zswarm.wire.rounds import Begin
 from zswarm.wire.values import decode_value
 
 if TYPE_CHECKING:
-    from zswarm.runtime.averaging.averager_registry import AveragerRegistry
     from zswarm.tensors.workspace import Workspace
 
 logger = logging.getLogger("zswarm")
@@ -40,80 +44,97 @@ _QUICK_COMMIT_BYTES = 256 * 1024
 class StepCall:
     """One call of step()."""
 
-    started: float
-    background: bool
+    started: float  # by time.monotonic()
+    background: bool  # wait=False
     begun: bool = False  # the machines have heard of it
-    hurried: bool = False
-    cancelling: bool = False
+    shortened_switch_interval: bool = False
+    cancelling: bool = False  # its caller has asked, so "cancelled" is not an error
     cancelled: bool = False
-    warning: Timer | None = None
+    warning: Timer | None = None  # logs why a long wait goes on
 
 
 class StepDriver:
+    """Starts, cancels and settles the steps of one `Averager`, one at a time.
+
+    A step passes through three threads:
+
+    1. The caller's: `start` queues the step for the state machines, and returns a future.
+    2. The I/O thread: `AveragerRegistry` calls `on_prepare` for each round that the step tries, and
+    then either `on_done` or `on_failed`.
+    3. A pool thread: copies the result into the tensors, or builds the error, and settles the
+    future. A small blocking step does this on the I/O thread, which saves a thread switch.
+    """
+
     def __init__(
         self,
-        board: AveragerRegistry,
-        offer: AveragerInfo,
-        custody: TensorLock,
+        engine: Engine,
+        round_log: RoundLog,
+        info: AveragerInfo,
+        tensor_lock: TensorLock,
         workspace: Workspace | None,
     ) -> None:
-        self._board = board
-        self._engine = board.engine
-        self._custody = custody
+        self._engine = engine
+        self._round_log = round_log
+        self._rpc = engine.service(RpcService)
+        self._tensor_lock = tensor_lock
         self._lock = threading.RLock()
         self._pending: StepCall | None = None  # whoever takes it out must settle it
         self._future: Cancellable[RoundResult] | None = None  # until that has happened
         self._closed = False
-        self.offer = offer
+        self.info = info
         self.schema = None if workspace is None else workspace.schema
-        self.arithmetic = RoundExecutor(board.engine, workspace, board.fetch_schema)
+        self.executor = RoundExecutor(engine, workspace, engine.service(SchemaExchange).fetch)
         self.opened = Latch()
-        self.last_step: float | None = None
+        self.last_step: float | None = None  # when a step last began or ended
 
     @property
     def rounds(self) -> int:
-        return self._custody.version()[0]
+        return self._tensor_lock.version()[0]
 
     def start(self, call: StartStep, pending: StepCall) -> Cancellable[RoundResult]:
-        """The caller has begun a round with the custody. Settling the future ends it."""
+        """Start a step. The caller has called `TensorLock.begin_round`; settling undoes that."""
         future: Cancellable[RoundResult] = Cancellable(lambda: self._try_cancel(pending))
         with self._lock:
             self._engine.check()
             if self._closed:
-                raise ZswarmError(f"the averager of {self.offer.prefix!r} is closed")
+                raise ZswarmError(f"the averager of {self.info.prefix!r} is closed")
             self._future, self._pending, self.last_step = future, pending, pending.started
+            # Under the lock, so that the start reaches the machines before any close.
             self._engine.reactor.call(lambda: self._on_start(call, pending))
         return future
 
     def abandon(self, pending: StepCall) -> None:
-        """The call raised, at whatever point. Leave no step behind that can still be stopped."""
+        """Clean up after a step() that raised at any point: cancel it, or free the tensors."""
         if self._pending is pending:
             self._try_cancel(pending)
         elif not pending.begun:
-            self._custody.end_round(pending)
+            # This step never reached the machines, so nothing else will free the tensors.
+            self._tensor_lock.end_round(pending)
 
-    def close(self) -> None:
-        """Withdraw from the prefix. Returns once nothing will touch the tensors any more."""
+    def close(self, withdraw: Callable[[], None]) -> None:
+        """End any step, and free the buffers. `withdraw` takes the averager out of the swarm."""
         with self._lock:
             self._closed = True
             future = self._future
+        # Leaving in the midst of a commit would make the others take us for failed.
         if future is not None and self._committing():
             future.settled.wait(_COMMIT_SECONDS)
-        self._board.close(self)
+        withdraw()
         if future is not None:
             future.settled.wait()  # by now at most the copy into the tensors is left
-        self.arithmetic.release()
+        self.executor.release()
 
     def stop(self, error: BaseException) -> None:
+        """Fail the pending step, as the swarm has closed or crashed."""
         self.opened.set()
-        if (pending := self._take()) is not None:
+        if (pending := self._take_pending()) is not None:
             self._settle(pending, error)
 
     def _committing(self) -> bool:
-        """Whether the pending step is past cancelling."""
+        """Whether this peer has reported that it holds the result, so that others rely on it."""
 
         def holds(peer: Peer) -> bool:
-            step = peer.steps.steps.get(self.offer.prefix)
+            step = peer.steps.steps.get(self.info.prefix)
             return step is not None and step.round is not None and step.round.held
 
         try:
@@ -133,18 +154,20 @@ class StepDriver:
         self._engine.dispatch(call)
 
     def _warn(self) -> None:
-        steps, prefix = self._engine.peer.steps, self.offer.prefix
+        steps, prefix = self._engine.peer.steps, self.info.prefix
         if prefix in steps.steps and steps.steps[prefix].round is None:
             logger.warning("still waiting: %s", steps.explain(prefix))
 
     def _try_cancel(self, pending: StepCall) -> bool:
+        """Ask the machines to cancel the step, and return whether they did. From any thread."""
+
         def cancel(_: Peer) -> None:
             if self._pending is pending:
                 pending.cancelling = True
                 if pending.begun:
-                    self._engine.dispatch(CancelStep(self.offer.prefix))
+                    self._engine.dispatch(CancelStep(self.info.prefix))
                 else:
-                    self.on_failed(StepFailed(self.offer.prefix, "cancelled", ""))
+                    self.on_failed(StepFailed(self.info.prefix, "cancelled", ""))
                 # Unless the event is still queued, a step that is left has refused.
                 pending.cancelling = self._engine.has_events
 
@@ -157,28 +180,28 @@ class StepDriver:
     def on_prepare(self, begin: Begin) -> None:
         with self._lock:
             pending = self._pending
-            if pending is not None and pending.background and not pending.hurried:
-                pending.hurried = True
-                gil.hurry()
-        self.arithmetic.prepare(begin)
+            if pending is not None and pending.background and not pending.shortened_switch_interval:
+                pending.shortened_switch_interval = True
+                gil.shorten_switch_interval()
+        self.executor.prepare(begin)
 
     def on_done(self, done: StepDone) -> None:
-        if (pending := self._take()) is None:
+        if (pending := self._take_pending()) is None:
             return
-        current = self.arithmetic.current if moves_data(done.begin) else None
+        current = self.executor.current if moves_data(done.begin) else None
         quick = current is None or (current.inline and sum(current.sizes) <= _QUICK_COMMIT_BYTES)
         # Done-callbacks are the user's code, so a background step never ends on the I/O thread.
         plain = not pending.background and sum(map(len, done.gathers)) <= 4096
-        if quick and plain and self._custody.writing.acquire(blocking=False):
+        if quick and plain and self._tensor_lock.writing.acquire(blocking=False):
             try:
                 self._commit(pending, done)
             finally:
-                self._custody.writing.release()
+                self._tensor_lock.writing.release()
         else:
             self._engine.spawn(lambda: self._commit(pending, done))
 
     def on_failed(self, failed: StepFailed) -> None:
-        if (pending := self._take()) is None:
+        if (pending := self._take_pending()) is None:
             return
         if failed.failure == "cancelled" and pending.cancelling:
             pending.cancelled = True
@@ -188,7 +211,8 @@ class StepDriver:
 
     # On any thread
 
-    def _take(self) -> StepCall | None:
+    def _take_pending(self) -> StepCall | None:
+        """Claim the pending step. Only one caller gets it, and that one must settle it."""
         with self._lock:
             pending, self._pending = self._pending, None
         if pending is not None and pending.warning is not None:
@@ -197,13 +221,13 @@ class StepDriver:
 
     def _finish(self, pending: StepCall) -> Cancellable[RoundResult]:
         """Free the tensors for the next call, and return the future to settle."""
-        if pending.hurried:
-            gil.relax()
+        if pending.shortened_switch_interval:
+            gil.restore_switch_interval()
         # An error's traceback holds the caller's frames, so no settled future is kept.
         future, self._future = self._future, None
         assert future is not None
         self.last_step = time.monotonic()
-        self._custody.end_round(pending)
+        self._tensor_lock.end_round(pending)
         return future
 
     def _settle(self, pending: StepCall, outcome: RoundResult | BaseException) -> None:
@@ -216,11 +240,13 @@ class StepDriver:
     def _commit(self, pending: StepCall, done: StepDone) -> None:
         seats = done.begin.seats
         try:
-            gathered = {s.peer: self._read(g) for s, g in zip(seats, done.gathers, strict=True)}
-            with self._custody.overwriting(done.begin.rounds):
+            gathered = {
+                s.peer: self._decode_gather(g) for s, g in zip(seats, done.gathers, strict=True)
+            }
+            with self._tensor_lock.overwriting(done.begin.rounds):
                 if moves_data(done.begin):
-                    assert self.arithmetic.current is not None
-                    self.arithmetic.current.commit()
+                    assert self.executor.current is not None
+                    self.executor.current.commit()
         except Exception as error:
             self._settle(pending, error)
             return
@@ -238,22 +264,22 @@ class StepDriver:
             phases=done.phases,
             setbacks=tuple(done.setbacks),
         )
-        self._board.journal.committed(done.prefix, result, done.slowest)
+        self._round_log.committed(done.prefix, result, done.slowest)
         self._settle(pending, result)
 
-    def _read(self, gather: bytes) -> Any:
+    def _decode_gather(self, gather: bytes) -> Any:
         """One member's bad value reads as None on all, and does not cost them the round."""
         try:
             return decode_value(gather) if gather else None
         except Malformed:
-            self._board.mailroom.malformed += 1
+            self._rpc.malformed += 1
             return None
 
     def _fail(self, pending: StepCall, failed: StepFailed) -> None:
         try:
-            error: BaseException = step_error(failed, self.schema, self.arithmetic, self._board)
+            error: BaseException = step_error(failed, self.schema, self.executor, self._engine)
         except Exception as unexpected:
             error = unexpected
         if failed.failure != "cancelled":
-            self._board.journal.failed(failed.prefix, [*failed.setbacks, str(error)])
+            self._round_log.failed(failed.prefix, [*failed.setbacks, str(error)])
         self._settle(pending, error)
