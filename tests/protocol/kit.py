@@ -9,7 +9,7 @@ TIMEOUT = 10.0
 
 
 def swarm(modes, *, seed=0, chunks=8, machine=None, **wish):
-    """A world and its peers in seat order, so that the first hosts and leads."""
+    """A world and its peers in rank order, so that the first hosts and leads."""
     if isinstance(modes, int):
         modes = [Mode.NODE] * modes
     world = World(seed, peer_timeout=TIMEOUT, chunks=chunks)
@@ -36,7 +36,7 @@ def step(world, peers, **options):
 def group(peer):
     """The ids in this peer's last round, which must have committed."""
     assert isinstance(peer.averager.last, StepDone), peer.averager.last
-    return {seat.peer for seat in peer.averager.last.begin.seats}
+    return {member.peer for member in peer.averager.last.begin.members}
 
 
 def ids(peers):

@@ -45,7 +45,7 @@ def seconds_until_all_share_a_round(world, commits):
     began = world.clock.now
     commits.clear()
     assert world.clock.run(
-        40 * TIMEOUT, lambda: commits and len(commits[-1][1].begin.seats) == len(world.live)
+        40 * TIMEOUT, lambda: commits and len(commits[-1][1].begin.members) == len(world.live)
     )
     return world.clock.now - began
 
@@ -172,7 +172,7 @@ def test_the_others_keep_their_pace_during_a_cut_and_all_are_back_soon_after(siz
     *pauses, longest = sorted(b[0] - a[0] for a, b in itertools.pairwise(commits))
     assert longest < TIMEOUT
     assert pauses[-1] < BEAT
-    assert len(commits[-1][1].begin.seats) == size - 1
+    assert len(commits[-1][1].begin.members) == size - 1
     world.heal()
     assert seconds_until_all_share_a_round(world, commits) < TIMEOUT / 2
     world.ledger.check_agreement()

@@ -24,8 +24,8 @@ News = Member | Death | Record
 
 _BATCH_SECONDS = 0.1  # how long a large swarm gathers news before passing it on
 _DEATH_JITTER = 0.03  # many notice one death at once; the first to tell spares the rest
-_GRAVE_SECONDS = 3600.0
-_MAX_GRAVES = 1024
+_REMEMBER_DEAD_SECONDS = 3600.0
+_MAX_DEAD = 1024
 _BATCH_BYTES = limits.MAX_HEADER_BYTES // 2
 
 
@@ -83,7 +83,7 @@ class Membership(StateMachine):
         known = view.card(member.id)
         if known is not None and known.incarnation >= member.incarnation:
             return False
-        if known is None and len(view.live) >= limits.MAX_MEMBERS - _MAX_GRAVES:
+        if known is None and len(view.live) >= limits.MAX_MEMBERS - _MAX_DEAD:
             self.ctx.counters["members_refused"] += 1
             return False
         if not self._verify(member):
@@ -103,7 +103,7 @@ class Membership(StateMachine):
             return
         death = Death(peer, member.incarnation, reason[:200], left=False)
         view.dead[peer] = DeadPeer(member, death, ctx.now, certain, ctx.now + ctx.beat)
-        if len(view.dead) > _MAX_GRAVES:
+        if len(view.dead) > _MAX_DEAD:
             del view.dead[next(iter(view.dead))]
         view.unreachable.discard(peer)
         for table in (view.heard, view.watched_since, view.round_trip):
@@ -120,11 +120,11 @@ class Membership(StateMachine):
 
     def revive(self, peer: str) -> None:
         """A peer that we buried has spoken. Tell it, so that it refutes its death to everyone."""
-        grave = self.ctx.view.dead[peer]
-        if not grave.death.left:
-            self.ctx.view.put(grave.member)
+        dead = self.ctx.view.dead[peer]
+        if not dead.death.left:
+            self.ctx.view.put(dead.member)
             self.ctx.note(f"{self.ctx.view.label(peer)} is back")
-            self.ctx.send(peer, Gossip(deaths=(grave.death,)))
+            self.ctx.send(peer, Gossip(deaths=(dead.death,)))
 
     def sync(self, peer: str, *, mutual: bool = True, force: bool = False) -> None:
         """Ask a peer for whatever it knows and we do not, at most once a beat."""
@@ -138,10 +138,10 @@ class Membership(StateMachine):
         ctx = self.ctx
         if self._news and ctx.due(self._flush_at):
             news, self._news, self._flush_at = self._news, [], math.inf
-            self._tell(overlay.neighbours(ctx.view), [n for n in news if self._still_true(n)])
+            self._send_news(overlay.neighbours(ctx.view), [n for n in news if self._still_true(n)])
         dead = ctx.view.dead
-        while dead and ctx.now > (grave := next(iter(dead.values()))).at + _GRAVE_SECONDS:
-            del dead[grave.member.id]
+        while dead and ctx.now > (oldest := next(iter(dead.values()))).at + _REMEMBER_DEAD_SECONDS:
+            del dead[oldest.member.id]
         if self._synced or self._answered:
             old = ctx.now - ctx.beat
             self._synced = {peer: at for peer, at in self._synced.items() if at > old}
@@ -157,7 +157,7 @@ class Membership(StateMachine):
     def leave(self) -> None:
         if self.published:
             goodbye = Death(self.ctx.me, self.ctx.view.me.incarnation, "it left", left=True)
-            self._tell(overlay.neighbours(self.ctx.view), [*self._news, goodbye])
+            self._send_news(overlay.neighbours(self.ctx.view), [*self._news, goodbye])
 
     def _on_store(self, store: StoreRecord) -> None:
         record = self._records.write(store.key, store.subkey, store.value, store.ttl)
@@ -180,10 +180,10 @@ class Membership(StateMachine):
         news: list[News] = []
         if buckets:
             news += [m for m in view.live.values() if m.incarnation and bucket(m.id) in buckets]
-            news += [grave.death for peer, grave in view.dead.items() if bucket(peer) in buckets]
+            news += [dead.death for peer, dead in view.dead.items() if bucket(peer) in buckets]
         if stale := self._records.digest.differing(sync.records):
             news += self._records.in_buckets(stale)
-        self._tell([sender], news, repair=True)
+        self._send_news([sender], news, repair=True)
         if sync.mutual and (buckets or stale):
             self.sync(sender, mutual=False)
 
@@ -195,15 +195,15 @@ class Membership(StateMachine):
             if self.learn(member):
                 if stranger and gossip.repair and member.id != sender:
                     strangers.append(member)
-            elif (grave := view.dead.get(member.id)) is not None and gossip.repair:
-                grave.retry_at = min(grave.retry_at, self.ctx.now)  # alive for others: look again
+            elif (dead := view.dead.get(member.id)) is not None and gossip.repair:
+                dead.retry_at = min(dead.retry_at, self.ctx.now)  # alive for others: look again
                 self.ctx.wake(self.ctx.now)
         if strangers and overlay.is_small(view):
             # Nobody forwards news in a small swarm, so the two sides are introduced here.
             new = {member.id for member in strangers}
-            self._tell([member.id for member in strangers], [view.me])
+            self._send_news([member.id for member in strangers], [view.me])
             others = (p for p in overlay.neighbours(view) if p != sender and p not in new)
-            self._tell(others, list(strangers), repair=True, last=False)
+            self._send_news(others, list(strangers), repair=True, last=False)
         for death in gossip.deaths:
             self._on_death(sender, death, gossip.repair)
         for record in gossip.records:
@@ -223,8 +223,8 @@ class Membership(StateMachine):
         member = view.live.get(peer)
         if peer == sender and death.left:
             self.declare_dead(peer, "it left", certain=True)  # its goodbye may not have reached all
-            if (grave := view.dead.get(peer)) is not None:
-                grave.death, grave.retry_at = replace(grave.death, left=True), math.inf
+            if (dead := view.dead.get(peer)) is not None:
+                dead.death, dead.retry_at = replace(dead.death, left=True), math.inf
         elif member is None:
             if self._news and overlay.is_small(view):
                 self._news = [n for n in self._news if not (type(n) is Death and n.peer == peer)]
@@ -236,7 +236,7 @@ class Membership(StateMachine):
 
     def _spread(self, news: News) -> None:
         if overlay.is_small(self.ctx.view):
-            self._tell(overlay.neighbours(self.ctx.view), [news])
+            self._send_news(overlay.neighbours(self.ctx.view), [news])
         else:
             self._queue(news, _BATCH_SECONDS)
 
@@ -246,7 +246,7 @@ class Membership(StateMachine):
         self._flush_at = min(self._flush_at, self.ctx.now + delay)
         self.ctx.wake(self._flush_at)
 
-    def _tell(
+    def _send_news(
         self, peers: Iterable[str], news: list[News], *, repair: bool = False, last: bool = True
     ) -> None:
         if not news and not repair:

@@ -23,7 +23,7 @@ def successors(view: View, peer: str, count: int) -> list[str]:
     return [other for other in found if other != peer]
 
 
-def wards(view: View) -> list[str]:
+def watched_clients(view: View) -> list[str]:
     """The clients that this listener looks after: its own, and orphans next to it on the ring."""
     me = view.me.id
     return [
@@ -41,7 +41,7 @@ def watched(view: View) -> list[str]:
     """Between them, these lists cover every peer."""
     if view.me.address is None:
         return [relay for relay in view.me.relays if relay in view.live]
-    return successors(view, view.me.id, RING_WATCH) + wards(view)
+    return successors(view, view.me.id, RING_WATCH) + watched_clients(view)
 
 
 def neighbours(view: View) -> list[str]:

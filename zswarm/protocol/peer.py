@@ -84,13 +84,13 @@ class Peer:
             LinkUp: self._on_link_up,
             LinkDown: self._on_link_down,
             Tick: self._on_tick,
-            LeaveSwarm: self._on_depart,
+            LeaveSwarm: self._on_leave,
         }
         for machine in self._machines:
             self._messages.update(machine.messages)
             self._events.update(machine.commands)
         self._seen_version = self.view.version
-        self._departed = False
+        self._left = False
 
     @property
     def wake_at(self) -> float:
@@ -113,14 +113,14 @@ class Peer:
         except Malformed:
             ctx.counters["malformed"] += 1
         if ctx.to_self or self.view.version != self._seen_version:
-            self._settle()
+            self._notify_machines()
         actions, ctx.actions = ctx.actions, []
         return actions
 
-    def _settle(self) -> None:
+    def _notify_machines(self) -> None:
         """Let the machines hear of deaths, of the new view and from each other, in that order."""
         ctx, lost = self.ctx, self.membership.lost
-        while not self._departed:
+        while not self._left:
             if lost:
                 peer, reason = lost.pop(0)
                 for machine in self._machines:
@@ -173,7 +173,7 @@ class Peer:
         for machine in self._machines:
             machine.tick()
 
-    def _on_depart(self, _: LeaveSwarm) -> None:
-        self._departed = True
+    def _on_leave(self, _: LeaveSwarm) -> None:
+        self._left = True
         for machine in reversed(self._machines):
             machine.leave()

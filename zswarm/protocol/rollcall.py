@@ -26,7 +26,7 @@ class RollCalls(StateMachine):
         self._membership = membership
         self._calls: dict[int, PendingRollCall] = {}
         self._serial = 0
-        self.messages = {RollCall: self._on_call, RollCallReply: self._on_present}
+        self.messages = {RollCall: self._on_call, RollCallReply: self._on_reply}
 
     def start(
         self, peers: Iterable[str], seconds: float, done: Callable[[], None]
@@ -65,17 +65,17 @@ class RollCalls(StateMachine):
             for peer in call.waiting:
                 ctx.send(peer, RollCall(call.number, ctx.view.me))
 
-    def _take(self, sender: str, message: RollCall | RollCallReply) -> None:
+    def _learn_card(self, sender: str, message: RollCall | RollCallReply) -> None:
         if message.card.id != sender:
             raise Malformed("a roll call with another peer's card")
         self._membership.learn(message.card)
 
     def _on_call(self, sender: str, message: RollCall, _: Payload) -> None:
-        self._take(sender, message)
+        self._learn_card(sender, message)
         self.ctx.send(sender, RollCallReply(message.call, self.ctx.view.me))
 
-    def _on_present(self, sender: str, message: RollCallReply, _: Payload) -> None:
-        self._take(sender, message)
+    def _on_reply(self, sender: str, message: RollCallReply, _: Payload) -> None:
+        self._learn_card(sender, message)
         if (call := self._calls.get(message.call)) is not None:
             call.waiting.pop(sender, None)
             self._advance(call)

@@ -11,11 +11,11 @@ from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.link import Connect, Lane
 from zswarm.wire.rpc import Credit, Kind, Refusal, ValuePart
 
-_PIECE = limits.MIB
-_SMALL = 16 * limits.KIB  # may share the control connection
+_PART_BYTES = limits.MIB
+_SMALL_BYTES = 16 * limits.KIB  # may share the control connection
 _WINDOW_BYTES = 8 * limits.MIB
-_WINDOW_LETTERS = 256
-_STALE = 30  # peer timeouts without a credit or a piece; only a relay loses one unnoticed
+_WINDOW_VALUES = 256
+_STALE_TIMEOUTS = 30  # peer timeouts without a credit or a part; only a relay loses one unnoticed
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class SendFinished:
 
 @dataclass(slots=True)
 class _OutgoingValue:
-    post: SendValue
+    value: SendValue
     lane: Lane
     sent: int = 0
     taken: int = 0
@@ -74,7 +74,7 @@ class _OutgoingValue:
 class _Outbox:
     progress_at: float
     queue: deque[_OutgoingValue] = field(default_factory=deque)
-    flying: dict[int, _OutgoingValue] = field(default_factory=dict)
+    in_flight: dict[int, _OutgoingValue] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -89,168 +89,174 @@ class Rpc(StateMachine):
         super().__init__(ctx)
         # Replies have outboxes of their own, so they never wait behind the letters they unblock.
         self._outboxes: dict[tuple[str, bool], _Outbox] = {}
-        self._open: dict[int, SendValue] = {}  # our letters that are not settled
-        self._partial: dict[tuple[str, int], _IncomingValue] = {}
+        self._unfinished: dict[int, SendValue] = {}  # our letters that are not settled
+        self._incoming: dict[tuple[str, int], _IncomingValue] = {}
         self._held: dict[str, dict[int, int]] = {}  # sender -> unfinished letter -> its bytes
         self._held_bytes = 0
         self.messages = {
-            ValuePart: self._on_piece,
+            ValuePart: self._on_part,
             Credit: self._on_credit,
             Refusal: self._on_refusal,
         }
         self.commands = {
-            SendValue: self._on_post,
-            CancelSend: self._on_withdraw,
+            SendValue: self._on_send,
+            CancelSend: self._on_cancel,
             ValueHandled: self._on_handled,
         }
 
     def tick(self) -> None:
         ctx = self.ctx
-        if self._open or self in ctx.watched:
-            ctx.watch(self, dict.fromkeys(post.peer for post in self._open.values()))
-        stale = ctx.now - _STALE * ctx.peer_timeout
+        if self._unfinished or self in ctx.watched:
+            ctx.watch(self, dict.fromkeys(value.peer for value in self._unfinished.values()))
+        stale = ctx.now - _STALE_TIMEOUTS * ctx.peer_timeout
         for (peer, replies), outbox in list(self._outboxes.items()):
             if outbox.progress_at < stale and (outbox.queue or replies):  # no handler delays those
-                self._lose(peer, "it has stopped taking messages")
-        for (peer, letter), partial in list(self._partial.items()):
-            if partial.progress_at < stale:
+                self._fail_all(peer, "it has stopped taking messages")
+        for (peer, letter), incoming in list(self._incoming.items()):
+            if incoming.progress_at < stale:
                 self._refuse(peer, letter, "the rest never arrived")
 
     def peer_lost(self, peer: str, reason: str) -> None:
-        self._lose(peer, f"it is gone: {reason}")
+        self._fail_all(peer, f"it is gone: {reason}")
 
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
-        self._lose(peer, f"the connection failed: {reason}")
+        self._fail_all(peer, f"the connection failed: {reason}")
 
-    def _lose(self, peer: str, reason: str) -> None:
+    def _fail_all(self, peer: str, reason: str) -> None:
         for replies in (False, True):
             self._outboxes.pop((peer, replies), None)
-        for post in [post for post in self._open.values() if post.peer == peer]:
-            self._settle(post.letter, error=reason)
-        for key in [key for key in self._partial if key[0] == peer]:
+        for value in [value for value in self._unfinished.values() if value.peer == peer]:
+            self._finish(value.letter, error=reason)
+        for key in [key for key in self._incoming if key[0] == peer]:
             self._release(*key)
 
     # Sending
 
-    def _on_post(self, post: SendValue) -> None:
-        self._open[post.letter] = post
+    def _on_send(self, value: SendValue) -> None:
+        self._unfinished[value.letter] = value
         view = self.ctx.view
-        if post.peer in view.dead or (post.peer not in view.live and post.kind != "reply"):
-            self._settle(post.letter, error="it is not in the swarm; see swarm.peers()")
+        if value.peer in view.dead or (value.peer not in view.live and value.kind != "reply"):
+            self._finish(value.letter, error="it is not in the swarm; see swarm.peers()")
             return
-        key = (post.peer, post.kind == "reply")
+        key = (value.peer, value.kind == "reply")
         outbox = self._outboxes.setdefault(key, _Outbox(self.ctx.now))
         outbox.queue.append(
-            _OutgoingValue(post, Lane.BULK if len(post.data) > _SMALL else Lane.CONTROL)
+            _OutgoingValue(value, Lane.BULK if len(value.data) > _SMALL_BYTES else Lane.CONTROL)
         )
-        self._pump(key)
+        self._send_parts(key)
 
-    def _pump(self, key: tuple[str, bool]) -> None:
+    def _send_parts(self, key: tuple[str, bool]) -> None:
         outbox = self._outboxes[key]
-        room = _WINDOW_BYTES - sum(letter.sent - letter.taken for letter in outbox.flying.values())
+        room = _WINDOW_BYTES - sum(
+            outgoing.sent - outgoing.taken for outgoing in outbox.in_flight.values()
+        )
         while outbox.queue and room > 0:
-            letter = outbox.queue[0]
-            post = letter.post
-            if post.letter not in outbox.flying:
+            outgoing = outbox.queue[0]
+            value = outgoing.value
+            if value.letter not in outbox.in_flight:
                 # Lanes overtake each other, and only sends promise an order.
-                if len(outbox.flying) >= _WINDOW_LETTERS or (
-                    post.kind == "send"
-                    and any(other.lane != letter.lane for other in outbox.flying.values())
+                if len(outbox.in_flight) >= _WINDOW_VALUES or (
+                    value.kind == "send"
+                    and any(other.lane != outgoing.lane for other in outbox.in_flight.values())
                 ):
                     break
-                outbox.flying[post.letter] = letter
-            data = memoryview(post.data)[letter.sent : letter.sent + _PIECE]
-            piece = ValuePart(
-                post.letter, post.kind, post.topic, post.answers, len(post.data), letter.sent
+                outbox.in_flight[value.letter] = outgoing
+            data = memoryview(value.data)[outgoing.sent : outgoing.sent + _PART_BYTES]
+            part = ValuePart(
+                value.letter, value.kind, value.topic, value.answers, len(value.data), outgoing.sent
             )
-            self.ctx.send(post.peer, piece, data, letter.lane)
-            letter.sent += len(data)
+            self.ctx.send(value.peer, part, data, outgoing.lane)
+            outgoing.sent += len(data)
             room -= len(data)
-            if letter.sent == len(post.data):
+            if outgoing.sent == len(value.data):
                 outbox.queue.popleft()
-        if not outbox.queue and not outbox.flying:
+        if not outbox.queue and not outbox.in_flight:
             del self._outboxes[key]
 
     def _on_credit(self, sender: str, credit: Credit, _: Payload) -> None:
-        post = self._open.get(credit.letter)
-        if post is None or post.peer != sender:
+        value = self._unfinished.get(credit.letter)
+        if value is None or value.peer != sender:
             return
-        key = (sender, post.kind == "reply")
+        key = (sender, value.kind == "reply")
         outbox = self._outboxes.get(key)
-        if outbox is None or (letter := outbox.flying.get(credit.letter)) is None:
+        if outbox is None or (outgoing := outbox.in_flight.get(credit.letter)) is None:
             return
-        letter.taken = max(letter.taken, min(credit.taken, letter.sent))
+        outgoing.taken = max(outgoing.taken, min(credit.taken, outgoing.sent))
         outbox.progress_at = self.ctx.now
-        if letter.taken == len(post.data):
-            del outbox.flying[post.letter]
-            if post.kind != "request":
-                self._settle(post.letter)
+        if outgoing.taken == len(value.data):
+            del outbox.in_flight[value.letter]
+            if value.kind != "request":
+                self._finish(value.letter)
         if key in self._outboxes:
-            self._pump(key)
+            self._send_parts(key)
 
     def _on_refusal(self, sender: str, refusal: Refusal, _: Payload) -> None:
-        if (post := self._open.get(refusal.letter)) is not None and post.peer == sender:
-            self._settle(refusal.letter, error=refusal.reason)
+        if (value := self._unfinished.get(refusal.letter)) is not None and value.peer == sender:
+            self._finish(refusal.letter, error=refusal.reason)
 
-    def _on_withdraw(self, command: CancelSend) -> None:
-        post = self._open.get(command.letter)
-        if post is None:
+    def _on_cancel(self, command: CancelSend) -> None:
+        value = self._unfinished.get(command.letter)
+        if value is None:
             return
-        self._settle(post.letter, error="withdrawn")
-        if len(post.data) > _PIECE:  # a piece out of place makes the receiver drop the rest
-            piece = ValuePart(post.letter, post.kind, post.topic, 0, 0, len(post.data))
-            self.ctx.send(post.peer, piece, b"", Lane.BULK)
+        self._finish(value.letter, error="withdrawn")
+        if len(value.data) > _PART_BYTES:  # a part out of place makes the receiver drop the rest
+            part = ValuePart(value.letter, value.kind, value.topic, 0, 0, len(value.data))
+            self.ctx.send(value.peer, part, b"", Lane.BULK)
 
-    def _settle(self, number: int, reply: bytearray | None = None, error: str = "") -> None:
-        post = self._open.pop(number)
+    def _finish(self, number: int, reply: bytearray | None = None, error: str = "") -> None:
+        value = self._unfinished.pop(number)
         self.ctx.emit(SendFinished(number, reply, error))
-        key = (post.peer, post.kind == "reply")
+        key = (value.peer, value.kind == "reply")
         if (outbox := self._outboxes.get(key)) is not None:
-            outbox.flying.pop(number, None)
+            outbox.in_flight.pop(number, None)
             if error or reply is not None:
-                outbox.queue = deque(letter for letter in outbox.queue if letter.post is not post)
-            self._pump(key)
+                outbox.queue = deque(
+                    outgoing for outgoing in outbox.queue if outgoing.value is not value
+                )
+            self._send_parts(key)
 
     # Receiving
 
-    def _on_piece(self, sender: str, piece: ValuePart, payload: Payload) -> None:
+    def _on_part(self, sender: str, part: ValuePart, payload: Payload) -> None:
         if payload is None:
-            raise Malformed("a piece without its bytes")
+            raise Malformed("a part without its bytes")
         data = memoryview(payload).cast("B")
-        key = (sender, piece.letter)
-        if piece.letter in self._held.get(sender, ()) and key not in self._partial:
+        key = (sender, part.letter)
+        if part.letter in self._held.get(sender, ()) and key not in self._incoming:
             return  # the handler already has it
-        partial = self._partial.get(key) or _IncomingValue(piece, bytearray(), self.ctx.now)
-        size = len(partial.data) + len(data)
-        if piece.offset != len(partial.data) or size > partial.first.size:
-            self._refuse(sender, piece.letter, "part of the value was lost on the way")
+        incoming = self._incoming.get(key) or _IncomingValue(part, bytearray(), self.ctx.now)
+        size = len(incoming.data) + len(data)
+        if part.offset != len(incoming.data) or size > incoming.first.size:
+            self._refuse(sender, part.letter, "part of the value was lost on the way")
             return
         held = self._held.setdefault(sender, {})
         if self._held_bytes + len(data) > limits.MAX_INBOX_BYTES or (
-            piece.letter not in held and len(held) >= limits.MAX_INBOX_VALUES
+            part.letter not in held and len(held) >= limits.MAX_INBOX_VALUES
         ):
-            self._refuse(sender, piece.letter, "its inbox is full; send less at a time")
+            self._refuse(sender, part.letter, "its inbox is full; send less at a time")
             return
         # Memory grows by the bytes that arrive, never by the size that was announced.
-        partial.data += data
-        partial.progress_at = self.ctx.now
-        held[piece.letter] = size
+        incoming.data += data
+        incoming.progress_at = self.ctx.now
+        held[part.letter] = size
         self._held_bytes += len(data)
-        first = partial.first
+        first = incoming.first
         if size < first.size:
-            self._partial[key] = partial
-            self.ctx.send(sender, Credit(piece.letter, size))
-            if piece.offset == 0 and sender != self.ctx.me:
+            self._incoming[key] = incoming
+            self.ctx.send(sender, Credit(part.letter, size))
+            if part.offset == 0 and sender != self.ctx.me:
                 self.ctx.emit(Connect(sender, Lane.BULK))
             return
-        self._partial.pop(key, None)
+        self._incoming.pop(key, None)
         if first.kind != "reply":
-            self.ctx.emit(ValueArrived(sender, first.letter, first.kind, first.topic, partial.data))
+            self.ctx.emit(
+                ValueArrived(sender, first.letter, first.kind, first.topic, incoming.data)
+            )
             return
         self._on_handled(ValueHandled(sender, first.letter))
-        asked = self._open.get(first.answers)
+        asked = self._unfinished.get(first.answers)
         if asked is not None and asked.peer == sender and asked.kind == "request":
-            self._settle(first.answers, reply=partial.data)
+            self._finish(first.answers, reply=incoming.data)
 
     def _on_handled(self, done: ValueHandled) -> None:
         """The last credit waits for the handler, so a slow one holds the sender back."""
@@ -264,7 +270,7 @@ class Rpc(StateMachine):
         self.ctx.send(peer, Refusal(letter, reason[: limits.MAX_TEXT]))
 
     def _release(self, peer: str, letter: int) -> int:
-        self._partial.pop((peer, letter), None)
+        self._incoming.pop((peer, letter), None)
         held = self._held.get(peer, {})
         size = held.pop(letter, 0)
         self._held_bytes -= size

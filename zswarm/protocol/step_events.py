@@ -34,7 +34,7 @@ class StartStep:
     """Exactly one `StepDone` or `StepFailed` follows."""
 
     prefix: str
-    wish: GroupRequest
+    request: GroupRequest
     timeout: float | None = None
     lenient: bool = False  # ignore peers with another schema
 

@@ -15,7 +15,7 @@ from zswarm.protocol.matchmaking.explain import Explanation, explain, lacks_redu
 from zswarm.protocol.matchmaking.seeker import Seeker, SeekerHistory
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.rollcall import RollCalls
-from zswarm.protocol.round.bandwidth import Bandwidth
+from zswarm.protocol.round.bandwidth import BandwidthHistory
 from zswarm.protocol.round.member import Round, RoundOutcome, check_plan
 from zswarm.protocol.round.router import RoundRouter
 from zswarm.protocol.step_events import (
@@ -45,7 +45,7 @@ class Step:
     call: StartStep
     started: float
     deadline: float
-    search: Seeker = field(init=False)  # the latest one
+    seeker: Seeker = field(init=False)  # the latest one
     round: Round | None = None
     gathers: tuple[bytes, ...] = ()
     setbacks: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Step:
     excused: list[str] = field(default_factory=list)
     bytes_sent: int = 0
     bytes_received: int = 0
-    ending: tuple[Failure, str] | None = None  # set when this peer ends the round on purpose
+    own_failure: tuple[Failure, str] | None = None  # set when this peer ends the round on purpose
 
 
 class Steps(StateMachine):
@@ -66,10 +66,10 @@ class Steps(StateMachine):
         self._rounds = rounds
         self._tickets = 0
         self._slots_at, self._slots_version = 0.0, -1
-        self._memories: defaultdict[str, SeekerHistory] = defaultdict(SeekerHistory)
+        self._histories: defaultdict[str, SeekerHistory] = defaultdict(SeekerHistory)
         self._unreachable: set[str] = set()  # as of the last change of the view
         self.steps: dict[str, Step] = {}
-        self.bandwidth, self._narrowest = Bandwidth(), Bandwidth()
+        self.bandwidth = BandwidthHistory()
         rounds.expecting = lambda: any(step.round is None for step in self.steps.values())
         self.messages = {Begin: self._on_begin, Waiting: self._on_waiting}
         self.commands = {
@@ -85,16 +85,20 @@ class Steps(StateMachine):
         if step is None:
             return None
         if step.round is not None:
-            return Explanation(f"a round of {prefix!r} is {self._waits_for(step.round)}.", [], "")
-        search, waited = step.search, ctx.real - step.started
-        return explain(ctx.view, prefix, search.wish, search.host, search.waiting, waited, ctx.now)
+            return Explanation(
+                f"a round of {prefix!r} is {self._describe_wait(step.round)}.", [], ""
+            )
+        seeker, waited = step.seeker, ctx.real - step.started
+        return explain(
+            ctx.view, prefix, seeker.request, seeker.host, seeker.waiting, waited, ctx.now
+        )
 
-    def _waits_for(self, round_: Round) -> str:
+    def _describe_wait(self, round_: Round) -> str:
         if round_.held or round_.scatter is None:
             return "waiting for the others to confirm" if round_.held else "starting"
         waits = round_.scatter.awaited() | round_.scatter.owed()
         names = [
-            self.ctx.view.label(round_.peers[seat]) for seat in sorted(waits, key=waits.__getitem__)
+            self.ctx.view.label(round_.peers[rank]) for rank in sorted(waits, key=waits.__getitem__)
         ]
         return f"waiting for data from {', '.join(names[:8])}" if names else "reducing"
 
@@ -115,16 +119,16 @@ class Steps(StateMachine):
     def _on_close(self, command: CloseAverager) -> None:
         if (step := self.steps.get(command.prefix)) is not None:
             self._stop(step, "cancelled", "was closed")
-        self._memories.pop(command.prefix, None)
+        self._histories.pop(command.prefix, None)
         offers = self.ctx.view.me.offers
         self._membership.publish(offers=tuple(o for o in offers if o.prefix != command.prefix))
 
     def _on_start(self, call: StartStep) -> None:
         deadline = math.inf if call.timeout is None else self.ctx.real + call.timeout
         step = self.steps[call.prefix] = Step(call, self.ctx.real, deadline)
-        self._memories[call.prefix].cell = None
+        self._histories[call.prefix].cell = None
         self._claim_slot(call.prefix)
-        self._seek(step)
+        self._seek_group(step)
 
     def _claim_slot(self, prefix: str) -> None:
         view = self.ctx.view
@@ -142,51 +146,58 @@ class Steps(StateMachine):
         for step in list(self.steps.values()):
             self._stop(step, "cancelled", "left the swarm")
 
-    def _stop(self, step: Step, failure: Failure, deed: str) -> None:
+    def _stop(self, step: Step, failure: Failure, reason: str) -> None:
         if step.round is None:
-            self._fail(step, failure, f"this peer {deed}")
+            self._fail(step, failure, f"this peer {reason}")
         elif step.round.commit.ready:
             step.round.give_up()
         else:
-            step.ending = failure, self._waits_for(step.round)
-            step.round.abort("left", step.round.me, deed)
+            step.own_failure = failure, self._describe_wait(step.round)
+            step.round.abort("left", step.round.me, reason)
 
     def _fail(self, step: Step, failure: Failure, text: str | Explanation, chunk: int = 0) -> None:
-        step.search.stop()
+        step.seeker.stop()
         del self.steps[step.call.prefix]
         self.ctx.emit(StepFailed(step.call.prefix, failure, text, step.setbacks, chunk))
 
     # Seeking
 
-    def _ticket(self) -> int:
+    def _next_ticket(self) -> int:
         self._tickets += 1
         return self._tickets
 
-    def _seek(self, step: Step) -> None:
+    def _seek_group(self, step: Step) -> None:
         call = step.call
-        wish = call.wish
+        request = call.request
         if step.excused:
-            wish = replace(wish, excuse=tuple(step.excused[-limits.MAX_GROUP :]))
-        if not wish.declared:
-            wish = replace(wish, bandwidth=self.bandwidth.value, narrowest=self._narrowest.value)
+            request = replace(request, excuse=tuple(step.excused[-limits.MAX_GROUP :]))
+        if not request.declared:
+            request = replace(
+                request, bandwidth=self.bandwidth.total, narrowest=self.bandwidth.narrowest
+            )
         step.round = None
-        step.search = Seeker(self.ctx, call.prefix, wish, self._memories[call.prefix], self._ticket)
-        if self._may_go_on(step):
-            step.search.update()
+        step.seeker = Seeker(
+            self.ctx, call.prefix, request, self._histories[call.prefix], self._next_ticket
+        )
+        if self._may_keep_seeking(step):
+            step.seeker.update()
 
-    def _may_go_on(self, step: Step) -> bool:
-        """End a search that has no more time or no hope."""
-        ctx, view, search = self.ctx, self.ctx.view, step.search
-        prefix, wish = step.call.prefix, search.wish
-        patient = not ctx.due(search.patient_until)
-        timeless = step.call.timeout is None and not wish.helper
+    def _may_keep_seeking(self, step: Step) -> bool:
+        """End a seeker that has no more time or no hope."""
+        ctx, view, seeker = self.ctx, self.ctx.view, step.seeker
+        prefix, request = step.call.prefix, seeker.request
+        patient = not ctx.due(seeker.patient_until)
+        timeless = step.call.timeout is None and not request.helper
         failure: Failure
-        if not step.call.lenient and outvoted(view, prefix, wish, patient):
+        if not step.call.lenient and outvoted(view, prefix, request, patient):
             failure = "schema"
         elif (
             ctx.overdue(step.deadline)
-            or (timeless and ctx.due(search.started + max(MATCHMAKING_SECONDS, wish.patience + 5)))
-            or (wish.exact and any(peer in view.dead for peer in wish.expect or ()))
+            or (
+                timeless
+                and ctx.due(seeker.started + max(MATCHMAKING_SECONDS, request.patience + 5))
+            )
+            or (request.exact and any(peer in view.dead for peer in request.expect or ()))
             or (not patient and not step.call.lenient and lacks_reducer(view, prefix))
         ):
             failure = "no group"
@@ -199,7 +210,7 @@ class Steps(StateMachine):
 
     def tick(self) -> None:
         ctx, view = self.ctx, self.ctx.view
-        if len(view.live) > host_ranking.POOL and ctx.now >= self._slots_at:
+        if len(view.live) > host_ranking.MAX_PER_HOST and ctx.now >= self._slots_at:
             # Peers that took one slot at the same moment sort that out before they next step.
             self._slots_at = ctx.now + ctx.beat
             if self._slots_version != view.version:
@@ -210,8 +221,8 @@ class Steps(StateMachine):
         for step in list(self.steps.values()):
             round_ = step.round
             if round_ is None:
-                if self._may_go_on(step):
-                    step.search.tick()
+                if self._may_keep_seeking(step):
+                    step.seeker.tick()
             else:
                 # Walking out this late would waste the round, or leave its outcome unknown.
                 grace = self.ctx.peer_timeout * (3 if round_.commit.ready else int(round_.held))
@@ -226,57 +237,57 @@ class Steps(StateMachine):
         for step in list(self.steps.values()):
             if step.round is not None:
                 continue
-            if not overlay.is_small(self.ctx.view) and step.search.host in self.ctx.view.live:
-                step.search.repeat_soon()  # changes come in floods there
-            elif self._may_go_on(step):
-                step.search.update()
+            if not overlay.is_small(self.ctx.view) and step.seeker.host in self.ctx.view.live:
+                step.seeker.repeat_soon()  # changes come in floods there
+            elif self._may_keep_seeking(step):
+                step.seeker.update()
 
     def peer_lost(self, peer: str, reason: str) -> None:
         self._forget(peer)
 
     def _forget(self, peer: str) -> None:
-        for memory in self._memories.values():
-            memory.forget(peer)
+        for history in self._histories.values():
+            history.forget(peer)
 
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
         for step in self.steps.values():
-            if step.round is None and step.search.host == peer:
-                step.search.repeat_soon()
+            if step.round is None and step.seeker.host == peer:
+                step.seeker.repeat_soon()
 
     def _on_waiting(self, sender: str, waiting: Waiting, _: Payload) -> None:
         step = self.steps.get(waiting.prefix)
-        if step is not None and step.round is None and step.search.holds(sender, waiting.ticket):
-            step.search.on_waiting(waiting)
+        if step is not None and step.round is None and step.seeker.holds(sender, waiting.ticket):
+            step.seeker.on_waiting(waiting)
 
     def _on_begin(self, sender: str, begin: Begin, payload: Payload) -> None:
         ctx = self.ctx
         check_plan(begin)
-        gathers = unpack_gathers(payload, len(begin.seats))
-        index = next((i for i, seat in enumerate(begin.seats) if seat.peer == ctx.me), None)
+        gathers = unpack_gathers(payload, len(begin.members))
+        index = next((i for i, member in enumerate(begin.members) if member.peer == ctx.me), None)
         if index is None or begin.round.rpartition(".")[0] != sender:
             raise Malformed("a round that is not its sender's to begin, or not ours to join")
         if begin.round in self._rounds.active or begin.round in self._rounds.outcomes:
             return
-        step, seat = self.steps.get(begin.prefix), begin.seats[index]
-        if step is None or step.round is not None or not step.search.holds(sender, seat.ticket):
+        step, member = self.steps.get(begin.prefix), begin.members[index]
+        if step is None or step.round is not None or not step.seeker.holds(sender, member.ticket):
             cause: Cause = "left" if step is None else "unknown"
             self._rounds.decline(begin, Abort(begin.round, cause, index, "had stopped waiting"))
             return
-        wish = step.call.wish
+        request = step.call.request
         if (
-            (seat.mode is Mode.AUX) != wish.auxiliary
-            or seat.weight != (0 if wish.auxiliary else wish.weight)
-            or (wish.schema and begin.schema != wish.schema)
+            (member.mode is Mode.AUX) != request.auxiliary
+            or member.weight != (0 if request.auxiliary else request.weight)
+            or (request.schema and begin.schema != request.schema)
         ):
-            raise Malformed("a seat that we did not ask for")
-        step.search.stop(seated=True)
+            raise Malformed("a rank that we did not ask for")
+        step.seeker.stop(in_group=True)
         step.gathers = gathers
-        step.round = self._rounds.create(begin, lambda _, ending: self._on_ended(step, ending))
+        step.round = self._rounds.create(begin, lambda _, outcome: self._on_ended(step, outcome))
         self._rounds.start(step.round)
 
     # The end of a round
 
-    def _on_ended(self, step: Step, ending: RoundOutcome) -> None:
+    def _on_ended(self, step: Step, outcome: RoundOutcome) -> None:
         round_ = step.round
         assert round_ is not None
         if round_.scatter is not None:
@@ -284,21 +295,20 @@ class Steps(StateMachine):
             step.bytes_received += round_.scatter.bytes_received
             seconds = (round_.held_at if round_.held else self.ctx.real) - round_.began_at
             average = round_.scatter.bytes_received / max(seconds, 1e-3)
-            self.bandwidth.add(round_.scatter.meter.bandwidth(average))
-            self._narrowest.add(round_.scatter.meter.narrowest(average))
-        if ending.committed:
+            self.bandwidth.add(round_.scatter.meter, average)
+        if outcome.committed:
             self._succeed(step, round_)
-        elif ending.unknown or not isinstance(ending.answer, Abort):
+        elif outcome.unknown or not isinstance(outcome.answer, Abort):
             text = "this peer was cut off during the commit, so the outcome is unknown"
             self._fail(step, "unknown", text)
-        elif step.ending is not None:
-            self._fail(step, *step.ending)
+        elif step.own_failure is not None:
+            self._fail(step, *step.own_failure)
         else:
-            self._regroup(step, round_, ending.answer, ending.suspects)
+            self._regroup(step, round_, outcome.answer, outcome.suspects)
 
     def _succeed(self, step: Step, round_: Round) -> None:
         ctx, begin, prefix = self.ctx, round_.begin, step.call.prefix
-        self._memories[prefix].committed(begin)
+        self._histories[prefix].committed(begin)
         del self.steps[prefix]
         ctx.emit(
             StepDone(
@@ -308,7 +318,7 @@ class Steps(StateMachine):
                 attempts=len(step.setbacks) + 1,
                 bytes_sent=step.bytes_sent,
                 bytes_received=step.bytes_received,
-                outliers={round_.peers[seat]: factor for seat, factor in round_.outliers},
+                outliers={round_.peers[rank]: factor for rank, factor in round_.outliers},
                 phases={
                     "matchmaking": round_.began_at - step.started,
                     "transfer": round_.held_at - round_.began_at,
@@ -321,7 +331,7 @@ class Steps(StateMachine):
 
     def _regroup(self, step: Step, round_: Round, abort: Abort, suspects: list[str]) -> None:
         ctx, prefix = self.ctx, step.call.prefix
-        peer = None if abort.seat is None else round_.peers[abort.seat]
+        peer = None if abort.rank is None else round_.peers[abort.rank]
         who = "a member" if peer is None else ctx.view.label(peer)
         step.setbacks.append(f"{who} {printable(abort.reason)}")
         ctx.counters["rounds_aborted"] += 1
@@ -329,7 +339,7 @@ class Steps(StateMachine):
         if peer == ctx.me and abort.cause == "nonfinite":
             self._fail(step, "nonfinite", step.setbacks.pop(), abort.chunk)
             return
-        self._memories[prefix].missed += [p for p in round_.peers if p in ctx.view.dead]
+        self._histories[prefix].dead_members += [p for p in round_.peers if p in ctx.view.dead]
         if peer is not None and abort.cause in ("left", "nonfinite"):
             step.excused.append(peer)
         if peer is not None and peer != ctx.me and abort.cause == "link":
@@ -338,14 +348,13 @@ class Steps(StateMachine):
                 suspects.append(peer)
         if abort.cause == "stalled" and (suspects or peer == ctx.me) and round_.begin.bulk:
             self.bandwidth.back_off()
-            self._narrowest.back_off()
         for suspect in dict.fromkeys(suspects):
             if suspect in ctx.view.live:
-                self._memories[prefix].shun(suspect, ctx.now, ctx.peer_timeout)
-        own_failure = peer == ctx.me and abort.cause == "left"
-        if own_failure or step.call.wish.exact or len(step.setbacks) >= MAX_ATTEMPTS:
+                self._histories[prefix].shun(suspect, ctx.now, ctx.peer_timeout)
+        failed_here = peer == ctx.me and abort.cause == "left"
+        if failed_here or step.call.request.exact or len(step.setbacks) >= MAX_ATTEMPTS:
             self._fail(step, "round", step.setbacks.pop())
         elif ctx.overdue(step.deadline):
             self._fail(step, "timeout", "about to regroup")
         else:
-            self._seek(step)
+            self._seek_group(step)

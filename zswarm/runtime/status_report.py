@@ -60,7 +60,7 @@ class StatusReporter:
         return {
             "version": __version__,
             "uptime": now - self._started,
-            "bandwidth": peer.steps.bandwidth.value * 8e-6,  # Mbit/s; 0 until measured
+            "bandwidth": peer.steps.bandwidth.total * 8e-6,  # Mbit/s; 0 until measured
             "averagers": [self._describe(peer, each, now) for each in self._averagers.drivers()],
             "events": [
                 {"age": now - at, "text": text} for at, text in list(peer.ctx.log)[-_EVENTS:]

@@ -26,10 +26,10 @@ from zswarm.wire.member import Mode
 _Group = Meta(max_length=limits.MAX_GROUP)
 Peers = Annotated[tuple[PeerId, ...], _Group]
 Size = Annotated[int, Meta(ge=0, le=limits.MAX_GROUP)]
-SeatIndex = Annotated[int, Meta(ge=0, lt=limits.MAX_GROUP)]
+Rank = Annotated[int, Meta(ge=0, lt=limits.MAX_GROUP)]
 Gather = Annotated[bytes, Meta(max_length=limits.MAX_GATHER_BYTES)]
-Outliers = Annotated[tuple[tuple[SeatIndex, Amount], ...], _Group]
-Table = Annotated[tuple[tuple[SeatIndex, Annotated[tuple[SeatIndex, ...], _Group]], ...], _Group]
+Outliers = Annotated[tuple[tuple[Rank, Amount], ...], _Group]
+Table = Annotated[tuple[tuple[Rank, Annotated[tuple[Rank, ...], _Group]], ...], _Group]
 
 # Why a round ended without a result, and what the member that it names did.
 Cause = Literal[
@@ -78,7 +78,7 @@ class Join(Message, frozen=True):
 
     prefix: Name
     ticket: Count
-    wish: GroupRequest
+    request: GroupRequest
 
 
 class Leave(Message, frozen=True):
@@ -104,11 +104,11 @@ class GroupMember(Part, frozen=True):
 
 
 class Begin(Message, frozen=True):
-    """The plan of a round. The first seat leads it. The payload holds the gathered values."""
+    """The plan of a round. The first member leads it. The payload holds the gathered values."""
 
     prefix: Name
     round: Token
-    seats: Annotated[tuple[GroupMember, ...], Meta(min_length=1, max_length=limits.MAX_GROUP)]
+    members: Annotated[tuple[GroupMember, ...], Meta(min_length=1, max_length=limits.MAX_GROUP)]
     schema: Token
     chunk_elements: Annotated[int, Meta(ge=1 << 14, le=limits.MAX_CHUNK_ELEMENTS)]
     window: Annotated[int, Meta(ge=1, le=4096)]  # chunks of one contributor at one reducer
@@ -152,7 +152,7 @@ class Ready(Message, frozen=True):
 class Abort(Message, frozen=True):
     round: Token
     cause: Cause
-    seat: SeatIndex | None
+    rank: Rank | None
     reason: Text
     chunk: Count = 0
 

@@ -27,10 +27,10 @@ def chunk_bytes(in_place, bandwidth=1e9):
 def measured(rates):
     """What a peer asks for after a round in which its partners' chunks came at these rates."""
     meter = BandwidthMeter(window=3)
-    for seat, rate in enumerate(rates):
+    for rank, rate in enumerate(rates):
         for chunk in range(3):
-            meter.arrived(seat, 2**20, chunk * 2**20 / rate)
-        meter.reported[seat] = rate
+            meter.arrived(rank, 2**20, chunk * 2**20 / rate)
+        meter.reported[rank] = rate
     return {"bandwidth": meter.bandwidth(min(rates)), "narrowest": meter.narrowest(min(rates))}
 
 

@@ -7,8 +7,8 @@ from zswarm.wire.base import Malformed
 def ready(size, me, dropping=()):
     commit = Commit(size, me)
     commit.become_ready()
-    for seat in dropping:
-        commit.drop(seat)
+    for rank in dropping:
+        commit.drop(rank)
     return commit
 
 
@@ -43,6 +43,6 @@ def test_nobody_else_can_declare_us_ready():
 
 
 @pytest.mark.parametrize("table", [((3, ()),), ((1, (3,)),)])
-def test_seats_that_do_not_exist_are_refused(table):
+def test_ranks_that_do_not_exist_are_refused(table):
     with pytest.raises(Malformed):
         ready(3, 0).merge(table)

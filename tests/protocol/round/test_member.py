@@ -64,7 +64,7 @@ def test_a_second_failure_during_the_recovery_leaves_the_rest_agreed(second):
 
 @pytest.mark.parametrize("lane", Lane)
 @pytest.mark.parametrize("phase", PHASES[2:])
-def test_a_reset_connection_costs_nobody_their_seat(phase, lane):
+def test_a_reset_connection_costs_nobody_their_place(phase, lane):
     world, peers = swarm([Mode.NODE, Mode.NODE, Mode.CLIENT])
     when(world, at(phase), lambda: world.reset(peers[0], peers[2], lane))
     assert step(world, peers) < TIMEOUT / 10
@@ -105,7 +105,7 @@ def test_followers_that_reduce_nothing_need_no_link_to_each_other():
     peers[0].averager.wish = replace(peers[0].averager.wish, bandwidth=3e6)
     world.cut(peers[1], peers[2], 100 * TIMEOUT)
     step(world, peers)
-    assert [member.share for member in peers[0].averager.last.begin.seats] == [1, 0, 0]
+    assert [member.share for member in peers[0].averager.last.begin.members] == [1, 0, 0]
     assert len(outcomes(peers)) == 1
 
 
@@ -187,7 +187,7 @@ def test_measured_bandwidth_moves_the_shares_off_a_slow_link():
         step(world, peers)
     done = peers[0].averager.last
     assert isinstance(done, StepDone)
-    assert done.begin.seats[1].share < 0.02
+    assert done.begin.members[1].share < 0.02
 
 
 @pytest.mark.parametrize("phase", PHASES)

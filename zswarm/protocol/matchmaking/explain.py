@@ -31,7 +31,7 @@ class Explanation:
         return "\n".join([*lines, self.remedy]).rstrip()
 
 
-def outvoted(view: View, prefix: str, wish: GroupRequest, patient: bool) -> bool:
+def outvoted(view: View, prefix: str, request: GroupRequest, patient: bool) -> bool:
     """Whether our schema is the odd one out.
 
     Between parties of equal size that cannot go on, both are told, but not while `patient` and
@@ -39,14 +39,14 @@ def outvoted(view: View, prefix: str, wish: GroupRequest, patient: bool) -> bool
     """
     offers = view.offers.get(prefix, {})
     sizes = Counter(offer.schema for offer in offers.values())
-    anyone, ours = sizes.pop("", 0), sizes.pop(wish.schema, 0)
-    if not wish.schema or not sizes:
+    anyone, ours = sizes.pop("", 0), sizes.pop(request.schema, 0)
+    if not request.schema or not sizes:
         return False
     largest = max(sizes.values())
     if largest != ours:
         return largest > ours
     undecided = any(m.role == "peer" and peer not in offers for peer, m in view.live.items())
-    return (ours == 1 < wish.minimum or ours + anyone < wish.minimum) and not (
+    return (ours == 1 < request.minimum or ours + anyone < request.minimum) and not (
         patient and undecided
     )
 
@@ -54,7 +54,7 @@ def outvoted(view: View, prefix: str, wish: GroupRequest, patient: bool) -> bool
 def explain(
     view: View,
     prefix: str,
-    wish: GroupRequest,
+    request: GroupRequest,
     host: str,
     waiting: Waiting | None,
     waited: float,
@@ -70,13 +70,13 @@ def explain(
         member, offer = view.live[peer], offers.get(peer)
         if peer == me or (offer is None and member.role != "peer"):
             continue
-        if wish.expect is not None and peer not in wish.expect and peer not in notes:
+        if request.expect is not None and peer not in request.expect and peer not in notes:
             continue
         if offer is None:
             text = notes.get(peer) or "alive, but has no averager with this prefix"
             if member.offers and peer not in notes:
                 text += f"; it has {member.offers[0].prefix!r}"
-        elif wish.schema and offer.schema not in ("", wish.schema):
+        elif request.schema and offer.schema not in ("", request.schema):
             text = OTHER_MODEL
         elif peer in view.unreachable:
             text = UNREACHABLE
@@ -89,9 +89,9 @@ def explain(
         else:
             text = notes.get(peer, "alive, but has not called step()")
         rows.append((peer, view.label(peer), printable(text)))
-    for peer, grave in sorted(view.dead.items(), key=lambda entry: -entry[1].at):
-        if now - grave.at < _RECENT and any(o.prefix == prefix for o in grave.member.offers):
-            text = f"gone for {now - grave.at:.0f} s: {printable(grave.death.reason)}"
+    for peer, dead in sorted(view.dead.items(), key=lambda entry: -entry[1].at):
+        if now - dead.at < _RECENT and any(o.prefix == prefix for o in dead.member.offers):
+            text = f"gone for {now - dead.at:.0f} s: {printable(dead.death.reason)}"
             rows.append((peer, view.label(peer), text))
 
     reason = printable(waiting.reason) if waiting else f"no answer yet from {view.label(host)}"

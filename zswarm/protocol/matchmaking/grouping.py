@@ -14,14 +14,16 @@ from zswarm.wire.rounds import GroupRequest
 
 READY = "ready"
 NO_REDUCER = "nobody can reduce, as all are clients"
-_LINGER = 0.25  # peers that arrive together stay together, even if time was up before they came
+_LINGER_SECONDS = (
+    0.25  # peers that arrive together stay together, even if time was up before they came
+)
 
 
 @dataclass(slots=True)
 class WaitingSeeker:
     peer: str
     ticket: int
-    wish: GroupRequest
+    request: GroupRequest
     mode: Mode
     arrived: float
     patient_until: float
@@ -47,11 +49,11 @@ def decide(
     now: float,
 ) -> GroupDecision:
     """`party` is in order of arrival, has one schema and key, and is more than helpers."""
-    principals = [seeker for seeker in party if not seeker.wish.helper]
-    needed = min(len(principals), max(max(s.wish.minimum for s in principals), 1))
+    regular = [seeker for seeker in party if not seeker.request.helper]
+    needed = min(len(regular), max(max(s.request.minimum for s in regular), 1))
     deadline = max(
-        min(seeker.patient_until for seeker in principals),
-        min(principals[needed - 1].arrived + _LINGER, principals[needed - 1].patient_until),
+        min(seeker.patient_until for seeker in regular),
+        min(regular[needed - 1].arrived + _LINGER_SECONDS, regular[needed - 1].patient_until),
     )
     expired = now >= deadline - 1e-6
     review_at = math.inf if expired else deadline
@@ -59,28 +61,28 @@ def decide(
     kept, shunned = _without_conflicts(party)
     if shunned and expired and _shortfall(_satisfied(kept)):
         kept, shunned = list(party), []  # one more try with them is better than no group
-    principals = [seeker for seeker in kept if not seeker.wish.helper]
-    helpers = [seeker for seeker in kept if seeker.wish.helper]
-    target = min((s.wish.target or limits.MAX_GROUP for s in principals), default=1)
+    regular = [seeker for seeker in kept if not seeker.request.helper]
+    helpers = [seeker for seeker in kept if seeker.request.helper]
+    target = min((s.request.target or limits.MAX_GROUP for s in regular), default=1)
     # Whoever needs a larger group than the smallest target cannot share one with its owner.
-    modest = [s for s in principals if max(s.wish.minimum, s.wish.min_contributors) <= target]
-    if 0 < len(modest) < len(principals):
-        picky = {s.peer for s in principals} - {s.peer for s in modest}
-        verdicts = [
+    fitting = [s for s in regular if max(s.request.minimum, s.request.min_contributors) <= target]
+    if 0 < len(fitting) < len(regular):
+        demanding = {s.peer for s in regular} - {s.peer for s in fitting}
+        decisions = [
             decide(side, missing, missing_helpers, is_coming, now)
             for side in (
-                [s for s in kept if s.peer not in picky],
-                [s for s in kept if s.peer in picky or s.wish.helper],
+                [s for s in kept if s.peer not in demanding],
+                [s for s in kept if s.peer in demanding or s.request.helper],
             )
         ]
-        return min(verdicts, key=lambda verdict: (not verdict.group, verdict.review_at))
+        return min(decisions, key=lambda decision: (not decision.group, decision.review_at))
 
-    if len(principals) >= target and not (shunned and missing and not expired):
-        mixing_until = min(min(seeker.mixing_until for seeker in principals), deadline)
+    if len(regular) >= target and not (shunned and missing and not expired):
+        mixing_until = min(min(seeker.mixing_until for seeker in regular), deadline)
         patient = now < mixing_until - 1e-6
         mix = patient and any(is_coming(peer) for peer in missing)
-        groups = math.ceil((len(principals) + len(missing)) / target)
-        full = _pick(principals, target, math.ceil(target / groups), strict=mix)
+        groups = math.ceil((len(regular) + len(missing)) / target)
+        full = _pick(regular, target, math.ceil(target / groups), strict=mix)
         if len(full) < target:
             reason = "waiting for peers of other groups, so that the groups mix"
             return GroupDecision(reason=reason, review_at=mixing_until, shunned=shunned)
@@ -88,7 +90,7 @@ def decide(
         if not _shortfall(full):
             return GroupDecision(_within_limits(full), gave_up=not patient)
 
-    group = _satisfied(principals[:target] + helpers[: max(target - len(principals), 0)])
+    group = _satisfied(regular[:target] + helpers[: max(target - len(regular), 0)])
     group = _with_reducer(group, kept) if group else group
     if reason := _shortfall(group or kept or party, alone=not missing):
         return GroupDecision(reason=reason, review_at=review_at, shunned=shunned)
@@ -107,15 +109,15 @@ def decide(
 
 def _shortfall(group: Sequence[WaitingSeeker], alone: bool = True) -> str:
     """What keeps these seekers from being a group. `alone`: nobody else is expected."""
-    wishes = [seeker.wish for seeker in group if not seeker.wish.helper]
-    if not wishes:
+    requests = [seeker.request for seeker in group if not seeker.request.helper]
+    if not requests:
         return "only helpers are ready"
-    contributors = sum(not wish.auxiliary for wish in wishes)
-    if len(wishes) < len(group) and not contributors:
+    contributors = sum(not request.auxiliary for request in requests)
+    if len(requests) < len(group) and not contributors:
         return "no contributor is ready"
-    if (needed := max(wish.minimum for wish in wishes)) > len(group):
+    if (needed := max(request.minimum for request in requests)) > len(group):
         return f"{needed} peers needed, {len(group)} ready"
-    if (needed := max(wish.min_contributors for wish in wishes)) > contributors:
+    if (needed := max(request.min_contributors for request in requests)) > contributors:
         return f"{needed} contributors needed, {contributors} ready"
     if all(seeker.mode is Mode.CLIENT for seeker in group) and (len(group) > 1 or not alone):
         return NO_REDUCER
@@ -126,12 +128,12 @@ def _satisfied(seekers: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
     """Those who accept a group of this size. One who asks for more does not hold up the rest."""
     group = list(seekers)
     while True:
-        contributors = sum(not seeker.wish.auxiliary for seeker in group)
+        contributors = sum(not seeker.request.auxiliary for seeker in group)
         content = [
             seeker
             for seeker in group
-            if (contributors > 0 if seeker.wish.helper else seeker.wish.minimum <= len(group))
-            and seeker.wish.min_contributors <= contributors
+            if (contributors > 0 if seeker.request.helper else seeker.request.minimum <= len(group))
+            and seeker.request.min_contributors <= contributors
         ]
         if len(content) == len(group):
             return group
@@ -148,9 +150,9 @@ def left_out(party: Sequence[WaitingSeeker], absent: Sequence[str] = ()) -> list
 
     The peer in the most conflicts goes first. `absent` peers count as if they had joined the party.
     """
-    if not any(seeker.wish.avoid for seeker in party):
+    if not any(seeker.request.avoid for seeker in party):
         return []
-    kept = dict.fromkeys(absent, ()) | {seeker.peer: seeker.wish.avoid for seeker in party}
+    kept = dict.fromkeys(absent, ()) | {seeker.peer: seeker.request.avoid for seeker in party}
     shunned: list[str] = []
     while complaints := {
         (peer, other)
@@ -158,9 +160,9 @@ def left_out(party: Sequence[WaitingSeeker], absent: Sequence[str] = ()) -> list
         for other in avoided
         if other in kept and other != peer
     }:
-        quarrels = Counter(p for pair in {frozenset(pair) for pair in complaints} for p in pair)
+        conflicts = Counter(p for pair in {frozenset(pair) for pair in complaints} for p in pair)
         accused = Counter(other for _, other in complaints)
-        shunned.append(max(quarrels, key=lambda peer: (quarrels[peer], accused[peer], peer)))
+        shunned.append(max(conflicts, key=lambda peer: (conflicts[peer], accused[peer], peer)))
         del kept[shunned[-1]]
     return shunned
 
@@ -175,11 +177,11 @@ def _pick(
     taken: Counter[str] = Counter()
     waves: dict[int, list[WaitingSeeker]] = {}
     spare: list[WaitingSeeker] = []
-    for seeker in sorted(seekers, key=lambda seeker: seeker.wish.rounds):
-        last = seeker.wish.last_round
+    for seeker in sorted(seekers, key=lambda seeker: seeker.request.rounds):
+        last = seeker.request.last_round
         taken[last] += 1
         fresh = not last or taken[last] <= quota
-        (waves.setdefault(seeker.wish.rounds, []) if fresh else spare).append(seeker)
+        (waves.setdefault(seeker.request.rounds, []) if fresh else spare).append(seeker)
     for wave in waves.values():
         if len(wave) >= size:
             return wave[:size]
@@ -189,19 +191,19 @@ def _pick(
 def _with_reducer(
     group: list[WaitingSeeker], everyone: Sequence[WaitingSeeker]
 ) -> list[WaitingSeeker]:
-    """Give a group of clients a listener: a helper on top, or else a peer in the last seat."""
+    """Give a group of clients a listener: a helper on top, or else a peer in the last rank."""
     if len(group) < 2 or any(seeker.mode is not Mode.CLIENT for seeker in group):
         return group
     listeners = [seeker for seeker in everyone if seeker.mode is not Mode.CLIENT]
     for seeker in listeners:
-        if seeker.wish.helper:
+        if seeker.request.helper:
             return [*group[: limits.MAX_GROUP - 1], seeker]
     return [*group[:-1], listeners[0]] if listeners else group
 
 
 def _within_limits(group: list[WaitingSeeker]) -> list[WaitingSeeker]:
-    """In seat order: listeners first, so that one of them leads, and then by id."""
-    seated = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
-    while sum(len(seeker.wish.gather) for seeker in seated) > limits.MAX_GROUP_GATHER_BYTES:
-        seated.pop()
-    return seated
+    """In rank order: listeners first, so that one of them leads, and then by id."""
+    members = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
+    while sum(len(seeker.request.gather) for seeker in members) > limits.MAX_GROUP_GATHER_BYTES:
+        members.pop()
+    return members

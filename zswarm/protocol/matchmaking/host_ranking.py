@@ -11,17 +11,19 @@ from collections.abc import Collection, Sequence
 
 from zswarm.protocol.view import View
 
-POOL = 64  # one host serves up to this many averagers; more are split into cells
-_CELL = 32  # a cell's size where no target is given
+MAX_PER_HOST = 64  # one host serves up to this many averagers; more are split into cells
+_DEFAULT_CELL_SIZE = 32  # a cell's size where no target is given
 
 
-def choose_host(view: View, prefix: str, among: Sequence[str] | None, deaf: Collection[str]) -> str:
+def choose_host(
+    view: View, prefix: str, among: Sequence[str] | None, silent_hosts: Collection[str]
+) -> str:
     """The best-ranked listener with this prefix that we reach, or else this peer itself."""
     offers = view.offers.get(prefix, {})
-    for candidates in (among, offers) if among and len(offers) > POOL else (offers,):
+    for candidates in (among, offers) if among and len(offers) > MAX_PER_HOST else (offers,):
         listeners = [p for p in candidates if p in offers and p not in view.clients]
         if usable := [
-            peer for peer in listeners if peer not in deaf and peer not in view.unreachable
+            peer for peer in listeners if peer not in silent_hosts and peer not in view.unreachable
         ]:
             return min(usable)
     return view.me.id
@@ -35,20 +37,20 @@ def assign_slots(view: View, prefix: str) -> dict[str, int]:
     free ones in rank order, as do those whom a shrinking swarm has left far out.
     """
     offers = view.offers.get(prefix, {})
-    if len(offers) <= POOL or offers[view.me.id].helper or not offers[view.me.id].schema:
+    if len(offers) <= MAX_PER_HOST or offers[view.me.id].helper or not offers[view.me.id].schema:
         return {}
     schema = offers[view.me.id].schema
     ranked = sorted(peer for peer, offer in offers.items() if offer.schema == schema)
-    if len(ranked) <= POOL:
+    if len(ranked) <= MAX_PER_HOST:
         return {}
     holders: dict[int, str] = {}
-    homeless: list[str] = []
+    unplaced: list[str] = []
     for peer in ranked:
         slot = offers[peer].slot
         if slot is None or slot >= 2 * len(ranked) or holders.setdefault(slot, peer) != peer:
-            homeless.append(peer)
+            unplaced.append(peer)
     free = (slot for slot in itertools.count() if slot not in holders)
-    return {peer: slot for slot, peer in holders.items()} | dict(zip(homeless, free, strict=False))
+    return {peer: slot for slot, peer in holders.items()} | dict(zip(unplaced, free, strict=False))
 
 
 def choose_cell(
@@ -59,7 +61,7 @@ def choose_cell(
     Each turn averages along the next dimension, so a full grid holds the exact global mean after
     one round for each.
     """
-    side = max(target or max(_CELL, minimum), 2)
+    side = max(target or max(_DEFAULT_CELL_SIZE, minimum), 2)
     if len(slots) <= side:
         return None
     dimensions, last = 2, max(slots.values())

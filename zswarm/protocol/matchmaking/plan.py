@@ -60,11 +60,11 @@ def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
 
 def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
     """Declared figures as they are, measured ones without their noise, and the median for none."""
-    wishes = [seeker.wish for seeker in group]
-    best = min(max((w.bandwidth for w in wishes if not w.declared), default=0.0), _FAST)
+    requests = [seeker.request for seeker in group]
+    best = min(max((w.bandwidth for w in requests if not w.declared), default=0.0), _FAST)
     figures = [
         best if not w.declared and w.bandwidth and w.bandwidth * _NOISE >= best else w.bandwidth
-        for w in wishes
+        for w in requests
     ]
     known = [figure for figure in figures if figure > 0]
     usual = statistics.median(known) if known else _UNKNOWN
@@ -72,23 +72,23 @@ def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
 
 
 def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
-    """`group` is in seat order."""
-    wishes = [seeker.wish for seeker in group]
+    """`group` is in rank order."""
+    requests = [seeker.request for seeker in group]
     speeds = bandwidths(group)
     parts = shares([seeker.mode for seeker in group], speeds)
-    elements = max(wish.elements for wish in wishes)
-    wire_bytes = max(wish.wire_bytes for wish in wishes)
+    elements = max(request.elements for request in requests)
+    wire_bytes = max(request.wire_bytes for request in requests)
     width = min(max(wire_bytes / max(elements, 1), 0.5), 4.0)
-    narrow = [max(w.narrowest, 1000.0) for w in wishes if 0 < w.narrowest < w.bandwidth]
+    narrow = [max(w.narrowest, 1000.0) for w in requests if 0 < w.narrowest < w.bandwidth]
     slowest, partners = min(speeds + narrow), max(len(group) - 1, 1)
     reducers = max(sum(part > 0 for part in parts), 1)
 
     # Where the CPU is the limit and not the links, few large chunks cost least.
-    cpu_bound = min([w.bandwidth for w in wishes] + narrow) >= 2 * _FAST and width == 4
+    cpu_bound = min([w.bandwidth for w in requests] + narrow) >= 2 * _FAST and width == 4
     if cpu_bound:
         fitting = min(3 * _WINDOW_BYTES / partners / width, limits.MAX_CHUNK_ELEMENTS)
-        if not all(wish.in_place or wish.auxiliary for wish in wishes):
-            fitting /= 2  # the copies in flight take memory too
+        if not all(request.in_place or request.auxiliary for request in requests):
+            fitting /= 2  # the copies in flight take history too
     else:  # small enough to pipeline on the slowest link
         fitting = max(elements / (16 * reducers), slowest * _BRIEF_SECONDS / width)
         fitting = min(fitting, slowest * _CHUNK_SECONDS / width, _LARGEST_CHUNK)
@@ -99,7 +99,9 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
 
     # A credit comes back after two trips, and TCP needs slack beyond that to grow.
     # Both ends notice a long link. One peer's long trip among fast ones was a busy CPU.
-    round_trip = sorted(wish.round_trip for wish in wishes)[-2 if cpu_bound and group[1:] else -1]
+    round_trip = sorted(request.round_trip for request in requests)[
+        -2 if cpu_bound and group[1:] else -1
+    ]
     in_flight = max(min(_WINDOW_BYTES, slowest), 4 * min(max(speeds), 10 * _FAST) * round_trip)
     in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
     window = max(int(in_flight / partners / chunk_bytes), 2 if cpu_bound else 3)
@@ -107,14 +109,16 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     return Begin(
         prefix=prefix,
         round=round_id,
-        seats=tuple(
-            GroupMember(s.peer, s.ticket, s.mode, 0.0 if s.wish.auxiliary else s.wish.weight, part)
+        members=tuple(
+            GroupMember(
+                s.peer, s.ticket, s.mode, 0.0 if s.request.auxiliary else s.request.weight, part
+            )
             for s, part in zip(group, parts, strict=True)
         ),
-        schema=max(wish.schema for wish in wishes),
+        schema=max(request.schema for request in requests),
         chunk_elements=chunk_elements,
         window=min(window, 4096),
         chunk_seconds=min(min(chunk_bytes, wire_bytes) * partners / slowest, 600.0),
         bulk=wire_bytes > _CONTROL_BYTES,
-        rounds=min(max(wish.rounds for wish in wishes) + 1, 2**62),
+        rounds=min(max(request.rounds for request in requests) + 1, 2**62),
     )

@@ -22,15 +22,17 @@ class SeekerHistory:
         self.last_round = ""
         # Our line of the grid stays for a whole step, so that those who regroup find each other.
         self.cell: tuple[int, tuple[str, ...]] | None = None
-        self.deaf: dict[str, float] = {}  # hosts that did not answer, and until when we skip them
-        self.missed: list[str] = []  # dead to us, though a host may think otherwise
+        self.silent_hosts: dict[
+            str, float
+        ] = {}  # hosts that did not answer, and until when we skip them
+        self.dead_members: list[str] = []  # dead to us, though a host may think otherwise
         self._shunned: dict[str, tuple[float, int]] = {}  # until when, and how often so far
 
     def committed(self, begin: Begin) -> None:
         self.last_round = begin.round
         if self._shunned:
-            for seat in begin.seats:
-                self._shunned.pop(seat.peer, None)
+            for member in begin.members:
+                self._shunned.pop(member.peer, None)
 
     def shun(self, peer: str, now: float, peer_timeout: float) -> None:
         """Keep a peer that stalled a round out of our groups for a while.
@@ -44,18 +46,20 @@ class SeekerHistory:
         self._shunned[peer] = now + peer_timeout * 2 ** min(max(strikes - 2, 1), 5), strikes
 
     def avoided(self, view: View, now: float) -> tuple[str, ...]:
-        if self.missed:
-            self.missed = [peer for peer in dict.fromkeys(self.missed[-8:]) if peer in view.dead]
+        if self.dead_members:
+            self.dead_members = [
+                peer for peer in dict.fromkeys(self.dead_members[-8:]) if peer in view.dead
+            ]
         peers = [peer for peer, (until, _) in self._shunned.items() if until > now]
         # Two clients send each other nothing in a round, so a broken path between them is harmless.
         am_client = view.me.address is None
         cut_off = sorted(p for p in view.unreachable if not (am_client and p in view.clients))
-        return tuple(dict.fromkeys([*self.missed, *peers, *cut_off]))[: limits.MAX_GROUP]
+        return tuple(dict.fromkeys([*self.dead_members, *peers, *cut_off]))[: limits.MAX_GROUP]
 
     def forget(self, peer: str) -> None:
         """A peer starts afresh when it returns from the dead, or its link returns."""
         self._shunned.pop(peer, None)
-        self.deaf.pop(peer, None)
+        self.silent_hosts.pop(peer, None)
 
 
 class Seeker:
@@ -63,71 +67,73 @@ class Seeker:
         self,
         ctx: Context,
         prefix: str,
-        wish: GroupRequest,
-        memory: SeekerHistory,
+        request: GroupRequest,
+        history: SeekerHistory,
         tickets: Callable[[], int],
     ) -> None:
         self._ctx = ctx
         self._prefix = prefix
-        self._asked = wish
-        self._memory = memory
+        self._original = request
+        self._history = history
         self._tickets = tickets
         self._ticket = 0  # 0 while no host holds one of ours
         self._turns = 0
         self._answered_at = ctx.now
         self._repeat_at = math.inf
-        self.wish = wish
+        self.request = request
         self.host = ctx.me
         self.waiting: Waiting | None = None
         self.started = ctx.now
-        self.patient_until = ctx.now + wish.patience
+        self.patient_until = ctx.now + request.patience
 
     def holds(self, host: str, ticket: int) -> bool:
         return host == self.host and ticket == self._ticket != 0
 
     def update(self) -> None:
         """Go to the host that the view now points to, and tell it what we know."""
-        ctx, view, memory, asked = self._ctx, self._ctx.view, self._memory, self._asked
-        dimension, expect = -1, asked.expect
+        ctx, view, history, original = self._ctx, self._ctx.view, self._history, self._original
+        dimension, expect = -1, original.expect
         if expect is None:
-            if memory.cell is None and (slots := host_ranking.assign_slots(view, self._prefix)):
-                turn = asked.rounds + self._turns
-                memory.cell = host_ranking.choose_cell(
-                    slots, ctx.me, turn, asked.target, asked.minimum
+            if history.cell is None and (slots := host_ranking.assign_slots(view, self._prefix)):
+                turn = original.rounds + self._turns
+                history.cell = host_ranking.choose_cell(
+                    slots, ctx.me, turn, original.target, original.minimum
                 )
-            dimension, expect = memory.cell or (-1, None)
-        if memory.deaf:
-            memory.deaf = {peer: until for peer, until in memory.deaf.items() if until > ctx.now}
-        host = host_ranking.choose_host(view, self._prefix, expect, memory.deaf)
-        if host != self.host or dimension != self.wish.cell or not self._ticket:
+            dimension, expect = history.cell or (-1, None)
+        if history.silent_hosts:
+            history.silent_hosts = {
+                peer: until for peer, until in history.silent_hosts.items() if until > ctx.now
+            }
+        host = host_ranking.choose_host(view, self._prefix, expect, history.silent_hosts)
+        if host != self.host or dimension != self.request.cell or not self._ticket:
             self.stop()
             self.host, self._ticket, self.waiting = host, self._tickets(), None
             self._answered_at = ctx.now
             ctx.watch(self, [host])
-        self.wish = replace(
-            asked,
+        self.request = replace(
+            original,
             expect=expect,
             cell=dimension,
-            last_round=memory.last_round,
-            avoid=memory.avoided(view, ctx.now),
+            last_round=history.last_round,
+            avoid=history.avoided(view, ctx.now),
             round_trip=max(view.round_trip.values(), default=0.0),
             digest=view.digest.total,
         )
         patience = max(0.0, self.patient_until - ctx.now)
-        ctx.send(host, Join(self._prefix, self._ticket, replace(self.wish, patience=patience)))
+        ctx.send(host, Join(self._prefix, self._ticket, replace(self.request, patience=patience)))
         self._repeat_at = ctx.now + ctx.beat
         ctx.wake(self._repeat_at)
 
     def tick(self) -> None:
         ctx = self._ctx
         if ctx.due(self._answered_at + ctx.peer_timeout):
-            self._memory.deaf[self.host] = ctx.now + 2 * ctx.peer_timeout
+            self._history.silent_hosts[self.host] = ctx.now + 2 * ctx.peer_timeout
             self.stop()
-        elif self.wish.cell >= 0 and ctx.due(self._turn_at()):
+        elif self.request.cell >= 0 and ctx.due(self._turn_at()):
             # Our line is along another dimension by now. A round there puts our count right.
-            self._memory.cell = None
+            self._history.cell = None
             self._turns += 1
-            self.patient_until = ctx.now + self._asked.patience
+            self.patient_until = ctx.now + self._original.patience
             self.stop()
         elif not ctx.due(self._repeat_at):
             return
@@ -137,7 +143,7 @@ class Seeker:
         """Alone on a line, we move on while the other line is still waiting for us."""
         notes = self.waiting.notes if self.waiting is not None else ()
         if sum(note == READY for _, note in notes) == 1:
-            return self.patient_until - self._asked.patience * 0.6 + self._ctx.beat / 4
+            return self.patient_until - self._original.patience * 0.6 + self._ctx.beat / 4
         return self.patient_until + self._ctx.beat
 
     def repeat_soon(self) -> None:
@@ -146,11 +152,11 @@ class Seeker:
 
     def on_waiting(self, waiting: Waiting) -> None:
         self.waiting, self._answered_at = waiting, self._ctx.now
-        if self.wish.cell >= 0:
+        if self.request.cell >= 0:
             self._ctx.wake(self._turn_at())
 
-    def stop(self, seated: bool = False) -> None:
-        if self._ticket and not seated and self.host in self._ctx.view.live:
+    def stop(self, in_group: bool = False) -> None:
+        if self._ticket and not in_group and self.host in self._ctx.view.live:
             self._ctx.send(self.host, Leave(self._prefix, self._ticket))
         self._ticket = 0
         self._ctx.watch(self, ())

@@ -36,17 +36,17 @@ class BandwidthMeter:
         self._flows: dict[int, _Flow] = {}
         self.reported: dict[int, float] = {}  # how fast our data reached each reducer
 
-    def arrived(self, seat: int, size: int, now: float) -> None:
-        flow = self._flows.get(seat)
+    def arrived(self, rank: int, size: int, now: float) -> None:
+        flow = self._flows.get(rank)
         if flow is None:
-            self._flows[seat] = _Flow(now, now)
+            self._flows[rank] = _Flow(now, now)
         elif flow.chunks < self._burst:
             flow.chunks += 1
             flow.bytes += size
             flow.last_at = now
 
-    def rate_from(self, seat: int) -> float:
-        flow = self._flows.get(seat)
+    def rate_from(self, rank: int) -> float:
+        flow = self._flows.get(rank)
         return flow.rate if flow is not None else 0.0
 
     def bandwidth(self, average: float) -> float:
@@ -64,22 +64,32 @@ class BandwidthMeter:
         return narrow if narrow * _UNEVEN < whole else whole
 
 
-class Bandwidth:
-    """The best of the last few rounds, as interference only ever slows a sample down."""
+class BandwidthHistory:
+    """The best figures of the last few rounds, since interference only ever lowers a sample.
+
+    They are in bytes a second, and 0 until a round was large enough to measure.
+    """
 
     def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=4)
+        self._samples: deque[tuple[float, float]] = deque(maxlen=4)  # total, narrowest
 
-    def add(self, sample: float) -> None:
-        if sample > 0:
-            self._samples.append(sample)
+    def add(self, meter: BandwidthMeter, average: float) -> None:
+        """Record a round, in which data arrived at `average` bytes a second."""
+        if total := meter.bandwidth(average):
+            self._samples.append((total, meter.narrowest(average)))
 
     def back_off(self) -> None:
         """After a stall: smaller chunks and longer deadlines, in case the link is only slow."""
-        slower = max((self.value or 4e6) / 8, 2e4)
+        total, narrowest = (max((rate or 4e6) / 8, 2e4) for rate in (self.total, self.narrowest))
         self._samples.clear()
-        self._samples.append(slower)
+        self._samples.append((total, narrowest))
 
     @property
-    def value(self) -> float:
-        return max(self._samples, default=0.0)
+    def total(self) -> float:
+        """Over all paths together. Shares follow this."""
+        return max((total for total, _ in self._samples), default=0.0)
+
+    @property
+    def narrowest(self) -> float:
+        """As if every path were the slowest one. Chunk sizes and deadlines follow this."""
+        return max((narrowest for _, narrowest in self._samples), default=0.0)

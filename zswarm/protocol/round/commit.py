@@ -42,27 +42,27 @@ class Commit:
         return len(self._dropped[self._me]) == self._size - 1
 
     def table(self) -> Table:
-        return tuple((seat, tuple(sorted(gone))) for seat, gone in self._dropped.items())
+        return tuple((rank, tuple(sorted(gone))) for rank, gone in self._dropped.items())
 
     def become_ready(self) -> None:
         self._dropped.setdefault(self._me, frozenset())
 
-    def drop(self, seat: int) -> None:
-        self._dropped[self._me] |= {seat}
+    def drop(self, rank: int) -> None:
+        self._dropped[self._me] |= {rank}
 
-    def listens_to(self, seat: int) -> bool:
-        return seat not in self._dropped.get(self._me, ())
+    def listens_to(self, rank: int) -> bool:
+        return rank not in self._dropped.get(self._me, ())
 
-    def heeds_abort(self, seat: int) -> bool:
+    def heeds_abort(self, rank: int) -> bool:
         """The fence. Others may already have committed on our word that we dropped this member."""
-        return self.listens_to(seat)
+        return self.listens_to(rank)
 
     def merge(self, table: Table) -> None:
-        if any(seat >= self._size or max(gone, default=0) >= self._size for seat, gone in table):
-            raise Malformed("a commit table with seats that do not exist")
-        for seat, gone in table:
-            if seat != self._me:
-                self._dropped[seat] = self._dropped.get(seat, frozenset()).union(gone)
+        if any(rank >= self._size or max(gone, default=0) >= self._size for rank, gone in table):
+            raise Malformed("a commit table with ranks that do not exist")
+        for rank, gone in table:
+            if rank != self._me:
+                self._dropped[rank] = self._dropped.get(rank, frozenset()).union(gone)
 
     def decided(self) -> bool:
         if self.unanimous:

@@ -1,4 +1,4 @@
-"""One member's course through a round: moving data, holding the result, ready, ended."""
+"""One member's course through a round: moving data, holding the result, ready, over."""
 
 from __future__ import annotations
 
@@ -35,16 +35,18 @@ class RoundOutcome:
 
 
 def moves_data(begin: Begin) -> bool:
-    return len(begin.seats) > 1 and any(seat.weight > 0 for seat in begin.seats)
+    return len(begin.members) > 1 and any(member.weight > 0 for member in begin.members)
 
 
 def check_plan(begin: Begin) -> None:
-    seats = begin.seats
-    if len({seat.peer for seat in seats}) != len(seats):
+    members = begin.members
+    if len({member.peer for member in members}) != len(members):
         raise Malformed("a group with a peer in it twice")
-    if any((s.mode is Mode.AUX and s.weight) or (s.mode is Mode.CLIENT and s.share) for s in seats):
-        raise Malformed("a seat that does not fit its mode")
-    if moves_data(begin) and not 0.99 < sum(seat.share for seat in seats) < 1.01:
+    if any(
+        (s.mode is Mode.AUX and s.weight) or (s.mode is Mode.CLIENT and s.share) for s in members
+    ):
+        raise Malformed("a rank that does not fit its mode")
+    if moves_data(begin) and not 0.99 < sum(member.share for member in members) < 1.01:
         raise Malformed("shares that do not add up to one")
     if begin.chunk_elements & (begin.chunk_elements - 1):
         raise Malformed("a chunk size that is no power of two")
@@ -54,16 +56,16 @@ def check_plan(begin: Begin) -> None:
 
 class Round:
     def __init__(
-        self, ctx: Context, begin: Begin, ended: Callable[[Round, RoundOutcome], None]
+        self, ctx: Context, begin: Begin, on_ended: Callable[[Round, RoundOutcome], None]
     ) -> None:
         self._ctx = ctx
-        self._ended = ended
+        self._on_ended = on_ended
         self.begin = begin
         self.id = begin.round
-        self.peers = [seat.peer for seat in begin.seats]
-        self.seat_of = {peer: seat for seat, peer in enumerate(self.peers)}
-        self.me = self.seat_of[ctx.me]
-        self._others = [seat for seat in range(len(self.peers)) if seat != self.me]
+        self.peers = [member.peer for member in begin.members]
+        self.rank_of = {peer: rank for rank, peer in enumerate(self.peers)}
+        self.me = self.rank_of[ctx.me]
+        self._others = [rank for rank in range(len(self.peers)) if rank != self.me]
         self.scatter: ScatterReduce | None = None
         self.commit = Commit(len(self.peers), self.me)
         self.held = False
@@ -82,10 +84,10 @@ class Round:
         ctx = self._ctx
         ctx.watch(self, self.peers)
         ctx.wake(self._next_beat)
-        for seat in self._others:
-            if (grave := ctx.view.dead.get(self.peers[seat])) is not None:
-                grave.retry_at = min(grave.retry_at, ctx.now)  # the host has just heard from it
-                self.on_peer_lost(seat, grave.death.reason)
+        for rank in self._others:
+            if (dead := ctx.view.dead.get(self.peers[rank])) is not None:
+                dead.retry_at = min(dead.retry_at, ctx.now)  # the host has just heard from it
+                self.on_peer_lost(rank, dead.death.reason)
                 return
         if moves_data(self.begin):
             ctx.emit(Prepare(self.begin))
@@ -94,27 +96,27 @@ class Round:
 
     # Messages and finished work
 
-    def on_message(self, seat: int, message: Message, payload: Payload) -> None:
-        self._heard[seat] = self._ctx.now
+    def on_message(self, rank: int, message: Message, payload: Payload) -> None:
+        self._heard[rank] = self._ctx.now
         if isinstance(message, Chunk | Result):
-            self._on_data(seat, message, payload)
+            self._on_data(rank, message, payload)
         elif isinstance(message, Status):
             if message.held and self.me == 0:
-                self._on_holder(seat, message.outliers)
+                self._on_holder(rank, message.outliers)
         elif isinstance(message, Ready):
-            self._on_ready(seat, message)
+            self._on_ready(rank, message)
         elif isinstance(message, Abort):
-            self._on_abort(seat, message)
+            self._on_abort(rank, message)
 
-    def _on_data(self, seat: int, message: Chunk | Result, payload: Payload) -> None:
+    def _on_data(self, rank: int, message: Chunk | Result, payload: Payload) -> None:
         if self.scatter is None:
             if len(self._backlog) >= self.begin.window * len(self.peers):
                 raise Malformed("more chunks than the sender's credit")
-            self._backlog.append((seat, message, payload))
+            self._backlog.append((rank, message, payload))
         elif isinstance(message, Chunk):
-            self.scatter.on_chunk(seat, message, payload)
+            self.scatter.on_chunk(rank, message, payload)
         else:
-            self.scatter.on_result(seat, message, payload)
+            self.scatter.on_result(rank, message, payload)
 
     def on_work(self, event: Prepared | Encoded | Reduced | Staged | WorkFailed) -> None:
         scatter = self.scatter
@@ -137,13 +139,13 @@ class Round:
     def _on_prepared(self, event: Prepared) -> ScatterReduce:
         scatter = self.scatter = ScatterReduce(self._ctx, self.begin, self.me, event.sizes)
         if self.begin.bulk and self._ctx.view.me.address is None:
-            for seat in scatter.partners:
-                self._ctx.emit(Connect(self.peers[seat], Lane.BULK))
+            for rank in scatter.partners:
+                self._ctx.emit(Connect(self.peers[rank], Lane.BULK))
         scatter.start()
         backlog, self._backlog = self._backlog, []
-        for seat, message, payload in backlog:
+        for rank, message, payload in backlog:
             try:
-                self.on_message(seat, message, payload)
+                self.on_message(rank, message, payload)
             except Malformed:
                 self._ctx.counters["malformed"] += 1
         return scatter
@@ -154,8 +156,8 @@ class Round:
         elif event.contributor is None:
             self.abort("garbled", self.scatter.owner(event.chunk), f"sent {event.reason}")
         else:
-            seat = self.scatter.contributors[event.contributor]
-            self.abort(event.cause, seat, f"sent {event.reason}", event.chunk)
+            rank = self.scatter.contributors[event.contributor]
+            self.abort(event.cause, rank, f"sent {event.reason}", event.chunk)
 
     # The commit
 
@@ -169,15 +171,15 @@ class Round:
     def _own_outliers(self) -> Outliers:
         return tuple(self.scatter.outliers.items()) if self.scatter is not None else ()
 
-    def _on_holder(self, seat: int, outliers: Outliers) -> None:
-        if seat in self._holders:
+    def _on_holder(self, rank: int, outliers: Outliers) -> None:
+        if rank in self._holders:
             return
-        self._holders.add(seat)
+        self._holders.add(rank)
         if outliers:
             worst = sorted((*self.outliers, *outliers))
             self.outliers = tuple({s: factor for s, factor in worst if s < len(self.peers)}.items())
         if self.everyone_holds():
-            self.slowest = seat
+            self.slowest = rank
             self.commit.become_ready()
             self._send(self._others, self._report())
             self._try_commit()
@@ -185,7 +187,7 @@ class Round:
     def everyone_holds(self) -> bool:
         return len(self._holders) == len(self.peers)
 
-    def _on_ready(self, seat: int, message: Ready) -> None:
+    def _on_ready(self, rank: int, message: Ready) -> None:
         if not self.held:
             raise Malformed("a call to commit a result that we never reported")
         commit = self.commit
@@ -194,7 +196,7 @@ class Round:
             commit.become_ready()
             self.outliers = tuple(pair for pair in message.outliers if pair[0] < len(self.peers))
             self._send([0], self._report())
-        if commit.troubled or (seat != 0 and self.me != 0):
+        if commit.troubled or (rank != 0 and self.me != 0):
             self._recover()
         self._try_commit()
 
@@ -202,18 +204,17 @@ class Round:
         """From now on we talk to everyone, and expect to hear from everyone."""
         if not self._recovering:
             self._recovering = True
-            for seat in self._others:
-                if seat != 0 and self.me != 0:
-                    self._heard[seat] = self._ctx.now
+            for rank in self._others:
+                if rank != 0 and self.me != 0:
+                    self._heard[rank] = self._ctx.now
             self._send(self._others, self._report())
 
     def _try_commit(self) -> None:
         commit = self.commit
         if self.over or not commit.decided():
             return
-        dead = self._ctx.view.dead
-        lost = (dead.get(self.peers[seat]) for seat in self._others)
-        if commit.alone and not commit.unanimous and not all(g and g.certain for g in lost):
+        lost = (self._ctx.view.dead.get(self.peers[rank]) for rank in self._others)
+        if commit.alone and not commit.unanimous and not all(d and d.certain for d in lost):
             self.give_up()
             return
         answer = Ready(self.id, commit.table(), self.outliers, final=True)
@@ -228,56 +229,56 @@ class Round:
 
     # Failures
 
-    def abort(self, cause: Cause, seat: int | None, reason: str, chunk: int = 0) -> None:
+    def abort(self, cause: Cause, rank: int | None, reason: str, chunk: int = 0) -> None:
         """End the round for everyone. Only a member that is not ready may do so."""
         assert not self.commit.ready
-        answer = Abort(self.id, cause, seat, reason[: limits.MAX_TEXT], chunk)
+        answer = Abort(self.id, cause, rank, reason[: limits.MAX_TEXT], chunk)
         self._send(self._others, answer)
-        ending = RoundOutcome(answer, unknown=self.held and cause != "left" and self._cut_off())
+        outcome = RoundOutcome(answer, unknown=self.held and cause != "left" and self._cut_off())
         if cause == "stalled":
-            ending.suspects = self._suspects()
-        if cause in ("stalled", "garbled") and seat is not None and seat != self.me:
-            ending.suspects.append(self.peers[seat])
-        self._end(ending)
+            outcome.suspects = self._suspects()
+        if cause in ("stalled", "garbled") and rank is not None and rank != self.me:
+            outcome.suspects.append(self.peers[rank])
+        self._end(outcome)
 
     def give_up(self) -> None:
         """Stop waiting, though we are ready and so cannot stop the others from committing."""
-        for seat in self._others:  # or they would wait for ever for whoever we had not dropped
-            self.commit.drop(seat)
+        for rank in self._others:  # or they would wait for ever for whoever we had not dropped
+            self.commit.drop(rank)
         answer = Ready(self.id, self.commit.table(), self.outliers, final=True)
         self._send(self._others, answer)
         self._end(RoundOutcome(answer, unknown=True))
 
-    def _on_abort(self, seat: int, message: Abort) -> None:
-        if message.seat is not None and message.seat >= len(self.peers):
+    def _on_abort(self, rank: int, message: Abort) -> None:
+        if message.rank is not None and message.rank >= len(self.peers):
             raise Malformed("an abort that names no member")
-        if message.cause == "unknown" and message.seat is None:
+        if message.cause == "unknown" and message.rank is None:
             if self.commit.ready:
-                self._drop(seat)  # it held the result, so it has forgotten an outcome, not aborted
+                self._drop(rank)  # it held the result, so it has forgotten an outcome, not aborted
                 return
-            message = replace(message, seat=seat)  # when we pass it on, it is a real abort
-        if self.commit.heeds_abort(seat):
-            if self.commit.ready or (self.me == 0 and seat != message.seat):
-                self._send([other for other in self._others if other != seat], message)
+            message = replace(message, rank=rank)  # when we pass it on, it is a real abort
+        if self.commit.heeds_abort(rank):
+            if self.commit.ready or (self.me == 0 and rank != message.rank):
+                self._send([other for other in self._others if other != rank], message)
             suspects = self._suspects() if message.cause == "stalled" else []
             self._end(RoundOutcome(message, suspects=suspects))
 
-    def on_peer_lost(self, seat: int, reason: str) -> None:
+    def on_peer_lost(self, rank: int, reason: str) -> None:
         if self.commit.ready:
-            self._drop(seat)
+            self._drop(rank)
         else:
-            self.abort("died", seat, f"is gone: {reason}")
+            self.abort("died", rank, f"is gone: {reason}")
 
-    def on_link_down(self, seat: int, lane: Lane, reason: str) -> None:
+    def on_link_down(self, rank: int, lane: Lane, reason: str) -> None:
         if not self.held and (lane is Lane.BULK) == self.begin.bulk and moves_data(self.begin):
-            self.abort("link", seat, f"lost its connection: {reason}")
+            self.abort("link", rank, f"lost its connection: {reason}")
         elif lane is Lane.CONTROL:  # say it again soon, but not in a loop with a failing dial
             self._next_beat = min(self._next_beat, self._ctx.now + self._ctx.beat / 20)
             self._ctx.wake(self._next_beat)
 
-    def _drop(self, seat: int) -> None:
-        if self.commit.listens_to(seat):
-            self.commit.drop(seat)
+    def _drop(self, rank: int) -> None:
+        if self.commit.listens_to(rank):
+            self.commit.drop(rank)
             if self._recovering:
                 self._send(self._others, self._report())
             self._recover()
@@ -286,12 +287,12 @@ class Round:
     def tick(self) -> None:
         ctx = self._ctx
         talking_to = self._others if self.me == 0 or self._recovering else [0]
-        for seat in talking_to:
-            if self.commit.listens_to(seat) and ctx.due(self._heard[seat] + ctx.peer_timeout):
+        for rank in talking_to:
+            if self.commit.listens_to(rank) and ctx.due(self._heard[rank] + ctx.peer_timeout):
                 if self.commit.ready:
-                    self._drop(seat)
+                    self._drop(rank)
                 else:
-                    self.abort("stalled", seat, f"was silent for {ctx.peer_timeout:g} s")
+                    self.abort("stalled", rank, f"was silent for {ctx.peer_timeout:g} s")
                 if self.over:
                     return
         if ctx.due(self._next_beat):
@@ -310,11 +311,11 @@ class Round:
         ctx, scatter = self._ctx, self.scatter
         if not ctx.view.unreachable:
             return None
-        for seat in [*talking_to, *(scatter.owed() | scatter.awaited() if scatter else ())]:
+        for rank in [*talking_to, *(scatter.owed() | scatter.awaited() if scatter else ())]:
             # Data that still arrives outranks a late `Pong`. The beat also paces the attempts
             # of a group that cannot do without this link.
-            if self.peers[seat] in ctx.view.unreachable and ctx.due(self._heard[seat] + ctx.beat):
-                return seat
+            if self.peers[rank] in ctx.view.unreachable and ctx.due(self._heard[rank] + ctx.beat):
+                return rank
         return None
 
     @property
@@ -326,10 +327,10 @@ class Round:
         ctx, scatter, allowance = self._ctx, self.scatter, self._allowance
         if scatter is not None:
             for patience, waits in ((1, scatter.owed()), (2, scatter.awaited())):
-                for seat, since in waits.items():
+                for rank, since in waits.items():
                     if ctx.due(since + patience * allowance):
                         reason = f"moved no data for {patience * allowance:.3g} s"
-                        self.abort("stalled", seat, reason)
+                        self.abort("stalled", rank, reason)
                         return
         if ctx.due((scatter.progress_at if scatter else self._started) + 3 * allowance):
             self.abort("stalled", self.me, f"made no progress for {3 * allowance:.3g} s")
@@ -341,27 +342,27 @@ class Round:
         now, allowance = self._ctx.now, self._allowance
         late = [s for s, since in self.scatter.owed().items() if now - since > allowance / 2]
         late += [s for s, since in self.scatter.awaited().items() if now - since > 1.5 * allowance]
-        return [self.peers[seat] for seat in late]
+        return [self.peers[rank] for rank in late]
 
     def _cut_off(self) -> bool:
         ctx, view = self._ctx, self._ctx.view
-        for seat in self._others:
-            grave = view.dead.get(self.peers[seat])
-            if grave is None:
-                if ctx.now - view.silent_since(self.peers[seat]) < ctx.peer_timeout / 2:
+        for rank in self._others:
+            dead = view.dead.get(self.peers[rank])
+            if dead is None:
+                if ctx.now - view.silent_since(self.peers[rank]) < ctx.peer_timeout / 2:
                     return False
-            elif grave.certain:
+            elif dead.certain:
                 return False
         return True
 
-    def _send(self, seats: list[int], message: Message) -> None:
-        for seat in seats:
-            if self.peers[seat] not in self._ctx.view.dead:
-                self._ctx.send(self.peers[seat], message)
+    def _send(self, ranks: list[int], message: Message) -> None:
+        for rank in ranks:
+            if self.peers[rank] not in self._ctx.view.dead:
+                self._ctx.send(self.peers[rank], message)
 
-    def _end(self, ending: RoundOutcome) -> None:
+    def _end(self, outcome: RoundOutcome) -> None:
         self.over = True
         self._ctx.watch(self, ())
-        if not ending.committed:
+        if not outcome.committed:
             self._ctx.emit(Abandon(self.id, retire_staging=self.held))
-        self._ended(self, ending)
+        self._on_ended(self, outcome)

@@ -33,11 +33,11 @@ class RoundRouter(StateMachine):
             (Prepared, Encoded, Reduced, Staged, WorkFailed), self._on_work
         )
 
-    def create(self, begin: Begin, ended: Callable[[Round, RoundOutcome], None]) -> Round:
-        def record(round_: Round, ending: RoundOutcome) -> None:
+    def create(self, begin: Begin, on_ended: Callable[[Round, RoundOutcome], None]) -> Round:
+        def record(round_: Round, outcome: RoundOutcome) -> None:
             del self.active[round_.id]
-            self._keep(ending.answer)
-            ended(round_, ending)
+            self._keep(outcome.answer)
+            on_ended(round_, outcome)
 
         round_ = self.active[begin.round] = Round(self.ctx, begin, record)
         return round_
@@ -56,9 +56,9 @@ class RoundRouter(StateMachine):
     def decline(self, begin: Begin, abort: Abort) -> None:
         """Free a group that we were put into too late."""
         self._keep(abort)
-        for seat in begin.seats:
-            if seat.peer != self.ctx.me and seat.peer in self.ctx.view.live:
-                self.ctx.send(seat.peer, abort)
+        for member in begin.members:
+            if member.peer != self.ctx.me and member.peer in self.ctx.view.live:
+                self.ctx.send(member.peer, abort)
 
     def tick(self) -> None:
         for round_ in list(self.active.values()):
@@ -70,8 +70,8 @@ class RoundRouter(StateMachine):
 
     def peer_lost(self, peer: str, reason: str) -> None:
         for round_ in list(self.active.values()):
-            if peer in round_.seat_of and not round_.over:
-                round_.on_peer_lost(round_.seat_of[peer], reason)
+            if peer in round_.rank_of and not round_.over:
+                round_.on_peer_lost(round_.rank_of[peer], reason)
 
     def view_changed(self) -> None:
         if self.active and self.ctx.view.unreachable:
@@ -79,8 +79,8 @@ class RoundRouter(StateMachine):
 
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
         for round_ in list(self.active.values()):
-            if peer in round_.seat_of and not round_.over:
-                round_.on_link_down(round_.seat_of[peer], lane, reason)
+            if peer in round_.rank_of and not round_.over:
+                round_.on_link_down(round_.rank_of[peer], lane, reason)
 
     def _on_work(self, event: Any) -> None:
         if (round_ := self.active.get(event.round)) is not None:
@@ -89,10 +89,10 @@ class RoundRouter(StateMachine):
     def _on_message(self, sender: str, message: RoundMessage, payload: Payload) -> None:
         round_ = self.active.get(message.round)
         if round_ is not None:
-            seat = round_.seat_of.get(sender)
-            if seat is None:
+            rank = round_.rank_of.get(sender)
+            if rank is None:
                 raise Malformed("a message for a round that its sender is not in")
-            round_.on_message(seat, message, payload)
+            round_.on_message(rank, message, payload)
             return
         outcome = self.outcomes.get(message.round)
         asks = isinstance(message, Status) or (isinstance(message, Ready) and not message.final)

@@ -20,7 +20,7 @@ from zswarm.wire.rounds import Begin, Chunk, Result
 
 
 def split(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
-    """Each seat's run of chunks. Integer arithmetic gives every member the same answer."""
+    """Each rank's run of chunks. Integer arithmetic gives every member the same answer."""
     parts = [round(share * 2**30) for share in shares]
     starts = [0, *itertools.accumulate(max(size, 1) for size in sizes)]
     total, whole = starts.pop(), sum(parts)
@@ -38,18 +38,18 @@ class ScatterReduce:
         self._me = me
         self._sizes = sizes
         self._lane = Lane.BULK if begin.bulk else Lane.CONTROL
-        seats = begin.seats
-        self._shares = split(sizes, [seat.share for seat in seats])
+        members = begin.members
+        self._shares = split(sizes, [member.share for member in members])
         self._stops = [share.stop for share in self._shares]
         self._mine = self._shares[me]
-        self.contributors = [i for i, seat in enumerate(seats) if seat.mode is not Mode.AUX]
-        self._senders = [seat for seat in self.contributors if seat != me] if self._mine else []
-        self._contributes = seats[me].mode is not Mode.AUX
+        self.contributors = [i for i, member in enumerate(members) if member.mode is not Mode.AUX]
+        self._senders = [rank for rank in self.contributors if rank != me] if self._mine else []
+        self._contributes = members[me].mode is not Mode.AUX
 
         # As a contributor. Workers may finish out of order, but chunks leave in order.
         reducers = [i for i, share in enumerate(self._shares) if share and i != me]
         self._reducers = reducers if self._contributes else []
-        self._asked = {seat: self._shares[seat].start for seat in self._reducers}
+        self._asked = {rank: self._shares[rank].start for rank in self._reducers}
         self._sent = dict(self._asked)
         self._returned = dict(self._asked)
         self._encoded: dict[int, Payload] = {}
@@ -81,47 +81,47 @@ class ScatterReduce:
 
     def start(self) -> None:
         # Each member starts with another reducer, so that no link is everyone's first.
-        order = sorted(self._reducers, key=lambda seat: (seat - self._me) % len(self._shares))
+        order = sorted(self._reducers, key=lambda rank: (rank - self._me) % len(self._shares))
         for _ in range(min(self._begin.window, len(self._sizes))):
-            for seat in order:
-                self._ask(seat)
+            for rank in order:
+                self._ask(rank)
         self._reduce_ready()
 
     def owed(self) -> dict[int, float]:
         """Since when each member has kept us waiting for a chunk that it has the credit to send."""
         limit = min(self._answered + self._begin.window, self._mine.stop)
-        return {seat: self._since[seat] for seat, at in self._received.items() if at < limit}
+        return {rank: self._since[rank] for rank, at in self._received.items() if at < limit}
 
     def awaited(self) -> dict[int, float]:
         """The same for results, which their reducer may itself be waiting for."""
         return {s: self._since[s] for s, at in self._returned.items() if at < self._sent[s]}
 
-    def on_chunk(self, seat: int, chunk: Chunk, payload: Payload) -> None:
-        expected = self._received.get(seat)
+    def on_chunk(self, rank: int, chunk: Chunk, payload: Payload) -> None:
+        expected = self._received.get(rank)
         if expected is None or not expected <= chunk.index < self._mine.stop:
             raise Malformed("a chunk that is not ours to reduce, or that came twice")
         if chunk.index >= self._answered + self._begin.window:
             raise Malformed("a chunk beyond the sender's credit")
-        if (payload is None) != (self._begin.seats[seat].weight == 0):
+        if (payload is None) != (self._begin.members[rank].weight == 0):
             raise Malformed("a chunk whose payload does not go with its weight")
-        self._waiting.setdefault(chunk.index, {})[seat] = payload
-        while seat in self._waiting.get(expected, ()):
+        self._waiting.setdefault(chunk.index, {})[rank] = payload
+        while rank in self._waiting.get(expected, ()):
             expected += 1
-        self._received[seat] = expected
-        self._arrived(seat, chunk.index, payload)
+        self._received[rank] = expected
+        self._arrived(rank, chunk.index, payload)
         self._reduce_ready()
 
-    def on_result(self, seat: int, result: Result, payload: Payload) -> None:
-        expected = self._returned.get(seat)
-        if expected is None or not expected <= result.index < self._sent[seat] or payload is None:
+    def on_result(self, rank: int, result: Result, payload: Payload) -> None:
+        expected = self._returned.get(rank)
+        if expected is None or not expected <= result.index < self._sent[rank] or payload is None:
             raise Malformed("a result that was not asked for")
-        early = self._early.setdefault(seat, {})
+        early = self._early.setdefault(rank, {})
         early[result.index] = payload
-        self._arrived(seat, result.index, payload)
-        self.meter.reported[seat] = result.rate
+        self._arrived(rank, result.index, payload)
+        self.meter.reported[rank] = result.rate
         while expected in early:
-            self._returned[seat] = expected + 1
-            self._ask(seat)
+            self._returned[rank] = expected + 1
+            self._ask(rank)
             self._ctx.emit(Stage(self._begin.round, expected, early.pop(expected)))
             expected += 1
 
@@ -138,11 +138,11 @@ class ScatterReduce:
         while self._answered in self._reduced:
             index = self._answered
             payload = self._reduced.pop(index)
-            for seat in self._senders:
-                if self._received[seat] == index + begin.window:
-                    self._since[seat] = ctx.now  # it was out of credit until now
-                result = Result(begin.round, index, self.meter.rate_from(seat))
-                ctx.send(begin.seats[seat].peer, result, payload, self._lane)
+            for rank in self._senders:
+                if self._received[rank] == index + begin.window:
+                    self._since[rank] = ctx.now  # it was out of credit until now
+                result = Result(begin.round, index, self.meter.rate_from(rank))
+                ctx.send(begin.members[rank].peer, result, payload, self._lane)
             self.bytes_sent += _length(payload) * len(self._senders)
             self._answered += 1
             self.on_staged()
@@ -152,31 +152,31 @@ class ScatterReduce:
         self._left -= 1
         self.progress_at = self._ctx.now
 
-    def _arrived(self, seat: int, chunk: int, payload: Payload) -> None:
-        self._since[seat] = self.progress_at = self._ctx.now
+    def _arrived(self, rank: int, chunk: int, payload: Payload) -> None:
+        self._since[rank] = self.progress_at = self._ctx.now
         if payload is not None:
             size = _length(payload)
             self.bytes_received += size
-            self.meter.arrived(seat, size, self._ctx.real)
+            self.meter.arrived(rank, size, self._ctx.real)
 
-    def _ask(self, seat: int) -> None:
-        index = self._asked[seat]
-        if index == self._shares[seat].stop:
+    def _ask(self, rank: int) -> None:
+        index = self._asked[rank]
+        if index == self._shares[rank].stop:
             return
-        self._asked[seat] = index + 1
-        if self._begin.seats[self._me].weight > 0:
+        self._asked[rank] = index + 1
+        if self._begin.members[self._me].weight > 0:
             self._ctx.emit(Encode(self._begin.round, index))
         else:
             self._encoded[index] = None
-            self._flush(seat)
+            self._flush(rank)
 
-    def _flush(self, seat: int) -> None:
+    def _flush(self, rank: int) -> None:
         begin = self._begin
-        while (index := self._sent[seat]) < self._asked[seat] and index in self._encoded:
+        while (index := self._sent[rank]) < self._asked[rank] and index in self._encoded:
             payload = self._encoded.pop(index)
-            self._ctx.send(begin.seats[seat].peer, Chunk(begin.round, index), payload, self._lane)
+            self._ctx.send(begin.members[rank].peer, Chunk(begin.round, index), payload, self._lane)
             self.bytes_sent += 0 if payload is None else _length(payload)
-            self._sent[seat] = index + 1
+            self._sent[rank] = index + 1
 
     def _reduce_ready(self) -> None:
         limit = min(self._answered + self._begin.window, self._mine.stop, *self._received.values())
@@ -184,7 +184,7 @@ class ScatterReduce:
             index = self._next_reduce
             self._next_reduce += 1
             payloads = self._waiting.pop(index, {})
-            in_order = [payloads.get(seat) for seat in self.contributors]
+            in_order = [payloads.get(rank) for rank in self.contributors]
             self._ctx.emit(Reduce(self._begin.round, index, in_order, index + 1 == self._mine.stop))
 
 

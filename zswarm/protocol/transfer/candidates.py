@@ -36,27 +36,27 @@ class CandidateState(enum.Enum):
     HOLDING = "holds the state"
     BORROWING = "is still making its snapshot"
     GRANTED = "has a snapshot ready"
-    FEEDING = "is sending"
+    SENDING = "is sending"
     SPARE = "holds an older or different state"
     OUT = "does not qualify"
 
 
-LEASED = (CandidateState.BORROWING, CandidateState.GRANTED, CandidateState.FEEDING)
+LEASED = (CandidateState.BORROWING, CandidateState.GRANTED, CandidateState.SENDING)
 
 
 @dataclass(slots=True, eq=False)
 class Candidate:
     peer: str
     ticket: int = 0
-    stage: CandidateState = CandidateState.ASKED
-    since: float = 0.0  # when it reached this stage
+    state: CandidateState = CandidateState.ASKED
+    since: float = 0.0  # when it reached this state
     heard_at: float = 0.0
     resend_at: float = 0.0
     ttl: float = math.inf
     version: Version | None = None  # None until its first answer
     tried: Version | None = None  # a version whose bytes were not the ones being downloaded
     grant: Grant | None = None
-    feed: DonorRequests | None = None
+    requests: DonorRequests | None = None
     lapses: int = 0  # leases that it ended while it was not delivering
     reason: str = ""  # why it is OUT
     schema: Payload = None  # its encoded schema, if that is the reason

@@ -69,7 +69,7 @@ class SharedPrefix:
 class Donor(StateMachine):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self.shelves: dict[str, SharedPrefix] = {}
+        self.prefixes: dict[str, SharedPrefix] = {}
         self.leases: dict[tuple[str, int], Lease] = {}  # by joiner and ticket
         # A Borrow that was overtaken by its own Release must not start a lease.
         self._ended: deque[tuple[str, int]] = deque(maxlen=1024)
@@ -99,21 +99,21 @@ class Donor(StateMachine):
             self._end(lease)
 
     def leave(self) -> None:
-        for prefix in list(self.shelves):
+        for prefix in list(self.prefixes):
             self._unshare(Unshare(prefix))
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken."""
         leased = {lease.snapshot for lease in self.leases.values()}
-        alive = {snapshot for shelf in self.shelves.values() for snapshot in shelf.snapshots}
+        alive = {snapshot for shared in self.prefixes.values() for snapshot in shared.snapshots}
         assert leased == alive, "a snapshot without a lease, or a lease without its snapshot"
-        for shelf in self.shelves.values():
-            assert len(shelf.snapshots) <= MAX_SNAPSHOTS
-            assert all(snapshot.made for snapshot in shelf.snapshots[:-1])
-            assert shelf.share.sharing or not shelf.snapshots
+        for shared in self.prefixes.values():
+            assert len(shared.snapshots) <= MAX_SNAPSHOTS
+            assert all(snapshot.made for snapshot in shared.snapshots[:-1])
+            assert shared.share.sharing or not shared.snapshots
 
     def _share(self, share: Share) -> None:
-        self.shelves.setdefault(share.prefix, SharedPrefix(share)).share = share
+        self.prefixes.setdefault(share.prefix, SharedPrefix(share)).share = share
         if not share.sharing:
             for lease in self._leases_on(share.prefix):
                 self._end(lease, "private")
@@ -121,11 +121,11 @@ class Donor(StateMachine):
     def _unshare(self, command: Unshare) -> None:
         for lease in self._leases_on(command.prefix):
             self._end(lease, "absent")
-        self.shelves.pop(command.prefix, None)
+        self.prefixes.pop(command.prefix, None)
 
-    def _offer(self, peer: str, asked: Inquire | Borrow) -> Version | None:
+    def _version_for(self, peer: str, asked: Inquire | Borrow) -> Version | None:
         """The version that this joiner can have. If none, it is told why."""
-        share = shelf.share if (shelf := self.shelves.get(asked.prefix)) else None
+        share = shared.share if (shared := self.prefixes.get(asked.prefix)) else None
         if share is None:
             self.ctx.send(peer, Decline(asked.ticket, "absent"))
         elif share.version is None:
@@ -139,7 +139,7 @@ class Donor(StateMachine):
         return None
 
     def _on_inquire(self, peer: str, message: Inquire, _: Payload) -> None:
-        if (version := self._offer(peer, message)) is not None:
+        if (version := self._version_for(peer, message)) is not None:
             self.ctx.send(peer, Holding(message.ticket, version))
 
     def _on_borrow(self, peer: str, message: Borrow, _: Payload) -> None:
@@ -148,7 +148,7 @@ class Donor(StateMachine):
             if lease := self._renewed(*key):
                 self._report(lease)
             return
-        if (version := self._offer(peer, message)) is None:
+        if (version := self._version_for(peer, message)) is None:
             return
         others = self._leases_on(message.prefix)
         earlier = next((lease for lease in others if lease.peer == peer), None)
@@ -170,7 +170,7 @@ class Donor(StateMachine):
         self._report(lease)
 
     def _snapshot_for(self, prefix: str, version: Version) -> LeasedSnapshot:
-        snapshots = self.shelves[prefix].snapshots
+        snapshots = self.prefixes[prefix].snapshots
         if snapshots:
             last = snapshots[-1]
             if last.made is None or last.version == version or len(snapshots) >= MAX_SNAPSHOTS:
@@ -188,7 +188,7 @@ class Donor(StateMachine):
         asked, snapshot.version, snapshot.made = snapshot.version, made.version, made
         # Joiners that came after the copy, when the state had moved on, get a newer one.
         late = [lease for lease in leases if lease.wanted not in (asked, made.version)]
-        read_version = self.shelves[snapshot.prefix].share.version
+        read_version = self.prefixes[snapshot.prefix].share.version
         if late and read_version is not None:
             version = read_version()
             for lease in late:
@@ -260,7 +260,7 @@ class Donor(StateMachine):
 
     def _drop_if_unused(self, snapshot: LeasedSnapshot) -> None:
         if not any(lease.snapshot is snapshot for lease in self.leases.values()):
-            self.shelves[snapshot.prefix].snapshots.remove(snapshot)
+            self.prefixes[snapshot.prefix].snapshots.remove(snapshot)
             self.ctx.emit(DropSnapshot(snapshot.id))
 
     def _leases_on(self, prefix: str) -> list[Lease]:

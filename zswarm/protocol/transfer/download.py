@@ -88,18 +88,18 @@ class Download:
                 taken.append(index)
         return taken
 
-    def take_back(self, feed: DonorRequests) -> None:
-        """Offer a feed's chunks to all again. One that still arrives is used."""
-        self._queue.extendleft(reversed(feed.asked))
-        feed.asked.clear()
+    def take_back(self, requests: DonorRequests) -> None:
+        """Offer a requests's chunks to all again. One that still arrives is used."""
+        self._queue.extendleft(reversed(requests.asked))
+        requests.asked.clear()
 
-    def arrived(self, feed: DonorRequests, index: int, wire_bytes: int, now: float) -> None:
-        if index == feed.probe and index in feed.asked:
-            for lost in list(itertools.takewhile(lambda earlier: earlier != index, feed.asked)):
-                del feed.asked[lost]
+    def arrived(self, requests: DonorRequests, index: int, wire_bytes: int, now: float) -> None:
+        if index == requests.probe and index in requests.asked:
+            for lost in list(itertools.takewhile(lambda earlier: earlier != index, requests.asked)):
+                del requests.asked[lost]
                 self._queue.appendleft(lost)
-            del feed.asked[index]  # its wait says nothing about the link
-        feed.arrived(index, wire_bytes, now)
+            del requests.asked[index]  # its wait says nothing about the link
+        requests.arrived(index, wire_bytes, now)
 
     def begin_store(self, index: int, donor: str, *, direct: bool) -> None:
         self.missing.remove(index)

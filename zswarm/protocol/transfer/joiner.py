@@ -65,19 +65,24 @@ class Joiner(StateMachine):
     def peer_lost(self, peer: str, reason: str) -> None:
         for attempt in list(self.attempts.values()):
             candidate = attempt.candidates.get(peer)
-            if candidate is not None and candidate.stage is not CandidateState.OUT:
+            if candidate is not None and candidate.state is not CandidateState.OUT:
                 attempt.exclude(candidate, f"is gone: {reason}")
                 self._advance(attempt)
 
     def link_down(self, peer: str, lane: Lane, reason: str) -> None:
         self._releases.link_down(peer, lane)
         for attempt in self.attempts.values():
-            feed = candidate.feed if (candidate := attempt.candidates.get(peer)) else None
+            requests = candidate.requests if (candidate := attempt.candidates.get(peer)) else None
             # Only a lane's first failure is answered at once, or a dead link would make this spin.
-            if attempt.download and feed and not feed.handle and lane not in feed.broken:
-                attempt.download.take_back(feed)
-                feed.broken.add(lane)
-                feed.window = 1
+            if (
+                attempt.download
+                and requests
+                and not requests.handle
+                and lane not in requests.broken
+            ):
+                attempt.download.take_back(requests)
+                requests.broken.add(lane)
+                requests.window = 1
             attempt.pull()
 
     def leave(self) -> None:
@@ -86,7 +91,7 @@ class Joiner(StateMachine):
 
     def leases(self) -> list[tuple[str, int]]:
         """The donor and ticket of each lease that this peer holds or has asked for."""
-        return [(c.peer, c.ticket) for a in self.attempts.values() for c in a.at(*LEASED)]
+        return [(c.peer, c.ticket) for a in self.attempts.values() for c in a.in_state(*LEASED)]
 
     def _load(self, load: Load) -> None:
         if load.prefix in self.attempts:
@@ -125,7 +130,7 @@ class Joiner(StateMachine):
         return True
 
     def _fail(self, attempt: LoadAttempt, cause: Literal["timeout", "no donor"]) -> None:
-        failed = LoadFailed(attempt.load.load, cause, attempt.standings())
+        failed = LoadFailed(attempt.load.load, cause, attempt.describe_candidates())
         del self.attempts[attempt.load.prefix]
         attempt.end()
         if (download := attempt.download) is not None:
@@ -141,11 +146,11 @@ class Joiner(StateMachine):
         self.ctx.emit(failed)
 
     def _find(
-        self, peer: str, ticket: int, *stages: CandidateState
+        self, peer: str, ticket: int, *states: CandidateState
     ) -> tuple[LoadAttempt, Candidate] | None:
         for attempt in self.attempts.values():
             candidate = attempt.candidates.get(peer)
-            if candidate is not None and candidate.ticket == ticket and candidate.stage in stages:
+            if candidate is not None and candidate.ticket == ticket and candidate.state in states:
                 return attempt, candidate
         return None
 
@@ -173,7 +178,7 @@ class Joiner(StateMachine):
         found = self._find(peer, message.ticket, *LEASED)
         if found is None:
             self.ctx.send(peer, Release(message.ticket))
-        elif found[1].stage is CandidateState.BORROWING:
+        elif found[1].state is CandidateState.BORROWING:
             attempt, candidate = found
             self._heard(candidate, message.ttl)
             attempt.granted(candidate, message)
@@ -187,16 +192,16 @@ class Joiner(StateMachine):
     def _on_chunk(self, peer: str, message: StateChunk, payload: Payload) -> None:
         if payload is None:
             raise Malformed("a chunk without its bytes")
-        if (found := self._find(peer, message.ticket, CandidateState.FEEDING)) is None:
+        if (found := self._find(peer, message.ticket, CandidateState.SENDING)) is None:
             self._on_late_chunk(peer, message, payload)
             return
         attempt, candidate = found
-        download, feed = attempt.download, candidate.feed
-        assert download is not None and feed is not None
-        if message.index >= download.manifest.chunks or feed.handle:
+        download, requests = attempt.download, candidate.requests
+        assert download is not None and requests is not None
+        if message.index >= download.manifest.chunks or requests.handle:
             raise Malformed("a chunk that was not asked for")
-        if feed.owed > 0:  # repeating chunks unasked is no sign of life
-            download.arrived(feed, message.index, message.wire_bytes, self.ctx.now)
+        if requests.owed > 0:  # repeating chunks unasked is no sign of life
+            download.arrived(requests, message.index, message.wire_bytes, self.ctx.now)
         self._count(attempt, message.wire_bytes)
         self._store(download, peer, message, payload)
         attempt.pull()
@@ -239,21 +244,21 @@ class Joiner(StateMachine):
     def _stored_for(self, attempt: LoadAttempt, download: Download, stored: ChunkStored) -> None:
         peer, direct = download.end_store(stored.index, stored.ok)
         candidate = attempt.candidates.get(peer)
-        feed = candidate.feed if candidate else None
+        requests = candidate.requests if candidate else None
         if stored.ok:
             if candidate is not None:
                 candidate.lapses = 0
             if direct:
                 length = download.manifest.span(stored.index)[1]
                 self._count(attempt, length)
-                if feed is not None and feed.handle:
-                    feed.arrived(stored.index, length, self.ctx.now)
+                if requests is not None and requests.handle:
+                    requests.arrived(stored.index, length, self.ctx.now)
             self.ctx.emit(LoadProgress(attempt.load.load, download.done, download.manifest.size))
         elif candidate is not None and not direct:
             self.ctx.counters["state_chunks_corrupt"] += 1
             attempt.exclude(candidate, "sent a chunk that does not match its hash")
-        elif candidate is not None and feed is not None and feed.handle:
-            candidate.feed = DonorRequests(
+        elif candidate is not None and requests is not None and requests.handle:
+            candidate.requests = DonorRequests(
                 self.ctx.now
             )  # another machine or user: the network takes over
         self._advance(attempt)

@@ -54,7 +54,7 @@ class RoundExecutor:
 
     def prepare(self, begin: Begin) -> None:
         self.round, self.error = begin.round, None
-        self._readers = [seat.peer for seat in begin.seats if seat.mode is not Mode.AUX]
+        self._readers = [member.peer for member in begin.members if member.mode is not Mode.AUX]
         self._chunk_bytes = 4 * begin.chunk_elements
         if begin.bulk:
             self._engine.transport.stay_warm(_WARM_SECONDS)
@@ -90,8 +90,8 @@ class RoundExecutor:
                 self.workspace.release()
 
     def _begin(self, begin: Begin) -> Prepared | WorkFailed:
-        contributors = [seat for seat in begin.seats if seat.mode is not Mode.AUX]
-        peers = [seat.peer for seat in contributors]
+        contributors = [member for member in begin.members if member.mode is not Mode.AUX]
+        peers = [member.peer for member in contributors]
         me = self._engine.peer_id
         try:
             workspace = self.workspace
@@ -108,7 +108,7 @@ class RoundExecutor:
                 self.workspace = workspace
                 self.current = current = workspace.begin(
                     begin.chunk_elements,
-                    [seat.weight for seat in contributors],
+                    [member.weight for member in contributors],
                     peers.index(me) if me in peers else None,
                 )
                 self._quick_chunks = begin.chunk_elements if current.inline else 0

@@ -149,7 +149,7 @@ class StepDriver:
             return
         pending.begun = True
         if not call.lenient:
-            delay = call.wish.patience + _WARN_AFTER
+            delay = call.request.patience + _WARN_AFTER
             pending.warning = self._engine.reactor.call_later(delay, self._warn)
         self._engine.dispatch(call)
 
@@ -238,10 +238,10 @@ class StepDriver:
             future.set_result(outcome)
 
     def _commit(self, pending: StepCall, done: StepDone) -> None:
-        seats = done.begin.seats
+        members = done.begin.members
         try:
             gathered = {
-                s.peer: self._decode_gather(g) for s, g in zip(seats, done.gathers, strict=True)
+                s.peer: self._decode_gather(g) for s, g in zip(members, done.gathers, strict=True)
             }
             with self._tensor_lock.overwriting(done.begin.rounds):
                 if moves_data(done.begin):
@@ -254,12 +254,12 @@ class StepDriver:
             round_id=done.begin.round,
             peers=tuple(gathered),
             gathered=gathered,
-            weights={seat.peer: seat.weight for seat in seats},
+            weights={member.peer: member.weight for member in members},
             attempts=done.attempts,
             seconds=time.monotonic() - pending.started,
             bytes_sent=done.bytes_sent,
             bytes_received=done.bytes_received,
-            contributors=tuple(seat.peer for seat in seats if seat.mode is not Mode.AUX),
+            contributors=tuple(member.peer for member in members if member.mode is not Mode.AUX),
             outliers=done.outliers,
             phases=done.phases,
             setbacks=tuple(done.setbacks),

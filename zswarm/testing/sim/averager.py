@@ -112,7 +112,7 @@ class SimAverager:
     def _on_prepare(self, prepare: Prepare) -> None:
         begin = prepare.begin
         self._round = begin.round
-        self._contributors = [seat for seat in begin.seats if seat.mode is not Mode.AUX]
+        self._contributors = [member for member in begin.members if member.mode is not Mode.AUX]
         self._staging[:] = [math.nan] * len(self.values)
         self.process.answer(Prepared(begin.round, [CHUNK_BYTES] * len(self.values)))
 
@@ -125,19 +125,19 @@ class SimAverager:
         if self.hung or work.round != self._round:
             return
         total = 0.0
-        for index, (seat, payload) in enumerate(
+        for index, (member, payload) in enumerate(
             zip(self._contributors, work.payloads, strict=True)
         ):
-            if seat.weight > 0:
-                own = seat.peer == self.process.id
+            if member.weight > 0:
+                own = member.peer == self.process.id
                 value = self.values[work.chunk] if own else payload.buffer[0]
                 if math.isinf(value):
                     self.process.answer(
                         WorkFailed(work.round, "nonfinite", "inf", work.chunk, index)
                     )
                     return
-                total += seat.weight * value
-        self._staging[work.chunk] = total / sum(seat.weight for seat in self._contributors)
+                total += member.weight * value
+        self._staging[work.chunk] = total / sum(member.weight for member in self._contributors)
         payload = LazyPayload(self._staging, work.chunk, CHUNK_BYTES)
         self.process.answer(Reduced(work.round, work.chunk, payload))
 

@@ -81,9 +81,9 @@ class InvariantChecker:
             return
         if record.result is None:
             counted = [
-                (seat.weight, self.inputs[gather])
-                for seat, gather in zip(begin.seats, done.gathers, strict=True)
-                if seat.mode is not Mode.AUX and seat.weight > 0
+                (member.weight, self.inputs[gather])
+                for member, gather in zip(begin.members, done.gathers, strict=True)
+                if member.mode is not Mode.AUX and member.weight > 0
             ]
             total = sum(weight for weight, _ in counted)
             for chunk, value in enumerate(values):

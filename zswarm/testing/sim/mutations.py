@@ -25,8 +25,10 @@ def _equal_time_tie() -> Iterator[None]:
         called[self.ctx.me] = self.ctx.real
         on_start(self, call)
 
-    def tied(view: View, prefix: str, among: Sequence[str] | None, deaf: Collection[str]) -> str:
-        host = choose_host(view, prefix, among, deaf)
+    def tied(
+        view: View, prefix: str, among: Sequence[str] | None, silent_hosts: Collection[str]
+    ) -> str:
+        host = choose_host(view, prefix, among, silent_hosts)
         return view.me.id if called.get(host) == called[view.me.id] else host
 
     with (
@@ -41,9 +43,9 @@ def _early_commit() -> Iterator[None]:
     """The leader calls the commit once it holds the result itself, and members obey."""
     on_ready = Round._on_ready
 
-    def obey(self: Round, seat: int, message: Ready) -> None:
+    def obey(self: Round, rank: int, message: Ready) -> None:
         self.held = True
-        on_ready(self, seat, message)
+        on_ready(self, rank, message)
 
     with (
         mock.patch.object(Round, "everyone_holds", lambda self: self.held),
@@ -55,7 +57,7 @@ def _early_commit() -> Iterator[None]:
 @contextlib.contextmanager
 def _no_fencing() -> Iterator[None]:
     """An abort counts even if it comes from a member that was dropped."""
-    with mock.patch.object(Commit, "heeds_abort", lambda self, seat: True):
+    with mock.patch.object(Commit, "heeds_abort", lambda self, rank: True):
         yield
 
 

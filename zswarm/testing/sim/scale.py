@@ -97,7 +97,7 @@ def measure_mixing(size: int, group: int, waves: int, churn: float = 0.0, seed: 
             world.clock.run(0.5)
         errors.append(_error(world.live))
         ends = [peer.averager.last for peer in world.live]
-        largest = max([largest, *(len(e.begin.seats) for e in ends if isinstance(e, StepDone))])
+        largest = max([largest, *(len(e.begin.members) for e in ends if isinstance(e, StepDone))])
         if wave < waves - 1:
             _replace_the_dead(world, size)
     world.ledger.check_agreement()

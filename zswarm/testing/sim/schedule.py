@@ -214,7 +214,7 @@ class Schedule:
                 "a step hangs",
             )
             ends = [peer.averager.last for peer in live]
-            if all(isinstance(e, StepDone) and len(e.begin.seats) == len(live) for e in ends):
+            if all(isinstance(e, StepDone) and len(e.begin.members) == len(live) for e in ends):
                 return
             if world.clock.now > end:
                 raise Violation("no group of all live peers formed after the faults had stopped")
