@@ -1,4 +1,4 @@
-"""Order-free summaries by which two peers find out where their knowledge differs."""
+"""Hashes of sets, by which two peers find out where their member lists or records differ."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def bucket(key: str) -> int:
 
 
 class Digest:
+    """The XOR of the items' hashes, in all and for each bucket, so order does not matter."""
+
     def __init__(self) -> None:
         self.buckets = [0] * BUCKETS
         self.total = 0
@@ -30,6 +32,7 @@ class Digest:
         self.total ^= value
 
     def differing(self, theirs: Sequence[int]) -> set[int]:
+        """The buckets that differ from another peer's. All of them, if its list is invalid."""
         if len(theirs) != BUCKETS:
             return set(range(BUCKETS))
         return {index for index, value in enumerate(theirs) if value != self.buckets[index]}

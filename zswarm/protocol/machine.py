@@ -1,4 +1,4 @@
-"""What the state machines of one peer share."""
+"""The base class of a peer's state machines, and the context that they share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ CommandHandler = Callable[[Any], None]
 
 
 class Context:
-    """The time, the view and the list of actions that `Peer.handle` returns."""
+    """The time, the view of the swarm, and the actions that `Peer.handle` will return.
+
+    There are two clocks, both in seconds. `now` stands still while this process is stalled, so that
+    it never blames others for its own silence; timeouts on other peers use it. `real` does not
+    stand still; a caller's deadline uses it.
+    """
 
     def __init__(self, view: View, peer_timeout: float, rng: random.Random) -> None:
         self.me = view.me.id
@@ -25,30 +30,30 @@ class Context:
         self.peer_timeout = peer_timeout
         self.beat = peer_timeout / 5  # how often anything is repeated that may have been lost
         self.rng = rng
-        # `now` stands still while this peer is stalled, so that it never blames others for its
-        # own silence. A caller's deadline runs on `real`, which does not.
         self.now = 0.0
         self.real = 0.0
-        self.wake_at = math.inf
+        self.wake_at = math.inf  # when the next tick is wanted
         self.actions: list[Any] = []
         self.counters: Counter[str] = Counter()
         self.log: deque[tuple[float, str]] = deque(maxlen=200)
-        self.watched: dict[object, tuple[str, ...]] = {}
-        self.to_self: deque[tuple[Message, Payload]] = deque()
+        self.watched: dict[object, tuple[str, ...]] = {}  # owner -> the peers that it needs
+        self.to_self: deque[tuple[Message, Payload]] = deque()  # handled after this event
 
     def send(
         self, peer: str, message: Message, payload: Payload = None, lane: Lane = Lane.CONTROL
     ) -> None:
+        """Send a message, at most once. One to this peer itself skips the network."""
         if peer == self.me:
             self.to_self.append((message, payload))
         else:
             self.actions.append(Send(peer, message, payload, lane))
 
     def emit(self, action: object) -> None:
+        """Hand an action to whoever drives this peer."""
         self.actions.append(action)
 
     def wake(self, at: float) -> None:
-        """Have every machine ticked once `now` reaches `at`. Each tick clears these wishes."""
+        """Ask for a tick once `now` reaches `at`. Each tick clears all such requests."""
         if at < self.wake_at:
             self.wake_at = at
 
@@ -64,7 +69,7 @@ class Context:
         return self.due(deadline - self.real + self.now)
 
     def watch(self, owner: object, peers: Iterable[str]) -> None:
-        """Keep these peers under the failure detector, in place of the owner's earlier ones."""
+        """Have the failure detector watch these peers, in place of the owner's earlier ones."""
         if chosen := tuple(peers):
             self.watched[owner] = chosen
             for peer in chosen:
@@ -78,7 +83,10 @@ class Context:
 
 
 class StateMachine:
-    """One protocol. A message handler raises `Malformed` before it changes any state."""
+    """One protocol of a peer. `Peer` calls the hooks below, and the handlers in the two tables.
+
+    A message handler that raises `Malformed` must do so before it changes any state.
+    """
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx

@@ -1,4 +1,15 @@
-"""Spreads cards, deaths and records, and repairs what was missed."""
+"""Gossip: spreads cards, deaths and records, and repairs what a peer has missed.
+
+In our view, another peer is in one of these states:
+
+    unknown    Its card arrives -> live.
+    live       The failure detector declares it dead -> dead. It says goodbye -> left.
+    dead       A message from it, or a newer card -> live. After an hour -> unknown.
+    left       As dead, but only a newer card brings it back.
+
+A peer that hears of its own death refutes it with a newer card. News is sent once and may be lost.
+The repair is `Sync`: a peer whose digests differ from another's asks for the buckets that differ.
+"""
 
 from __future__ import annotations
 
@@ -56,11 +67,11 @@ class Membership(StateMachine):
         self._verify = verify
         self._news: list[News] = []
         self._flush_at = math.inf
-        self._synced: dict[str, float] = {}
-        self._answered: dict[str, tuple[float, int]] = {}
+        self._synced: dict[str, float] = {}  # when we last sent each peer a `Sync`
+        self._answered: dict[str, tuple[float, int]] = {}  # since when, and how many `Sync`s
         self.lost: list[tuple[str, str]] = []  # deaths that the other machines have yet to hear
         self.on_death_report: Callable[[Death, bool], None] = lambda death, old_news: None
-        self.repaired: Callable[[str], None] = lambda peer: None  # it has told us all it knows
+        self.repaired: Callable[[str], None] = lambda peer: None  # it has answered a `Sync`
         self.messages = {Gossip: self._on_gossip, Sync: self._on_sync}
         self.commands = {StoreRecord: self._on_store}
 
@@ -70,13 +81,13 @@ class Membership(StateMachine):
         return self.ctx.view.me.incarnation > 0
 
     def publish(self, **changes: Any) -> None:
-        """Issue our next card."""
+        """Sign and spread our next card, with these fields changed."""
         me = self.ctx.view.me
         self.ctx.view.put(self._sign(replace(me, incarnation=me.incarnation + 1, **changes)))
         self._spread(self.ctx.view.me)
 
     def learn(self, member: Member) -> bool:
-        """Take a card if it is news."""
+        """Keep a card if it is newer than ours. Returns whether it was, or raises `Malformed`."""
         view = self.ctx.view
         if member.id == self.ctx.me or member.incarnation == 0:
             return False
@@ -97,6 +108,11 @@ class Membership(StateMachine):
         return True
 
     def declare_dead(self, peer: str, reason: str, *, certain: bool, witness: bool = True) -> None:
+        """Move a live peer to `view.dead`, close its connections, and tell the others.
+
+        `certain`: it left or its port is closed. `witness`: we saw this ourselves. In a small swarm
+        only a witness tells the others, since they have all heard the same report.
+        """
         ctx, view = self.ctx, self.ctx.view
         member = view.remove(peer)
         if member is None:
@@ -119,7 +135,7 @@ class Membership(StateMachine):
             self._queue(death, ctx.rng.uniform(0, _DEATH_JITTER))
 
     def revive(self, peer: str) -> None:
-        """A peer that we buried has spoken. Tell it, so that it refutes its death to everyone."""
+        """A dead peer has spoken. Tell it of its death, so that it refutes that to everyone."""
         dead = self.ctx.view.dead[peer]
         if not dead.death.left:
             self.ctx.view.put(dead.member)
@@ -127,7 +143,7 @@ class Membership(StateMachine):
             self.ctx.send(peer, Gossip(deaths=(dead.death,)))
 
     def sync(self, peer: str, *, mutual: bool = True, force: bool = False) -> None:
-        """Ask a peer for whatever it knows and we do not, at most once a beat."""
+        """Ask a peer for what it knows and we do not: at most once a beat, unless `force`."""
         ctx = self.ctx
         if self.published and (force or ctx.now >= self._synced.get(peer, -math.inf) + ctx.beat):
             self._synced[peer] = ctx.now
@@ -148,6 +164,7 @@ class Membership(StateMachine):
             self._answered = {peer: use for peer, use in self._answered.items() if use[0] > old}
 
     def view_changed(self) -> None:
+        """A client replaces the relays that it has lost."""
         view = self.ctx.view
         if self.published and view.me.address is None:
             relays = overlay.choose_relays(view)
@@ -226,12 +243,14 @@ class Membership(StateMachine):
             if (dead := view.dead.get(peer)) is not None:
                 dead.death, dead.retry_at = replace(dead.death, left=True), math.inf
         elif member is None:
+            # Another peer has announced this death first, so we need not.
             if self._news and overlay.is_small(view):
                 self._news = [n for n in self._news if not (type(n) is Death and n.peer == peer)]
         elif death.incarnation >= member.incarnation:
             self.on_death_report(death, old_news)
 
     def _still_true(self, news: News) -> bool:
+        """False for the death of a peer that came back while the news was queued."""
         return not isinstance(news, Death) or news.peer not in self.ctx.view.live
 
     def _spread(self, news: News) -> None:
@@ -249,6 +268,7 @@ class Membership(StateMachine):
     def _send_news(
         self, peers: Iterable[str], news: list[News], *, repair: bool = False, last: bool = True
     ) -> None:
+        """Send news in messages of bounded size. `last` marks the end of an answer to `Sync`."""
         if not news and not repair:
             return
         batches: list[list[News]] = [[]]

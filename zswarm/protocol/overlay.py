@@ -1,4 +1,8 @@
-"""Whom a peer tells its news and whom it watches, so that both stay bounded in a large swarm."""
+"""Chooses whom a peer gossips with, watches and relays through, in a swarm of any size.
+
+The listeners, sorted by id, form a ring. Each choice is a few places on it, so that the work of a
+peer stays bounded as the swarm grows.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import bisect
 from zswarm.protocol.view import View
 
 SMALL_SWARM = 32  # up to this size, news goes straight to everyone
-RING_WATCH = 2
+RING_WATCH = 2  # successors
 RELAYS = 2
 
 
@@ -24,7 +28,7 @@ def successors(view: View, peer: str, count: int) -> list[str]:
 
 
 def watched_clients(view: View) -> list[str]:
-    """The clients that this listener looks after: its own, and orphans next to it on the ring."""
+    """The clients that we relay for, and those with no live relay whose successor we are."""
     me = view.me.id
     return [
         client.id
@@ -38,7 +42,7 @@ def watched_clients(view: View) -> list[str]:
 
 
 def watched(view: View) -> list[str]:
-    """Between them, these lists cover every peer."""
+    """The peers that this one always watches. Every peer is on somebody's list."""
     if view.me.address is None:
         return [relay for relay in view.me.relays if relay in view.live]
     return successors(view, view.me.id, RING_WATCH) + watched_clients(view)
@@ -65,7 +69,7 @@ def neighbours(view: View) -> list[str]:
 
 
 def choose_relays(view: View) -> tuple[str, ...]:
-    """A client keeps the relays that it still reaches, and adds meeting points before trainers."""
+    """A client's relays: those that it still reaches, then nodes, then other listeners."""
     relays = [
         relay for relay in view.me.relays if relay in view.live and relay not in view.unreachable
     ]

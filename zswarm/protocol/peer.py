@@ -1,4 +1,9 @@
-"""All the state machines of one peer, behind one `handle(event, now) -> actions`."""
+"""All the state machines of one peer, behind one `handle(event, now) -> actions`.
+
+An event is a message or other news from the network, a command from a caller, the answer to some
+arithmetic, or a `Tick`. Each goes to the one machine that registered its type. Deaths and changes
+of the view then go to all machines.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +46,11 @@ class ViewChanged:
 
 
 class Peer:
+    """One peer's protocols. Not thread-safe: the I/O thread or the simulator drives it.
+
+    `card` describes this peer. `sign` and `verify` apply to cards, and by default do nothing.
+    """
+
     def __init__(
         self,
         card: Member,
@@ -98,6 +108,7 @@ class Peer:
         return self.ctx.wake_at + self._offset
 
     def advance(self, now: float) -> None:
+        """Move both clocks to `now`, which is in seconds on the caller's clock."""
         ctx = self.ctx
         late = now - self._offset - max(ctx.wake_at, ctx.now)
         if late > ctx.beat / 4:  # we were stalled, and that time counts against nobody
@@ -106,6 +117,7 @@ class Peer:
         ctx.real, ctx.now = now, now - self._offset
 
     def handle(self, event: object, now: float) -> list[Any]:
+        """Process one event. The caller carries out the actions in order, and reads `wake_at`."""
         ctx = self.ctx
         self.advance(now)
         try:
@@ -118,7 +130,10 @@ class Peer:
         return actions
 
     def _notify_machines(self) -> None:
-        """Let the machines hear of deaths, of the new view and from each other, in that order."""
+        """Tell the machines of deaths, then of the new view, then of messages to this peer itself.
+
+        In this order no machine forms a group, or handles a message, with a dead peer in its state.
+        """
         ctx, lost = self.ctx, self.membership.lost
         while not self._left:
             if lost:
@@ -147,6 +162,7 @@ class Peer:
         view, sender = self.view, event.peer
         if sender == self.ctx.me:
             raise Malformed("a message in our own name")
+        # Before the message is handled, so that its handler sees a live sender.
         if sender in view.dead:
             self.membership.revive(sender)
         view.heard[sender] = self.ctx.now
@@ -157,6 +173,7 @@ class Peer:
         self.detector.link_made(event.member.id)
 
     def _on_link_down(self, event: LinkDown) -> None:
+        # The detector goes first: if this proves a death, the others hear of that instead.
         self.detector.link_failed(event)
         if event.peer not in self.view.dead:
             for machine in self._machines:
@@ -175,5 +192,6 @@ class Peer:
 
     def _on_leave(self, _: LeaveSwarm) -> None:
         self._left = True
+        # In reverse, so that rounds and leases end before `Membership` says goodbye.
         for machine in reversed(self._machines):
             machine.leave()

@@ -1,4 +1,11 @@
-"""Small expiring records. The latest write wins, by a logical clock and then by the writer's id."""
+"""Holds the small expiring records of `Swarm.store()` and `Swarm.get()`.
+
+The latest write wins, by a logical clock and then by the writer's id. `Membership` spreads them.
+
+    live       From a local write, or from a newer one of another peer, until its ttl has passed.
+    expired    A tombstone without a value, so that an older write cannot return. After one
+               `peer_timeout`, or later if a write that it replaced would have lived on, it is gone.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +33,7 @@ class RecordChanged:
 class _Entry:
     record: Record
     expires: float
-    # An expired entry stays as a tombstone until then, so that an older write cannot return.
-    forget: float
+    forget: float  # when its tombstone goes
     expired: bool = False
 
 
@@ -54,7 +60,7 @@ class Records(StateMachine):
         return [entry.record for entry in entries if entry.expires > self.ctx.real]
 
     def merge(self, record: Record) -> bool:
-        """Keep the record if it is news."""
+        """Keep the record if it is newer than ours and there is room. Returns whether it is."""
         old = self._keys.get(record.key, {}).get(record.subkey)
         if old and (old.record.version, old.record.writer) >= (record.version, record.writer):
             return False

@@ -1,4 +1,8 @@
-"""Swaps current cards with chosen peers, for decisions that gossip is too slow for."""
+"""Exchanges current cards with chosen peers, for decisions that cannot wait for gossip.
+
+A roll call is pending until every peer has replied or died, or its deadline has passed. Until then
+`RollCall` is repeated every beat to those that have not replied.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""Carries the values of send() and request(), in order, under byte credits from the receiver."""
+"""Carries the values of `Swarm.send()` and `Swarm.request()`, in parts and with flow control.
+
+At the sender a value is in one of these states:
+
+    queued      The window to its peer has room -> in flight.
+    in flight   Each `Credit` makes room for more parts. The last one comes when the receiver's
+                handler has finished -> finished, or for a request -> awaiting its reply.
+    finished    Also from any state on a `Refusal`, a cancel, a broken link or the peer's death.
+                Exactly one `SendFinished` says how it went.
+
+The receiver collects the parts, emits `ValueArrived`, and counts the bytes against its inbox until
+`ValueHandled`.
+"""
 
 from __future__ import annotations
 
@@ -30,14 +42,14 @@ class SendValue:
 
 @dataclass(slots=True)
 class CancelSend:
-    """Nobody waits for this letter any more."""
+    """Nobody waits for this value any more."""
 
     letter: int
 
 
 @dataclass(slots=True)
 class ValueHandled:
-    """The handler of an `ValueArrived` has finished, with this error if any."""
+    """The handler of a `ValueArrived` has finished, with this error if any."""
 
     peer: str
     letter: int
@@ -55,7 +67,7 @@ class ValueArrived:
 
 @dataclass(slots=True)
 class SendFinished:
-    """A letter was handled, answered or lost."""
+    """A value was handled, answered or lost."""
 
     letter: int
     reply: bytearray | None = None
@@ -87,11 +99,11 @@ class _IncomingValue:
 class Rpc(StateMachine):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        # Replies have outboxes of their own, so they never wait behind the letters they unblock.
+        # Replies have outboxes of their own, so they never wait behind the requests they answer.
         self._outboxes: dict[tuple[str, bool], _Outbox] = {}
-        self._unfinished: dict[int, SendValue] = {}  # our letters that are not settled
+        self._unfinished: dict[int, SendValue] = {}
         self._incoming: dict[tuple[str, int], _IncomingValue] = {}
-        self._held: dict[str, dict[int, int]] = {}  # sender -> unfinished letter -> its bytes
+        self._held: dict[str, dict[int, int]] = {}  # sender -> unhandled value -> its bytes
         self._held_bytes = 0
         self.messages = {
             ValuePart: self._on_part,
@@ -110,7 +122,8 @@ class Rpc(StateMachine):
             ctx.watch(self, dict.fromkeys(value.peer for value in self._unfinished.values()))
         stale = ctx.now - _STALE_TIMEOUTS * ctx.peer_timeout
         for (peer, replies), outbox in list(self._outboxes.items()):
-            if outbox.progress_at < stale and (outbox.queue or replies):  # no handler delays those
+            # A value that is all sent may only be waiting for a slow handler. A reply has none.
+            if outbox.progress_at < stale and (outbox.queue or replies):
                 self._fail_all(peer, "it has stopped taking messages")
         for (peer, letter), incoming in list(self._incoming.items()):
             if incoming.progress_at < stale:
@@ -147,9 +160,7 @@ class Rpc(StateMachine):
 
     def _send_parts(self, key: tuple[str, bool]) -> None:
         outbox = self._outboxes[key]
-        room = _WINDOW_BYTES - sum(
-            outgoing.sent - outgoing.taken for outgoing in outbox.in_flight.values()
-        )
+        room = _WINDOW_BYTES - sum(o.sent - o.taken for o in outbox.in_flight.values())
         while outbox.queue and room > 0:
             outgoing = outbox.queue[0]
             value = outgoing.value
@@ -210,9 +221,7 @@ class Rpc(StateMachine):
         if (outbox := self._outboxes.get(key)) is not None:
             outbox.in_flight.pop(number, None)
             if error or reply is not None:
-                outbox.queue = deque(
-                    outgoing for outgoing in outbox.queue if outgoing.value is not value
-                )
+                outbox.queue = deque(o for o in outbox.queue if o.value is not value)
             self._send_parts(key)
 
     # Receiving

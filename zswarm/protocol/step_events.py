@@ -1,4 +1,4 @@
-"""What an averager asks of the protocol, and how a step ends."""
+"""The commands that an averager gives to `Steps`, and the answers that it gets."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MATCHMAKING_SECONDS = 60.0  # for each attempt of a step without a timeout
 
 @dataclass(slots=True)
 class OpenAverager:
-    """Announce an averager. `AveragerOpened` follows once those who may host it know."""
+    """Announce an averager. `AveragerOpened` follows once the peers that may host it know."""
 
     offer: AveragerInfo
 
@@ -26,6 +26,8 @@ class AveragerOpened:
 
 @dataclass(slots=True)
 class CloseAverager:
+    """Withdraw an averager, and cancel its step if it has one."""
+
     prefix: str
 
 
@@ -67,6 +69,8 @@ Failure = Literal["cancelled", "no group", "schema", "timeout", "round", "nonfin
 
 @dataclass(slots=True)
 class StepFailed:
+    """The step is over, and this peer's tensors are untouched."""
+
     prefix: str
     failure: Failure
     text: str | Explanation

@@ -1,4 +1,15 @@
-"""Each call of step(): seek a group, take part in its round, and regroup if that fails."""
+"""Runs each call of `Averager.step()`: seek a group, take part in its round, regroup on failure.
+
+    seeking     Entered on `StartStep`. A `Seeker` keeps a request at a host.
+                The host's `Begin` -> in a round. A cancel, the deadline, or no hope -> failed.
+    in a round  A `Round` moves the data and commits -> done.
+                It is aborted -> seeking, with what was learned of the members. If the fault was
+                ours, the group was exact, or time or attempts have run out -> failed.
+    done        `StepDone` is emitted.
+    failed      `StepFailed` is emitted.
+
+A prefix has at most one step at a time.
+"""
 
 from __future__ import annotations
 
@@ -38,19 +49,22 @@ from zswarm.wire.rounds import Abort, Begin, Cause, Waiting, unpack_gathers
 
 MAX_ATTEMPTS = 32
 _ANNOUNCE_SECONDS = 1.0
+_BREAKS_TO_SHUN = 3  # one broken connection is nobody's fault
 
 
 @dataclass(slots=True)
 class Step:
+    """One call of step(), over all its attempts."""
+
     call: StartStep
     started: float
     deadline: float
     seeker: Seeker = field(init=False)  # the latest one
     round: Round | None = None
     gathers: tuple[bytes, ...] = ()
-    setbacks: list[str] = field(default_factory=list)
-    broken_links: Counter[str] = field(default_factory=Counter)
-    excused: list[str] = field(default_factory=list)
+    setbacks: list[str] = field(default_factory=list)  # why each earlier attempt failed
+    broken_links: Counter[str] = field(default_factory=Counter)  # aborts for each peer's link
+    excused: list[str] = field(default_factory=list)  # they left this step: do not wait for them
     bytes_sent: int = 0
     bytes_received: int = 0
     own_failure: tuple[Failure, str] | None = None  # set when this peer ends the round on purpose
@@ -85,9 +99,8 @@ class Steps(StateMachine):
         if step is None:
             return None
         if step.round is not None:
-            return Explanation(
-                f"a round of {prefix!r} is {self._describe_wait(step.round)}.", [], ""
-            )
+            headline = f"a round of {prefix!r} is {self._describe_wait(step.round)}."
+            return Explanation(headline, [], "")
         seeker, waited = step.seeker, ctx.real - step.started
         return explain(
             ctx.view, prefix, seeker.request, seeker.host, seeker.waiting, waited, ctx.now
@@ -102,7 +115,7 @@ class Steps(StateMachine):
         ]
         return f"waiting for data from {', '.join(names[:8])}" if names else "reducing"
 
-    # Calls
+    # Commands
 
     def _on_open(self, command: OpenAverager) -> None:
         ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
@@ -131,6 +144,7 @@ class Steps(StateMachine):
         self._seek_group(step)
 
     def _claim_slot(self, prefix: str) -> None:
+        """Put our place in a large swarm's grid on our card, if it has changed."""
         view = self.ctx.view
         slot = host_ranking.assign_slots(view, prefix).get(view.me.id)
         if slot is not None and slot != view.offers[prefix][view.me.id].slot:
@@ -147,6 +161,7 @@ class Steps(StateMachine):
             self._stop(step, "cancelled", "left the swarm")
 
     def _stop(self, step: Step, failure: Failure, reason: str) -> None:
+        """End a step on this peer's own account, in the way that its state allows."""
         if step.round is None:
             self._fail(step, failure, f"this peer {reason}")
         elif step.round.commit.ready:
@@ -183,20 +198,18 @@ class Steps(StateMachine):
             step.seeker.update()
 
     def _may_keep_seeking(self, step: Step) -> bool:
-        """End a seeker that has no more time or no hope."""
+        """Fail the step and return False, if its search has no time or no hope left."""
         ctx, view, seeker = self.ctx, self.ctx.view, step.seeker
         prefix, request = step.call.prefix, seeker.request
         patient = not ctx.due(seeker.patient_until)
         timeless = step.call.timeout is None and not request.helper
+        longest = max(MATCHMAKING_SECONDS, request.patience + 5)
         failure: Failure
         if not step.call.lenient and outvoted(view, prefix, request, patient):
             failure = "schema"
         elif (
             ctx.overdue(step.deadline)
-            or (
-                timeless
-                and ctx.due(seeker.started + max(MATCHMAKING_SECONDS, request.patience + 5))
-            )
+            or (timeless and ctx.due(seeker.started + longest))
             or (request.exact and any(peer in view.dead for peer in request.expect or ()))
             or (not patient and not step.call.lenient and lacks_reducer(view, prefix))
         ):
@@ -224,7 +237,7 @@ class Steps(StateMachine):
                 if self._may_keep_seeking(step):
                     step.seeker.tick()
             else:
-                # Walking out this late would waste the round, or leave its outcome unknown.
+                # Leaving this late would waste the round, or leave its outcome unknown.
                 grace = self.ctx.peer_timeout * (3 if round_.commit.ready else int(round_.held))
                 if self.ctx.overdue(step.deadline + grace):
                     self._stop(step, "timeout", "ran out of time")
@@ -238,7 +251,7 @@ class Steps(StateMachine):
             if step.round is not None:
                 continue
             if not overlay.is_small(self.ctx.view) and step.seeker.host in self.ctx.view.live:
-                step.seeker.repeat_soon()  # changes come in floods there
+                step.seeker.repeat_soon()  # a large swarm changes too often to answer each time
             elif self._may_keep_seeking(step):
                 step.seeker.update()
 
@@ -266,6 +279,7 @@ class Steps(StateMachine):
         index = next((i for i, member in enumerate(begin.members) if member.peer == ctx.me), None)
         if index is None or begin.round.rpartition(".")[0] != sender:
             raise Malformed("a round that is not its sender's to begin, or not ours to join")
+        # A host sends `Begin` again when a repeated `Join` has crossed it.
         if begin.round in self._rounds.active or begin.round in self._rounds.outcomes:
             return
         step, member = self.steps.get(begin.prefix), begin.members[index]
@@ -279,10 +293,11 @@ class Steps(StateMachine):
             or member.weight != (0 if request.auxiliary else request.weight)
             or (request.schema and begin.schema != request.schema)
         ):
-            raise Malformed("a rank that we did not ask for")
+            raise Malformed("a place in a group that we did not ask for")
         step.seeker.stop(in_group=True)
         step.gathers = gathers
         step.round = self._rounds.create(begin, lambda _, outcome: self._on_ended(step, outcome))
+        # Only now that `step.round` is set: a round can end within `start`.
         self._rounds.start(step.round)
 
     # The end of a round
@@ -330,6 +345,7 @@ class Steps(StateMachine):
         )
 
     def _regroup(self, step: Step, round_: Round, abort: Abort, suspects: list[str]) -> None:
+        """Learn from an aborted round, and seek another group if the step may go on."""
         ctx, prefix = self.ctx, step.call.prefix
         peer = None if abort.rank is None else round_.peers[abort.rank]
         who = "a member" if peer is None else ctx.view.label(peer)
@@ -344,7 +360,7 @@ class Steps(StateMachine):
             step.excused.append(peer)
         if peer is not None and peer != ctx.me and abort.cause == "link":
             step.broken_links[peer] += 1
-            if step.broken_links[peer] >= 3:
+            if step.broken_links[peer] >= _BREAKS_TO_SHUN:
                 suspects.append(peer)
         if abort.cause == "stalled" and (suspects or peer == ctx.me) and round_.begin.bulk:
             self.bandwidth.back_off()

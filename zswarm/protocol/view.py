@@ -1,4 +1,4 @@
-"""Who this peer believes to be in the swarm."""
+"""This peer's list of the swarm's members: who is alive, dead or unreachable."""
 
 from __future__ import annotations
 
@@ -13,15 +13,20 @@ from zswarm.wire.member import AveragerInfo, Member
 
 @dataclass(slots=True)
 class DeadPeer:
+    """What is remembered of a peer that was declared dead."""
+
     member: Member
     death: Death
-    at: float
+    at: float  # when it was declared dead
     certain: bool  # it said goodbye, or its port is closed; otherwise it only fell silent
-    retry_at: float
+    retry_at: float  # when to ping it again
 
 
 class View:
-    """The live members, this peer included, indexed for the other machines."""
+    """The cards of the live members, this peer's included, indexed for the other machines.
+
+    A card (`Member`) is a peer's signed description of itself. Its `offers` list its averagers.
+    """
 
     def __init__(self, me: Member) -> None:
         self.me = me
@@ -33,10 +38,10 @@ class View:
         self.clients: dict[str, Member] = {}
         self.offers: dict[str, dict[str, AveragerInfo]] = {}  # prefix -> peer -> offer
         self.digest = Digest()
-        self.version = 0  # rises with each change
-        self.heard: dict[str, float] = {}
+        self.version = 0  # rises with each change, also of `unreachable`
+        self.heard: dict[str, float] = {}  # when each last gave a sign of life
         self.watched_since: dict[str, float] = {}
-        self.round_trip: dict[str, float] = {}
+        self.round_trip: dict[str, float] = {}  # seconds
         self.put(me)
 
     def card(self, peer: str) -> Member | None:
@@ -51,7 +56,7 @@ class View:
         return printable(member.name, 60) if member is not None and member.name else peer[:8]
 
     def silent_since(self, peer: str) -> float:
-        """When the silence of a watched peer began."""
+        """When a watched peer was last heard of, or when the watch began if that is later."""
         return max(self.heard.get(peer, 0.0), self.watched_since.get(peer, 0.0))
 
     def set_reachable(self, peer: str, reachable: bool) -> None:
@@ -62,6 +67,7 @@ class View:
         self.version += 1
 
     def put(self, member: Member) -> None:
+        """Add or replace a live member's card."""
         self.remove(member.id)
         self.dead.pop(member.id, None)
         self.live[member.id] = member
@@ -76,6 +82,7 @@ class View:
         self._toggle(member)
 
     def remove(self, peer: str) -> Member | None:
+        """Take a peer out of the live members. Returns its card, if it was one."""
         member = self.live.pop(peer, None)
         if member is None:
             return None

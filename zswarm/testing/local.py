@@ -1,4 +1,4 @@
-"""Real peers on loopback, for tests."""
+"""Starts a swarm of real peers on loopback, for tests."""
 
 from __future__ import annotations
 
@@ -15,8 +15,16 @@ from zswarm.swarm import Swarm
 def local_swarm(n: int, *, clients: Collection[int] = (), **options: Any) -> Iterator[list[Swarm]]:
     """Start `n` peers in this process that all know each other, and close them afterwards.
 
-    They are named "peer-0" and so on. `clients` are the indices of those that do not listen.
-    `options` go to every `Swarm`.
+    Args:
+        n: From 1 to 1024. They are named "peer-0" and so on.
+        clients: The indices of the peers that do not listen.
+        **options: Passed to every `Swarm`.
+
+    Returns:
+        A context manager that gives the peers, in the order of their indices.
+
+    Raises:
+        ConfigError: An argument is invalid, or no peer would listen.
     """
     n = arguments.whole("n", n, 1, 1024)
     if not set(clients) < set(range(n)):

@@ -1,4 +1,4 @@
-"""Says why a step has no group, peer by peer."""
+"""Explains why a step has no group, peer by peer, and detects the cases that cannot get one."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class Explanation:
 
 
 def outvoted(view: View, prefix: str, request: GroupRequest, patient: bool) -> bool:
-    """Whether our schema is the odd one out.
+    """Whether our schema is in the minority, so that our step should fail.
 
-    Between parties of equal size that cannot go on, both are told, but not while `patient` and
-    some peer may yet create the averager that breaks the tie.
+    If two schemas have equally many peers and neither has enough for a group, both fail. They do
+    not while `patient`, if some peer may yet create the averager that breaks the tie.
     """
     offers = view.offers.get(prefix, {})
     sizes = Counter(offer.schema for offer in offers.values())
@@ -60,6 +60,7 @@ def explain(
     waited: float,
     now: float,
 ) -> Explanation:
+    """The text of a `NoGroupError`, from our view and the host's last `Waiting`."""
     offers = view.offers.get(prefix, {})
     notes = dict(waiting.notes) if waiting is not None else {}
     me = view.me.id
@@ -112,5 +113,6 @@ def explain(
 
 
 def lacks_reducer(view: View, prefix: str) -> bool:
+    """Whether there are several averagers, all of them on clients."""
     offers = view.offers.get(prefix, {})
     return len(offers) > 1 and all(peer in view.clients for peer in offers)

@@ -1,4 +1,4 @@
-"""Decides whether the seekers at hand make a group, and if not, why."""
+"""Decides whether the waiting seekers make a group, and if not, why not."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from zswarm.wire.rounds import GroupRequest
 
 READY = "ready"
 NO_REDUCER = "nobody can reduce, as all are clients"
-_LINGER_SECONDS = (
-    0.25  # peers that arrive together stay together, even if time was up before they came
-)
+# Peers that arrive together stay together, even if matchmaking_time was over before they came.
+_LINGER_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -26,19 +25,21 @@ class WaitingSeeker:
     request: GroupRequest
     mode: Mode
     arrived: float
-    patient_until: float
-    refreshed: float
-    mixing_until: float = 0.0  # how long a full group may wait in order not to repeat itself
+    patient_until: float  # the end of its matchmaking_time
+    refreshed: float  # when its last `Join` came
+    mixing_until: float = 0.0  # until when a full group may wait for a better mix of peers
 
 
 @dataclass(slots=True)
 class GroupDecision:
+    """A group in rank order, or else the reason why there is none."""
+
     group: list[WaitingSeeker] = field(default_factory=list)
-    early: bool = False  # it rests on the view being complete
+    early: bool = False  # it closes early, which is right only if we know every averager
     reason: str = ""
-    review_at: float = math.inf
-    shunned: list[str] = field(default_factory=list)
-    gave_up: bool = False  # on those who are missing
+    review_at: float = math.inf  # when the mere passing of time may change this decision
+    shunned: list[str] = field(default_factory=list)  # left out to keep peers apart
+    gave_up: bool = False  # it goes on without the peers that are missing
 
 
 def decide(
@@ -48,7 +49,15 @@ def decide(
     is_coming: Callable[[str], bool],
     now: float,
 ) -> GroupDecision:
-    """`party` is in order of arrival, has one schema and key, and is more than helpers."""
+    """Decide on one party: a full group, a smaller one if waiting is over, or none yet.
+
+    Args:
+        party: Seekers with one schema and key, in order of arrival. Not all are helpers.
+        missing: Live averagers that could join, and are not seeking.
+        missing_helpers: The same for helpers.
+        is_coming: Whether a missing peer is likely to ask for this round.
+        now: The host's `Context.now`.
+    """
     regular = [seeker for seeker in party if not seeker.request.helper]
     needed = min(len(regular), max(max(s.request.minimum for s in regular), 1))
     deadline = max(
@@ -64,7 +73,8 @@ def decide(
     regular = [seeker for seeker in kept if not seeker.request.helper]
     helpers = [seeker for seeker in kept if seeker.request.helper]
     target = min((s.request.target or limits.MAX_GROUP for s in regular), default=1)
-    # Whoever needs a larger group than the smallest target cannot share one with its owner.
+    # A seeker whose minimum is above the smallest target cannot share a group with the seeker of
+    # that target, so the two kinds are decided on apart.
     fitting = [s for s in regular if max(s.request.minimum, s.request.min_contributors) <= target]
     if 0 < len(fitting) < len(regular):
         demanding = {s.peer for s in regular} - {s.peer for s in fitting}
@@ -108,7 +118,7 @@ def decide(
 
 
 def _shortfall(group: Sequence[WaitingSeeker], alone: bool = True) -> str:
-    """What keeps these seekers from being a group. `alone`: nobody else is expected."""
+    """Why these seekers are no group, or an empty string. `alone`: nobody else is expected."""
     requests = [seeker.request for seeker in group if not seeker.request.helper]
     if not requests:
         return "only helpers are ready"
@@ -170,9 +180,11 @@ def left_out(party: Sequence[WaitingSeeker], absent: Sequence[str] = ()) -> list
 def _pick(
     seekers: Sequence[WaitingSeeker], size: int, quota: int, strict: bool
 ) -> list[WaitingSeeker]:
-    """A group as Moshpit wants it: all at one round, and at most `quota` from any earlier group.
+    """Pick a group that mixes well, as in Moshpit SGD.
 
-    Failing that, none if `strict`, and otherwise the nearest to it, those furthest behind first.
+    Its peers have all had the same number of rounds, and at most `quota` come from any one earlier
+    group. If there is no such group, return none if `strict`, and otherwise the nearest to it, with
+    the peers that have had the fewest rounds first.
     """
     taken: Counter[str] = Counter()
     waves: dict[int, list[WaitingSeeker]] = {}
@@ -191,7 +203,7 @@ def _pick(
 def _with_reducer(
     group: list[WaitingSeeker], everyone: Sequence[WaitingSeeker]
 ) -> list[WaitingSeeker]:
-    """Give a group of clients a listener: a helper on top, or else a peer in the last rank."""
+    """Give a group of clients a listener: add a helper, or else replace the last client."""
     if len(group) < 2 or any(seeker.mode is not Mode.CLIENT for seeker in group):
         return group
     listeners = [seeker for seeker in everyone if seeker.mode is not Mode.CLIENT]
@@ -202,7 +214,10 @@ def _with_reducer(
 
 
 def _within_limits(group: list[WaitingSeeker]) -> list[WaitingSeeker]:
-    """In rank order: listeners first, so that one of them leads, and then by id."""
+    """Sort a group into rank order, and trim it until its gathered values fit one message.
+
+    Listeners come first, so that one of them leads, and then the order is by id.
+    """
     members = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
     while sum(len(seeker.request.gather) for seeker in members) > limits.MAX_GROUP_GATHER_BYTES:
         members.pop()

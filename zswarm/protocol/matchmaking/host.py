@@ -1,7 +1,16 @@
-"""The host's side of matchmaking: it gathers seekers and starts their rounds.
+"""The host's side of matchmaking: gathers seekers, and starts their rounds.
 
 A host serves whoever asks, whether or not it has called step() itself. It leads the round of a
-group that it is part of.
+group that it is part of. For each prefix, a peer's ticket is in one of these states:
+
+    waiting    Entered on `Join`. Each repeat is answered with `Waiting` and the reason.
+               A group forms, or `Leave` arrives -> used.
+               The peer dies, or sends no `Join` for `peer_timeout` -> forgotten.
+    used       A repeated `Join` gets the same `Begin` again, in case that was lost.
+               A `Join` with a higher ticket -> waiting.
+
+Seekers that may share a round, since their schema and key agree, are a *party*. Each party is
+reviewed whenever a seeker comes or goes, the view changes, or a deadline passes.
 """
 
 from __future__ import annotations
@@ -37,11 +46,13 @@ class _UsedTicket:
     ticket: int
     at: float
     begin: tuple[Begin, Payload] | None = None  # kept for a while, in case it was lost
-    next_rounds: int | None = None
+    next_rounds: int | None = None  # its count of rounds, once that round commits
 
 
 @dataclass(slots=True)
 class _PrefixQueue:
+    """The seekers of one prefix, in order of arrival."""
+
     seekers: dict[str, WaitingSeeker] = field(default_factory=dict)
     used_tickets: dict[str, _UsedTicket] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)  # were waited for in vain, and have not come since
@@ -85,11 +96,12 @@ class Host(StateMachine):
         for prefix, queue in self._queues.items():
             if queue.seekers and overlay.is_small(self.ctx.view):
                 self._review(prefix, queue)
-            elif queue.seekers:  # changes come in floods there
+            elif queue.seekers:  # a large swarm changes too often to review each time
                 queue.review_at = min(queue.review_at, self.ctx.now + _REPORT_SECONDS)
                 self.ctx.wake(queue.review_at)
 
     def _sweep(self, prefix: str, queue: _PrefixQueue) -> None:
+        """Forget the seekers that have stopped asking, and the tickets of dead peers."""
         ctx = self.ctx
         old = ctx.now - ctx.peer_timeout
         if stale := [seeker for seeker in queue.seekers.values() if seeker.refreshed < old]:
@@ -106,6 +118,7 @@ class Host(StateMachine):
 
     def _on_join(self, sender: str, join: Join, _: Payload) -> None:
         ctx, request = self.ctx, join.request
+        # Its card has not reached us yet. A `Join` that we drop here is repeated.
         if sender not in ctx.view.offers.get(join.prefix, ()):
             self._membership.sync(sender)
             if sender not in ctx.view.live or len(self._queues) >= 4 * limits.MAX_OFFERS:
@@ -130,7 +143,8 @@ class Host(StateMachine):
                 return
             mode = Mode.AUX if request.auxiliary else Mode.CLIENT if client else Mode.NODE
             queue.seekers.pop(sender, None)
-            # Peers of one pace are at most one of their own intervals apart.
+            # Peers that step at one pace are at most one interval between steps apart, so that is
+            # how long it is worth waiting for the members of other groups.
             mixing = max(_MIXING_SECONDS, ctx.now - used.at if used is not None else 0.0)
             now = ctx.now
             queue.seekers[sender] = WaitingSeeker(
@@ -156,6 +170,7 @@ class Host(StateMachine):
         self.ctx.wake(queue.report_at)
 
     def _review(self, prefix: str, queue: _PrefixQueue) -> None:
+        """Form every group that can be formed now."""
         while self._form_one_group(prefix, queue):
             pass
         self.ctx.wake(queue.review_at)
@@ -166,6 +181,7 @@ class Host(StateMachine):
                 queue.call = None
 
     def _form_one_group(self, prefix: str, queue: _PrefixQueue) -> bool:
+        """Returns whether a group began. If none did, `queue.decisions` has the reasons."""
         queue.review_at = math.inf
         queue.decisions = {}
         for party in _parties(queue):
@@ -177,7 +193,7 @@ class Host(StateMachine):
             rounds = max(seeker.request.rounds for seeker in party)
 
             def is_coming(peer: str, rounds: int = rounds) -> bool:
-                """Not if it has already had the round that this party is waiting for."""
+                """False if it is idle, or has had the round that this party is waiting for."""
                 used = queue.used_tickets.get(peer)
                 return peer not in queue.idle and (used is None or used.next_rounds != rounds + 1)
 
@@ -231,7 +247,11 @@ class Host(StateMachine):
     def _view_is_complete(
         self, prefix: str, queue: _PrefixQueue, party: list[WaitingSeeker]
     ) -> bool:
-        """Whether the seekers know of no other peer, and all others deny having this prefix."""
+        """Whether we can be sure that we know every averager with this prefix.
+
+        Gossip may lag. So each seeker's member list must equal ours, and in a small swarm the peers
+        without the prefix must confirm that in a roll call, which this starts if need be.
+        """
         ctx, view = self.ctx, self.ctx.view
         if any(seeker.request.expect is not None for seeker in party):
             return True
@@ -276,6 +296,7 @@ class Host(StateMachine):
             self._report_soon(queue)
 
     def _report(self, prefix: str, queue: _PrefixQueue, seeker: WaitingSeeker) -> None:
+        """Tell a seeker why it has no group yet, and what each peer is doing."""
         ctx = self.ctx
         decision = queue.decisions.get(seeker.peer) or GroupDecision(
             reason="no contributor is ready"

@@ -1,4 +1,4 @@
-"""Whom a seeker asks for a group.
+"""Chooses the host that a seeker asks for a group and, in a large swarm, its line of the grid.
 
 Peers are ranked by id alone. That is a strict total order which involves no clock, so seekers with
 one view ask one host, and nobody waits for a peer that waits for them.
@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 
 from zswarm.protocol.view import View
 
-MAX_PER_HOST = 64  # one host serves up to this many averagers; more are split into cells
-_DEFAULT_CELL_SIZE = 32  # a cell's size where no target is given
+MAX_PER_HOST = 64  # one host serves up to this many averagers; more are laid out on a grid
+_DEFAULT_CELL_SIZE = 32  # peers on a line of the grid, where no target is given
 
 
 def choose_host(

@@ -1,4 +1,4 @@
-"""Shares, chunk size and credit window for a group."""
+"""Plans a group's round: each member's share of the reducing, the chunk size and the window."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from zswarm.wire.rounds import Begin, GroupMember
 
 _FAST = 125e6  # bytes a second; above this, measurements show CPU noise more than links
 _NOISE = 1.7  # measured links within this factor of the best count as equal to it
-_UNKNOWN = 12.5e6
+_UNKNOWN = 12.5e6  # bytes a second, assumed until any member has a figure
 _CHUNK_SECONDS = 0.02
 _SMALLEST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 19
-_BRIEF_SECONDS = 0.004  # a chunk that is over sooner costs more than its finer pipeline gains
+_BRIEF_SECONDS = 0.004  # a chunk that is sent sooner costs more overhead than it saves
 _WINDOW_BYTES = 8 * limits.MIB
-_CONTROL_BYTES = 32 * limits.KIB
+_CONTROL_BYTES = 32 * limits.KIB  # up to this, a round uses the control connection
 
 
 def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
@@ -59,7 +59,11 @@ def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
 
 
 def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
-    """Declared figures as they are, measured ones without their noise, and the median for none."""
+    """Each member's bandwidth for planning, in bytes a second.
+
+    A declared figure stands. A measured one that is close to the best counts as equal to it, since
+    the difference is noise. A member with no figure gets the median.
+    """
     requests = [seeker.request for seeker in group]
     best = min(max((w.bandwidth for w in requests if not w.declared), default=0.0), _FAST)
     figures = [
@@ -72,7 +76,7 @@ def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
 
 
 def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
-    """`group` is in rank order."""
+    """The `Begin` for a group, which is in rank order."""
     requests = [seeker.request for seeker in group]
     speeds = bandwidths(group)
     parts = shares([seeker.mode for seeker in group], speeds)
@@ -98,7 +102,7 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     chunk_bytes = chunk_elements * width
 
     # A credit comes back after two trips, and TCP needs slack beyond that to grow.
-    # Both ends notice a long link. One peer's long trip among fast ones was a busy CPU.
+    # Both ends report a long link, so one long trip among short ones was only a busy CPU.
     round_trip = sorted(request.round_trip for request in requests)[
         -2 if cpu_bound and group[1:] else -1
     ]

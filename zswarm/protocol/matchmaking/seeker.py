@@ -1,4 +1,14 @@
-"""The seeker's side of matchmaking: keep one ticket at the best-ranked host that answers."""
+"""The seeker's side of matchmaking: keeps one request for a group at the best host that answers.
+
+A *ticket* numbers a request. It is new for each host that is tried, so that a late `Begin` or
+`Leave` cannot be taken for part of the present request.
+
+    asking     `Join` is repeated every beat, and the host answers `Waiting`.
+               The view points to another host, the host is silent for `peer_timeout`, or our line
+               of the grid has moved on -> `Leave`, and asking again under a new ticket.
+               `Begin`, or the end of the step -> stopped.
+    stopped    No host holds a ticket of ours.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +26,18 @@ from zswarm.wire.rounds import Begin, GroupRequest, Join, Leave, Waiting
 
 
 class SeekerHistory:
-    """What an averager carries from one search to the next."""
+    """What an averager remembers from one search for a group to the next."""
 
     def __init__(self) -> None:
         self.last_round = ""
         # Our line of the grid stays for a whole step, so that those who regroup find each other.
         self.cell: tuple[int, tuple[str, ...]] | None = None
-        self.silent_hosts: dict[
-            str, float
-        ] = {}  # hosts that did not answer, and until when we skip them
+        self.silent_hosts: dict[str, float] = {}  # until when we skip each
         self.dead_members: list[str] = []  # dead to us, though a host may think otherwise
         self._shunned: dict[str, tuple[float, int]] = {}  # until when, and how often so far
 
     def committed(self, begin: Begin) -> None:
+        """Members that finished a round with us are no longer shunned."""
         self.last_round = begin.round
         if self._shunned:
             for member in begin.members:
@@ -46,6 +55,7 @@ class SeekerHistory:
         self._shunned[peer] = now + peer_timeout * 2 ** min(max(strikes - 2, 1), 5), strikes
 
     def avoided(self, view: View, now: float) -> tuple[str, ...]:
+        """The peers that we ask the host not to group us with."""
         if self.dead_members:
             self.dead_members = [
                 peer for peer in dict.fromkeys(self.dead_members[-8:]) if peer in view.dead
@@ -63,6 +73,8 @@ class SeekerHistory:
 
 
 class Seeker:
+    """One search for a group. `Steps` makes a new one for each attempt of a step."""
+
     def __init__(
         self,
         ctx: Context,
@@ -77,20 +89,21 @@ class Seeker:
         self._history = history
         self._tickets = tickets
         self._ticket = 0  # 0 while no host holds one of ours
-        self._turns = 0
+        self._turns = 0  # lines of the grid that we gave up on
         self._answered_at = ctx.now
         self._repeat_at = math.inf
         self.request = request
         self.host = ctx.me
         self.waiting: Waiting | None = None
         self.started = ctx.now
-        self.patient_until = ctx.now + request.patience
+        self.patient_until = ctx.now + request.patience  # the end of matchmaking_time
 
     def holds(self, host: str, ticket: int) -> bool:
+        """Whether this is our present ticket, at our present host."""
         return host == self.host and ticket == self._ticket != 0
 
     def update(self) -> None:
-        """Go to the host that the view now points to, and tell it what we know."""
+        """Choose the host by the present view, and send it our current request."""
         ctx, view, history, original = self._ctx, self._ctx.view, self._history, self._original
         dimension, expect = -1, original.expect
         if expect is None:
@@ -130,7 +143,8 @@ class Seeker:
             self._history.silent_hosts[self.host] = ctx.now + 2 * ctx.peer_timeout
             self.stop()
         elif self.request.cell >= 0 and ctx.due(self._turn_at()):
-            # Our line is along another dimension by now. A round there puts our count right.
+            # The others on our line have probably gone on to the next dimension. A round with them
+            # there also corrects our count of rounds.
             self._history.cell = None
             self._turns += 1
             self.patient_until = ctx.now + self._original.patience
@@ -140,13 +154,17 @@ class Seeker:
         self.update()
 
     def _turn_at(self) -> float:
-        """Alone on a line, we move on while the other line is still waiting for us."""
+        """When to give up on our line of the grid, and try the next dimension.
+
+        A peer that is alone on its line leaves early, while the other line still waits for it.
+        """
         notes = self.waiting.notes if self.waiting is not None else ()
         if sum(note == READY for _, note in notes) == 1:
             return self.patient_until - self._original.patience * 0.6 + self._ctx.beat / 4
         return self.patient_until + self._ctx.beat
 
     def repeat_soon(self) -> None:
+        """Send `Join` again before the next beat, but not in a tight loop."""
         self._repeat_at = min(self._repeat_at, self._ctx.now + self._ctx.beat / 20)
         self._ctx.wake(self._repeat_at)
 
@@ -156,6 +174,7 @@ class Seeker:
             self._ctx.wake(self._turn_at())
 
     def stop(self, in_group: bool = False) -> None:
+        """Give up our ticket. `in_group`: the host has used it, so it needs no `Leave`."""
         if self._ticket and not in_group and self.host in self._ctx.view.live:
             self._ctx.send(self.host, Leave(self._prefix, self._ticket))
         self._ticket = 0

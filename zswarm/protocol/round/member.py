@@ -1,4 +1,17 @@
-"""One member's course through a round: moving data, holding the result, ready, over."""
+"""One member's part in a round, from `Begin` to its commit or abort.
+
+    transferring   Chunks go out to their reducers, and results come back.
+                   We have the whole result -> held, and we send the leader `Status(held)`.
+    held           The leader has heard that from all, or any member sends `Ready` -> ready.
+    ready          The rule in `commit.py` is met -> committed.
+                   A member dies or falls silent -> we drop it, and from then on exchange `Ready`
+                   with all members and not only with the leader.
+                   A member that we have not dropped sends `Abort` -> aborted.
+                   We are cut off from all, or the caller can wait no longer -> unknown.
+
+Before ready, any trouble leads to aborted, and we tell the others: a death, a broken link, a stall,
+bad data, a cancel. `Status` or `Ready` is repeated every beat, as a sign of life and against loss.
+"""
 
 from __future__ import annotations
 
@@ -28,24 +41,28 @@ from zswarm.wire.rounds import Abort, Begin, Cause, Chunk, Outliers, Ready, Resu
 
 @dataclass(slots=True)
 class RoundOutcome:
+    """How a round ended on this member."""
+
     answer: Ready | Abort  # what we tell anyone who asks later
     committed: bool = False
     unknown: bool = False  # cut off: others may have committed
-    suspects: list[str] = field(default_factory=list)  # by our own evidence
+    suspects: list[str] = field(default_factory=list)  # peers that we saw stall it
 
 
 def moves_data(begin: Begin) -> bool:
+    """False for a group of one, or one whose weights are all zero."""
     return len(begin.members) > 1 and any(member.weight > 0 for member in begin.members)
 
 
 def check_plan(begin: Begin) -> None:
+    """Raise `Malformed` if no honest host could have made this plan."""
     members = begin.members
     if len({member.peer for member in members}) != len(members):
         raise Malformed("a group with a peer in it twice")
     if any(
         (s.mode is Mode.AUX and s.weight) or (s.mode is Mode.CLIENT and s.share) for s in members
     ):
-        raise Malformed("a rank that does not fit its mode")
+        raise Malformed("a member whose weight or share does not fit its mode")
     if moves_data(begin) and not 0.99 < sum(member.share for member in members) < 1.01:
         raise Malformed("shares that do not add up to one")
     if begin.chunk_elements & (begin.chunk_elements - 1):
@@ -172,6 +189,7 @@ class Round:
         return tuple(self.scatter.outliers.items()) if self.scatter is not None else ()
 
     def _on_holder(self, rank: int, outliers: Outliers) -> None:
+        """On the leader: a member holds the result. Once all do, the leader is ready."""
         if rank in self._holders:
             return
         self._holders.add(rank)
@@ -201,7 +219,7 @@ class Round:
         self._try_commit()
 
     def _recover(self) -> None:
-        """From now on we talk to everyone, and expect to hear from everyone."""
+        """Stop relying on the leader: talk to every member, and expect to hear from each."""
         if not self._recovering:
             self._recovering = True
             for rank in self._others:
@@ -214,15 +232,19 @@ class Round:
         if self.over or not commit.decided():
             return
         lost = (self._ctx.view.dead.get(self.peers[rank]) for rank in self._others)
+        # If we dropped everyone only for silence, we may be the one cut off, and they may have
+        # aborted. So we commit alone only if they have certainly died.
         if commit.alone and not commit.unanimous and not all(d and d.certain for d in lost):
             self.give_up()
             return
         answer = Ready(self.id, commit.table(), self.outliers, final=True)
+        # Of two members, the follower has already decided: it saw both of them ready.
         if self._recovering or (self.me == 0 and len(self.peers) > 2):
             self._send(self._others, answer)
         self._end(RoundOutcome(answer, committed=True))
 
     def _report(self) -> Message:
+        """Our present state, as the message that tells it."""
         if self.commit.ready:
             return Ready(self.id, self.commit.table(), self.outliers)
         return Status(self.id, self.held, self._own_outliers() if self.held else ())
@@ -242,8 +264,9 @@ class Round:
         self._end(outcome)
 
     def give_up(self) -> None:
-        """Stop waiting, though we are ready and so cannot stop the others from committing."""
-        for rank in self._others:  # or they would wait for ever for whoever we had not dropped
+        """Leave with an unknown outcome. We are ready, so the others may still commit."""
+        # Drop everyone first, or the others would wait for ever for a member that we had kept.
+        for rank in self._others:
             self.commit.drop(rank)
         answer = Ready(self.id, self.commit.table(), self.outliers, final=True)
         self._send(self._others, answer)
@@ -252,9 +275,11 @@ class Round:
     def _on_abort(self, rank: int, message: Abort) -> None:
         if message.rank is not None and message.rank >= len(self.peers):
             raise Malformed("an abort that names no member")
+        # The sender does not know this round. If we are ready, it once held the result, so it has
+        # forgotten the outcome and has not aborted.
         if message.cause == "unknown" and message.rank is None:
             if self.commit.ready:
-                self._drop(rank)  # it held the result, so it has forgotten an outcome, not aborted
+                self._drop(rank)
                 return
             message = replace(message, rank=rank)  # when we pass it on, it is a real abort
         if self.commit.heeds_abort(rank):
@@ -320,10 +345,15 @@ class Round:
 
     @property
     def _allowance(self) -> float:
+        """Seconds that a member may take for one chunk before it counts as stalled."""
         return self._ctx.peer_timeout + 4 * self.begin.chunk_seconds
 
     def _check_progress(self) -> None:
-        """Blame goes first to who depends on nobody, so that it lands on the cause."""
+        """Abort if data has stopped, and name the member most likely to be the cause.
+
+        A contributor depends on nobody, so it is blamed first. A reducer may be waiting for a
+        contributor, so it gets twice the time. This peer blames itself last.
+        """
         ctx, scatter, allowance = self._ctx, self.scatter, self._allowance
         if scatter is not None:
             for patience, waits in ((1, scatter.owed()), (2, scatter.awaited())):
@@ -336,7 +366,7 @@ class Round:
             self.abort("stalled", self.me, f"made no progress for {3 * allowance:.3g} s")
 
     def _suspects(self) -> list[str]:
-        """Whoever had kept us waiting too. The next group leaves out the one that most suspect."""
+        """The members that have kept us waiting too. The host leaves out the most suspected."""
         if self.scatter is None or self.held:
             return []
         now, allowance = self._ctx.now, self._allowance
@@ -345,6 +375,7 @@ class Round:
         return [self.peers[rank] for rank in late]
 
     def _cut_off(self) -> bool:
+        """Whether all other members went silent on us, so that they may be going on without us."""
         ctx, view = self._ctx, self._ctx.view
         for rank in self._others:
             dead = view.dead.get(self.peers[rank])

@@ -1,4 +1,10 @@
-"""Routes each round's messages: to the round, to a short wait for it, or to its kept outcome."""
+"""Hands each message of a round to that round, also before it begins here and after it ends.
+
+not begun   Other members may get `Begin` before we do. While a step of ours is seeking, their
+            messages are kept for up to `peer_timeout`. Otherwise we answer `Abort("unknown")`.
+active      Messages and finished work go to the `Round`.
+ended       A member that still asks is told the outcome. The last 1,024 are kept.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +31,7 @@ class RoundRouter(StateMachine):
         self.active: dict[str, Round] = {}
         self.outcomes: dict[str, Ready | Abort] = {}
         self.expecting: Callable[[], bool] = lambda: False  # whether a `Begin` may be on its way
-        # Other members may hear of a round before we do.
+        # For rounds not begun here: when it came, sender, message, payload, bytes.
         self._early: list[tuple[float, str, RoundMessage, Payload, int]] = []
         self._early_bytes = 0
         self.messages = dict.fromkeys((Chunk, Result, Status, Ready, Abort), self._on_message)
@@ -34,7 +40,10 @@ class RoundRouter(StateMachine):
         )
 
     def create(self, begin: Begin, on_ended: Callable[[Round, RoundOutcome], None]) -> Round:
+        """Make a round. Nothing happens in it until `start`."""
+
         def record(round_: Round, outcome: RoundOutcome) -> None:
+            # Before `on_ended`, which may begin the step's next round.
             del self.active[round_.id]
             self._keep(outcome.answer)
             on_ended(round_, outcome)
@@ -43,6 +52,7 @@ class RoundRouter(StateMachine):
         return round_
 
     def start(self, round_: Round) -> None:
+        """Start a round, and hand it the messages that came early."""
         round_.start()
         if self._early:
             ours = [entry for entry in self._early if entry[2].round == round_.id]
@@ -54,7 +64,7 @@ class RoundRouter(StateMachine):
                     self.ctx.counters["malformed"] += 1
 
     def decline(self, begin: Begin, abort: Abort) -> None:
-        """Free a group that we were put into too late."""
+        """Abort a round that began after we had stopped waiting, so that its members regroup."""
         self._keep(abort)
         for member in begin.members:
             if member.peer != self.ctx.me and member.peer in self.ctx.view.live:
@@ -109,7 +119,7 @@ class RoundRouter(StateMachine):
             self.ctx.send(sender, Abort(message.round, "unknown", None, "missed its start"))
 
     def _is_new(self, sender: str, message: RoundMessage) -> bool:
-        """A repeated `Status` means that a beat has passed, and our `Begin` is not coming."""
+        """False for a repeated `Status`: a beat has passed, so our `Begin` is not coming."""
         return not isinstance(message, Status) or all(
             entry[1:3] != (sender, message) for entry in self._early
         )

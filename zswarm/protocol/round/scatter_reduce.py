@@ -1,4 +1,9 @@
-"""Moves one member's chunks: out to their reducers, and back as results.
+"""Moves one member's chunks out to their reducers, and brings the results back.
+
+A chunk passes through these stages. Each capitalised word is an action of `work.py` or a message:
+
+    contributor   Encode -> Chunk ->                               -> Stage
+    reducer                          Reduce, once all came -> Result
 
 A contributor may have `window` chunks at a reducer whose results it lacks. Each result is the
 credit for one more, which bounds the bytes in flight both ways without a message of its own.
@@ -20,7 +25,7 @@ from zswarm.wire.rounds import Begin, Chunk, Result
 
 
 def split(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
-    """Each rank's run of chunks. Integer arithmetic gives every member the same answer."""
+    """The chunks that each rank reduces. Integer arithmetic gives all members the same answer."""
     parts = [round(share * 2**30) for share in shares]
     starts = [0, *itertools.accumulate(max(size, 1) for size in sizes)]
     total, whole = starts.pop(), sum(parts)
@@ -46,7 +51,8 @@ class ScatterReduce:
         self._senders = [rank for rank in self.contributors if rank != me] if self._mine else []
         self._contributes = members[me].mode is not Mode.AUX
 
-        # As a contributor. Workers may finish out of order, but chunks leave in order.
+        # As a contributor. Workers may finish out of order, but chunks leave in order. For each
+        # reducer, these hold the next chunk to encode, to send, and to get a result for.
         reducers = [i for i, share in enumerate(self._shares) if share and i != me]
         self._reducers = reducers if self._contributes else []
         self._asked = {rank: self._shares[rank].start for rank in self._reducers}
@@ -59,7 +65,7 @@ class ScatterReduce:
         self._waiting: dict[int, dict[int, Payload]] = {}
         self._next_reduce = self._answered = self._mine.start
         self._reduced: dict[int, Payload] = {}
-        self._early: dict[int, dict[int, Payload]] = {}  # overtook others on a new connection
+        self._early: dict[int, dict[int, Payload]] = {}  # results that overtook earlier ones
 
         self._left = len(sizes) if self._contributes else len(self._mine)
         self.progress_at = ctx.now
@@ -70,6 +76,7 @@ class ScatterReduce:
 
     @property
     def done(self) -> bool:
+        """Whether this member holds the whole result, or as an auxiliary peer its own share."""
         return self._left == 0
 
     @property
@@ -77,6 +84,7 @@ class ScatterReduce:
         return list(self._since)
 
     def owner(self, chunk: int) -> int:
+        """The rank that reduces a chunk."""
         return bisect.bisect_right(self._stops, chunk)
 
     def start(self) -> None:
@@ -93,7 +101,7 @@ class ScatterReduce:
         return {rank: self._since[rank] for rank, at in self._received.items() if at < limit}
 
     def awaited(self) -> dict[int, float]:
-        """The same for results, which their reducer may itself be waiting for."""
+        """Since when each reducer has kept us waiting for the result of a chunk that we sent."""
         return {s: self._since[s] for s, at in self._returned.items() if at < self._sent[s]}
 
     def on_chunk(self, rank: int, chunk: Chunk, payload: Payload) -> None:
@@ -160,6 +168,7 @@ class ScatterReduce:
             self.meter.arrived(rank, size, self._ctx.real)
 
     def _ask(self, rank: int) -> None:
+        """Start encoding our next chunk for this reducer, if there is one."""
         index = self._asked[rank]
         if index == self._shares[rank].stop:
             return
@@ -171,6 +180,7 @@ class ScatterReduce:
             self._flush(rank)
 
     def _flush(self, rank: int) -> None:
+        """Send this reducer the chunks that are encoded, in order."""
         begin = self._begin
         while (index := self._sent[rank]) < self._asked[rank] and index in self._encoded:
             payload = self._encoded.pop(index)
@@ -179,6 +189,7 @@ class ScatterReduce:
             self._sent[rank] = index + 1
 
     def _reduce_ready(self) -> None:
+        """Start reducing the chunks that have come from every contributor."""
         limit = min(self._answered + self._begin.window, self._mine.stop, *self._received.values())
         while self._next_reduce < limit:
             index = self._next_reduce

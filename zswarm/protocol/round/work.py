@@ -1,4 +1,4 @@
-"""The arithmetic that a round asks for, and the answers. Payloads are opaque to the protocol."""
+"""The arithmetic that a round asks its driver for, and the answers. Payloads are opaque here."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ class Prepared:
 
 @dataclass(slots=True)
 class Encode:
+    """Turn a chunk of our tensors into a payload for its reducer."""
+
     round: str
     chunk: int
 
@@ -56,6 +58,8 @@ class Reduced:
 
 @dataclass(slots=True)
 class Stage:
+    """Keep a reducer's result aside. It reaches the tensors only if the round commits."""
+
     round: str
     chunk: int
     payload: Payload
@@ -69,7 +73,10 @@ class Staged:
 
 @dataclass(slots=True)
 class WorkFailed:
-    """`local` is this peer's own failure. Without a contributor, the chunk's reducer is meant."""
+    """Some arithmetic failed. The cause `local` blames this peer.
+
+    The other causes blame `contributor`, or if that is None, the reducer of `chunk`.
+    """
 
     round: str
     cause: Literal["nonfinite", "garbled", "local"]

@@ -1,4 +1,4 @@
-"""The peers that a joiner considers, and how it chooses among them."""
+"""The peers that a joiner considers as donors, and how it chooses among them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _REASONS = {
 
 
 class CandidateState(enum.Enum):
-    """A candidate moves down this list. Only SPARE goes back to the top, under a new ticket."""
+    """Each value describes the state in an error. `load_attempt.py` has the transitions."""
 
     ASKED = "has not answered"
     HOLDING = "holds the state"
@@ -63,6 +63,7 @@ class Candidate:
 
     @property
     def rank(self) -> Version:
+        """The version without its last number, which only counts the donor's own edits."""
         return (self.version or ())[:-1]
 
 

@@ -1,4 +1,13 @@
-"""Lends snapshots. A snapshot lives exactly as long as some lease needs it."""
+"""The donor's side of state transfer: makes snapshots, and serves them to joiners under leases.
+
+    preparing   A `Borrow` starts a lease, on a snapshot that is new or shared with other joiners.
+                The snapshot is made -> granted.
+    granted     `Pull` asks for chunks. It and `Renew` extend the lease by `peer_timeout`.
+    ended       From either state: on `Release`, expiry, the joiner's death, a failed snapshot, or
+                when sharing stops.
+
+A snapshot lives exactly as long as some lease needs it.
+"""
 
 from __future__ import annotations
 
@@ -170,6 +179,7 @@ class Donor(StateMachine):
         self._report(lease)
 
     def _snapshot_for(self, prefix: str, version: Version) -> LeasedSnapshot:
+        """Reuse the last snapshot if it is current, still being made, or we may hold no more."""
         snapshots = self.prefixes[prefix].snapshots
         if snapshots:
             last = snapshots[-1]
@@ -235,6 +245,7 @@ class Donor(StateMachine):
             self.ctx.emit(Connect(peer, Lane.BULK))  # again, in case the link was reset
 
     def _renewed(self, peer: str, ticket: int) -> Lease | None:
+        """Extend a lease and return it. If it has ended, the joiner is told so."""
         lease = self.leases.get((peer, ticket))
         if lease is None:
             self.ctx.send(peer, Decline(ticket, "ended"))

@@ -1,4 +1,4 @@
-"""Which chunks of one manifest are here, and which donor is asked for each of the rest."""
+"""Tracks which chunks of a snapshot are here, and which donor is asked for each of the rest."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class DonorRequests:
     pack: bool = True
     stalls: int = 0  # since the last arrival
     broken: set[Lane] = field(default_factory=set)  # the lanes that failed since then
-    probe: int | None = None  # asked for after a stall: what it overtakes was lost
+    probe: int | None = None  # asked for after a stall; earlier requests that it beats were lost
     owed: int = 0  # requests that got no chunk yet, those taken back included
 
     def ask(self, index: int, now: float) -> None:
@@ -65,7 +65,7 @@ class DonorRequests:
 
 
 class Download:
-    """It outlives a load that failed, so that a retry resumes."""
+    """The chunks of one manifest. It outlives a load that failed, so that a retry resumes."""
 
     def __init__(self, number: int, manifest: Manifest) -> None:
         self.id = number
@@ -82,6 +82,7 @@ class Download:
         return self.done == self.manifest.size
 
     def take(self, count: int) -> list[int]:
+        """Up to `count` missing chunks that no donor is being asked for."""
         taken: list[int] = []
         while self._queue and len(taken) < count:
             if (index := self._queue.popleft()) in self.missing and index not in taken:
@@ -89,7 +90,7 @@ class Download:
         return taken
 
     def take_back(self, requests: DonorRequests) -> None:
-        """Offer a requests's chunks to all again. One that still arrives is used."""
+        """Make the chunks asked of one donor free to ask of any. One that still comes is used."""
         self._queue.extendleft(reversed(requests.asked))
         requests.asked.clear()
 

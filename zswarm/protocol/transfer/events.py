@@ -1,4 +1,4 @@
-"""What the transfer machines and their driver tell each other. Payloads are opaque here."""
+"""The commands and actions between the transfer machines and their driver."""
 
 from __future__ import annotations
 

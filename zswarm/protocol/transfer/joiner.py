@@ -1,4 +1,12 @@
-"""Runs each prefix's load, and keeps what a failed one had verified for the retry."""
+"""The joiner's side of state transfer: runs each prefix's load, and keeps a failed one's chunks.
+
+loading    Entered on `Load`. A `LoadAttempt` finds donors and downloads.
+           Every chunk is verified -> `Loaded`, and idle.
+           The deadline passes or no donor is left -> `LoadFailed`, and partial or idle.
+partial    The verified chunks are kept. A `Load` -> loading, which resumes from them.
+           `PARTIAL_TTL` passes -> idle.
+idle       Nothing is held. `CancelLoad` leads here from any state.
+"""
 
 from __future__ import annotations
 
@@ -207,7 +215,7 @@ class Joiner(StateMachine):
         attempt.pull()
 
     def _on_late_chunk(self, peer: str, message: StateChunk, payload: Payload) -> None:
-        """What was on its way at a timeout is kept, so even the shortest retries get somewhere."""
+        """Keep a chunk that was on its way at a timeout, so that even short retries progress."""
         if (number := self._releases.late_chunk(peer, message.ticket)) is None:
             return
         self.ctx.counters["state_bytes_received"] += message.wire_bytes

@@ -1,4 +1,15 @@
-"""One load: ask who holds what, lease from the newest, and pull from those that agree."""
+"""One load: asks who holds which version, leases the newest, and downloads from those that match.
+
+Each peer that is asked is a candidate, in one of these states:
+
+    ASKED       `Holding` tells its version -> HOLDING.
+    HOLDING     Its version is among the newest -> `Borrow`, and BORROWING. Otherwise -> SPARE.
+    BORROWING   `Grant` brings its snapshot's manifest -> GRANTED.
+    GRANTED     The manifest is the one that we download -> SENDING. Otherwise -> SPARE.
+    SENDING     Chunks are pulled from it until the download is complete.
+    SPARE       After a pause, or when no donor is left -> ASKED, under a new ticket.
+    OUT         From any state: it declined, died, fell silent or sent a bad chunk. Final.
+"""
 
 from __future__ import annotations
 
@@ -85,6 +96,7 @@ class LoadAttempt:
         self.ctx.watch(self, ())
 
     def holding(self, candidate: Candidate, version: Version) -> None:
+        """A candidate has told us its version."""
         first, candidate.version = candidate.version is None, version
         self._set_state(candidate, CandidateState.HOLDING)
         # Only a first answer overturns the choice: following every step would never finish.
@@ -114,12 +126,14 @@ class LoadAttempt:
         candidate.reason = reason
 
     def describe_candidates(self) -> tuple[tuple[str, str], ...]:
+        """Each peer's label, and why it has not given us the state."""
         rows = [(c.peer, c.reason or c.state.value) for c in self.candidates.values()]
         unknown = sorted((self.load.donors or frozenset()).difference(self.ctx.view.live))
         rows += [(peer, "is not in the swarm") for peer in unknown if peer not in self.candidates]
         return tuple((self.ctx.view.label(peer), text) for peer, text in rows)
 
     def _set_state(self, candidate: Candidate, state: CandidateState) -> None:
+        """Change a candidate's state, and release its lease if the new state has none."""
         if candidate.state in LEASED and state not in LEASED:
             requests, download = candidate.requests, self.download
             if requests is None or download is None:
@@ -188,7 +202,7 @@ class LoadAttempt:
             self._send(candidate)
 
     def _patience(self, requests: DonorRequests) -> float:
-        """For a donor that answers pings. A dead or frozen one is lost much sooner."""
+        """Seconds to wait for data from a donor that is alive. A dead one is lost much sooner."""
         return max(
             6 * self.ctx.peer_timeout, 60.0, 8 * requests.gap if requests.gap < math.inf else 0
         )
@@ -208,6 +222,7 @@ class LoadAttempt:
         return self.ctx.due(self._grace_ends)
 
     def _choose(self) -> None:
+        """Pick the snapshot to download, once most donors agree or the rest have had their time."""
         borrowing, granted = (
             self.in_state(CandidateState.BORROWING),
             self.in_state(CandidateState.GRANTED),
@@ -221,6 +236,7 @@ class LoadAttempt:
             self._ask_for_versions()
 
     def _ask_for_versions(self) -> None:
+        """Borrow from the newest holders. If there are none, ask more peers."""
         for spare in self.in_state(CandidateState.SPARE):
             spare.tried = None
             self._inquire(spare)
@@ -236,6 +252,7 @@ class LoadAttempt:
             self._restart_grace()
 
     def _adopt(self, grant: Grant) -> None:
+        """Download this snapshot. The chunks at hand are kept only if they belong to it."""
         self.version = grant.version
         if self.download is None or self.download.manifest != grant.manifest:
             if self.download is not None:
@@ -253,7 +270,7 @@ class LoadAttempt:
                     self.ctx.now, grant.handle if self.load.direct else ""
                 )
             else:
-                # Its edits may have changed since, but one snapshot in vain is enough.
+                # Its bytes differ from ours. Do not make it copy this version again.
                 candidate.tried = candidate.rank
                 self._set_state(candidate, CandidateState.SPARE)
         holders = self.in_state(CandidateState.HOLDING)

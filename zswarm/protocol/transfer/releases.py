@@ -1,4 +1,4 @@
-"""Leases that a joiner has given up, until their last traces are gone."""
+"""Tracks the leases that a joiner has released, until their last chunks have arrived."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Drain:
 
 
 class Releases:
-    """A donor is asked for nothing new while it drains, or hasty retries would pile up there."""
+    """A donor with chunks still on their way is asked for no more, or retries would pile up."""
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx

@@ -11,13 +11,14 @@ from zswarm.protocol.transfer.events import CopyChunks
 from zswarm.wire.limits import MIB
 from zswarm.wire.transfer import MAX_PULL_BYTES, Pull
 
-RELAYED_BYTES = 16 * MIB  # on their way from all donors together that no direct link reaches
+RELAYED_BYTES = 16 * MIB  # in flight from all relayed donors together
 BACKLOG_BYTES = 16 * MIB  # arrived and not yet verified; beyond it nothing more is asked for
 _COPY_BATCH = 4  # chunks; two batches run at once
 _TAIL_CHECK = 0.1
 
 
 def pull_more(ctx: Context, download: Download, donors: list[Candidate]) -> None:
+    """Ask each donor for as many chunks as its window has room for."""
     chunk_bytes = download.manifest.chunk_bytes
     all_requests = [(donor, donor.requests) for donor in donors if donor.requests is not None]
     relayed = [donor for donor in donors if _is_relayed(ctx, donor.peer)]
@@ -59,6 +60,7 @@ def _is_relayed(ctx: Context, peer: str) -> bool:
 
 
 def _stall_at(ctx: Context, requests: DonorRequests) -> float:
+    """When a donor's silence counts as a stall. The pause doubles with each stall in a row."""
     pause = max(ctx.peer_timeout / 4, 1.0)
     if requests.gap < math.inf:
         pause = max(pause, 4 * max(requests.gap, requests.latency))
@@ -66,7 +68,7 @@ def _stall_at(ctx: Context, requests: DonorRequests) -> float:
 
 
 def _probe(ctx: Context, download: Download, donor: Candidate, requests: DonorRequests) -> None:
-    """The link is slow, or lost something without notice. One further chunk will tell which."""
+    """Ask for one more chunk, to tell a slow link from one that has lost our requests."""
     requests.stalls += 1
     requests.window = 1
     if fresh := download.take(1):

@@ -1,4 +1,7 @@
-"""Stands in for the tensors: one number for each chunk, with the real buffers' hazards."""
+"""A simulated averager, whose tensors are one number for each chunk.
+
+Its chunks are sent without a copy, as the real ones are, so changing a buffer too early shows.
+"""
 
 from __future__ import annotations
 
@@ -97,6 +100,7 @@ class SimAverager:
         self.values[:] = [self.process.rng.random() for _ in self.values]
 
     def step(self, weight: float = 1.0, timeout: float | None = None) -> None:
+        """Start a step. When it ends, `last` has the outcome and `on_end` is called."""
         process = self.process
         self._steps += 1
         self.stepping = True

@@ -1,4 +1,4 @@
-"""Virtual time, and the timeline that explains a run."""
+"""The simulator's virtual clock: a queue of timed calls, and a timeline of what happened."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 
 
 class Violation(AssertionError):
-    """A promise was broken."""
+    """A simulated run broke one of zswarm's promises."""
 
 
 class Clock:
+    """Calls run in order of time, and those of one time in the order in which they were added."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self.timeline: list[tuple[float, str]] = []
@@ -21,13 +23,16 @@ class Clock:
         self._serial = 0
 
     def at(self, when: float, fn: Callable[..., object], *args: Any) -> None:
+        """Call `fn(*args)` at this virtual time."""
         self._serial += 1
         heapq.heappush(self._queue, (when, self._serial, fn, args))
 
     def after(self, delay: float, fn: Callable[..., object], *args: Any) -> None:
+        """Call `fn(*args)` in so many virtual seconds."""
         self.at(self.now + delay, fn, *args)
 
     def note(self, text: str) -> None:
+        """Add a line to the timeline."""
         self.timeline.append((self.now, text))
 
     def run(self, seconds: float, until: Callable[[], object] | None = None) -> bool:

@@ -1,4 +1,4 @@
-"""Checks each step and round against the promises, from what callers see and what was injected."""
+"""Checks each simulated step and round against the promises, given the faults injected."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ _REDIAL_SECONDS = 1.0
 
 @dataclass(slots=True)
 class _Round:
-    ends: dict[Process, tuple[bool, float, float]] = field(default_factory=dict)  # and since, until
+    # For each member: whether it committed, when its step began, and when the round ended there.
+    ends: dict[Process, tuple[bool, float, float]] = field(default_factory=dict)
     begin: Begin | None = None
     result: list[float] | None = None
 
 
 @dataclass(slots=True)
 class Disturbance:
-    """`peers` could not talk to each other. If it is one peer, that one could talk to nobody."""
+    """A time in which `peers` could not talk to each other, or a single peer to anyone."""
 
     peers: frozenset[str]
     start: float
@@ -33,6 +34,8 @@ class Disturbance:
 
 
 class InvariantChecker:
+    """Sees only what callers see. It raises `Violation` as soon as a promise is broken."""
+
     def __init__(self, clock: Clock, peer_timeout: float) -> None:
         self._clock = clock
         self._timeout = peer_timeout
@@ -45,11 +48,12 @@ class InvariantChecker:
         self.tally: Counter[str] = Counter()
 
     def disturb(self, *peers: Process) -> Disturbance:
+        """Record a disturbance that begins now. The caller sets its end."""
         self.disturbances.append(Disturbance(frozenset(p.id for p in peers), self._clock.now))
         return self.disturbances[-1]
 
     def walked_out(self, process: Process) -> None:
-        """Whoever closes during the commit waives its own outcome."""
+        """A peer that closes its averager in a commit need not agree with the others."""
         self.disturb(process).end = self._clock.now
 
     def step_began(self, process: Process, timeout: float | None) -> None:
@@ -69,7 +73,7 @@ class InvariantChecker:
                 raise Violation(f"a step of {process.name} overran its timeout")
 
     def committed(self, process: Process, done: StepDone, values: list[float] | None) -> None:
-        """Whole, bit-identical, and the weighted mean over exactly the reported contributors."""
+        """Check that a result is the weighted mean of the reported contributors, on all members."""
         begin = done.begin
         self.round_ended(process, begin.round, committed=True)
         self.tally["steps that regrouped"] += done.attempts > 1
@@ -102,8 +106,9 @@ class InvariantChecker:
         ends[process] = committed, self._steps[process][0], self._clock.now
 
     def check_agreement(self) -> None:
-        """Any two members that stayed alive and connected to each other ended the same way."""
-        # A reset alone disconnects nobody, nor does a lag. A reset that is slow to mend does.
+        """Check that members that stayed alive and connected ended each round the same way."""
+        # Neither a reset nor a lag disconnects anyone. A reset during a lag does, since the new
+        # connection is held back.
         for (pair, at), (peer, start, end) in itertools.product(self.resets, self.lags):
             if peer in pair and start - _REDIAL_SECONDS <= at <= end:
                 self.disturbances.append(Disturbance(frozenset(pair), at, end))
@@ -116,7 +121,7 @@ class InvariantChecker:
             for (p, (one, p_from, p_to)), (q, (other, q_from, q_to)) in itertools.combinations(
                 record.ends.items(), 2
             ):
-                # A cut that has just healed may still be believed in.
+                # Peers may still act on a cut that has just healed.
                 start, end = max(p_from, q_from) - self._timeout / 2, max(p_to, q_to)
                 relayed = p.address is None and q.address is None
                 if one != other and not self._disturbed(
@@ -125,7 +130,7 @@ class InvariantChecker:
                     raise Violation(f"{p.name} and {q.name} ended {round_id} differently")
 
     def _disturbed(self, peers: set[str] | None, start: float, end: float) -> bool:
-        """None: two clients, which depend on their relays as well as on each other."""
+        """Whether a fault came between `peers`. None means any fault: clients depend on relays."""
         return any(
             (peers is None or fault.peers <= peers) and fault.start <= end and fault.end >= start
             for fault in self.disturbances

@@ -1,4 +1,4 @@
-"""Known bugs, put back on purpose, to show that the simulator's checks can fail."""
+"""Known bugs that can be put back on purpose, to show that the simulator catches them."""
 
 from __future__ import annotations
 

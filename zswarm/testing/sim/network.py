@@ -1,4 +1,4 @@
-"""The network of `zswarm.wire.link`, simulated: connections, delay, bandwidth and faults."""
+"""A simulated network with connections, delay, bandwidth and faults, behind `wire/link.py`."""
 
 from __future__ import annotations
 
@@ -81,10 +81,11 @@ class Network:
         self._receiving: dict[str, dict[str, float]] = {}
         self.stations: dict[str, SimEndpoint] = {}
         self.by_address: dict[str, SimEndpoint] = {}
-        # Faults, counted so that they may overlap: (from, to), or (from, to, lane) for one lane.
+        # Faults are counted, so that they may overlap. A cut's key is (from, to), or
+        # (from, to, lane) for one lane.
         self.cuts: Counter[tuple[object, ...]] = Counter()
         self.undialable: Counter[tuple[str, str]] = Counter()
-        self.spy: Callable[[SimEndpoint, Send], None] | None = None
+        self.spy: Callable[[SimEndpoint, Send], None] | None = None  # sees every message sent
         self.encode = False  # pass messages through their encoding, and count the bytes
         self.bytes_sent: Counter[str] = Counter()
 
@@ -130,7 +131,7 @@ class Network:
     # Faults
 
     def stop(self, station: SimEndpoint, flush: bool) -> None:
-        """Its process has ended. Without `flush`, what it had queued may be lost."""
+        """An endpoint's process has ended. Without `flush`, what it had queued may be lost."""
         for pipe in list(self._pipes[station.id].values()):
             if station.vanished:
                 pipe.open = False
@@ -144,7 +145,7 @@ class Network:
             self._tell(one, LinkDown(other.id, lane, "reset"), 0.0)
 
     def mend(self) -> None:
-        """Call after lifting a cut."""
+        """Deliver what was held back by cuts that have been lifted."""
         self.cuts = +self.cuts
         for pipe in [pipe for pipe in self._blocked if not self._is_cut(pipe)]:
             del self._blocked[pipe]
@@ -205,7 +206,7 @@ class Network:
             self.stop(source, flush=True)
 
     def _shut(self, pipe: Pipe, flush: bool) -> None:
-        """The source closes its end. The other learns of it like of any message."""
+        """Close the source's end. The other end learns of that as it does of any message."""
         del self._pipes[pipe.source.id][pipe.target.id, pipe.lane]
         pipe.back.open = False
         pipe.open = pipe.open and flush

@@ -21,7 +21,17 @@ _TICK = Tick()
 
 @dataclass(frozen=True)
 class Machine:
-    """The computer that a process runs on. A restart keeps it."""
+    """The computer that a simulated peer runs on. A restart keeps it.
+
+    Attributes:
+        name: Also its host name.
+        mode: Whether its peer is a node, a client or an auxiliary peer.
+        latency: Seconds from it to the middle of the network.
+        bandwidth: Bytes a second, each way.
+        clock_offset: Seconds by which its clock is ahead at the start.
+        clock_rate: How fast its clock runs; 1 is exact.
+        work_seconds: The longest that one piece of arithmetic takes.
+    """
 
     name: str
     mode: Mode = Mode.NODE
@@ -29,7 +39,7 @@ class Machine:
     bandwidth: float = 12.5e6
     clock_offset: float = 0.0
     clock_rate: float = 1.0
-    work_seconds: float = 0.0  # the longest that one piece of arithmetic takes
+    work_seconds: float = 0.0
 
     @property
     def address(self) -> str | None:
@@ -41,6 +51,8 @@ def _ignore(_: object) -> None:
 
 
 class Process:
+    """Drives a `Peer` as the I/O thread does. `handlers` carry out its actions, by type."""
+
     def __init__(
         self, clock: Clock, network: Network, rng: random.Random, machine: Machine, timeout: float
     ) -> None:
@@ -74,6 +86,7 @@ class Process:
         network.attach(self)
 
     def handle(self, event: object) -> None:
+        """Give the peer an event, and carry out its actions. While frozen, the event waits."""
         if not self.running:
             return
         if self.frozen:

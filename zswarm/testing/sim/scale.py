@@ -1,4 +1,4 @@
-"""Large simulated swarms: what joining and idling cost each peer, and how fast groups mix."""
+"""Measures large simulated swarms: what joining and idling cost a peer, and how fast groups mix."""
 
 from __future__ import annotations
 

@@ -25,7 +25,14 @@ _SIZES = {2: 30, 3: 90, 4: 60, 5: 20, 6: 8, 7: 3, 8: 3} | dict.fromkeys(range(9,
 
 @dataclass(frozen=True)
 class Report:
-    """A schedule that kept every promise."""
+    """What happened in a schedule that kept every promise.
+
+    Attributes:
+        seed: Its seed.
+        peers: How many peers it started with.
+        tally: Counts of its faults, rounds, and steps by outcome.
+        timeline: Its events, each with its virtual time.
+    """
 
     seed: int
     peers: int
@@ -34,7 +41,18 @@ class Report:
 
 
 def simulate(seed: int, *, peers: int | None = None) -> Report:
-    """Run one schedule. Raises `Violation`, with the timeline and the command that replays it."""
+    """Run the real protocols through one schedule of faults.
+
+    Args:
+        seed: Decides the peers, their work and the faults. One seed gives one history.
+        peers: The size of the swarm. By default the seed picks 2 to 16.
+
+    Returns:
+        What happened.
+
+    Raises:
+        Violation: A promise was broken. The message has the timeline and the command to replay it.
+    """
     schedule = Schedule(seed, peers)
     try:
         schedule.run()
@@ -56,6 +74,8 @@ def format_timeline(timeline: list[tuple[float, str]]) -> str:
 
 
 class Schedule:
+    """Each peer takes two steps under faults. Then the faults stop, and all must recover."""
+
     def __init__(self, seed: int, size: int | None) -> None:
         self.world = world = World(seed, peer_timeout=_TIMEOUT)
         rng = self._rng = world.rng
@@ -90,7 +110,7 @@ class Schedule:
                 self._start(machine, [str(machines[0].address)])
         else:
             for peer in world.found(machines, self._wish):
-                self._enlist(peer)
+                self._assign_work(peer)
         faults = Faults(world, rng.choice((1, 1, 2, 2, 3, 4)), self._loads, self._restart)
         self._run_until(lambda: not self._busy, 100 * _TIMEOUT, "a step or a download hangs")
         faults.stop()
@@ -126,7 +146,7 @@ class Schedule:
             if process.joined_at is not None:
                 peer.averager.open()
                 peer.state.share()
-                self._enlist(peer)
+                self._assign_work(peer)
             elif tries:
                 process.later(_TIMEOUT / 20, once_joined, tries - 1)
             else:
@@ -146,7 +166,8 @@ class Schedule:
         self.world.faults_in_force += 1
         self.world.clock.after(self._rng.uniform(0, _TIMEOUT / 2), start)
 
-    def _enlist(self, peer: SimPeer) -> None:
+    def _assign_work(self, peer: SimPeer) -> None:
+        """Give a peer its work: two steps, and perhaps a load of the state."""
         rng = self._rng
         self.world.clock.note(f"{peer.process.name} starts as {peer.process.machine.mode.name}")
         self._steps_left[peer] = 2
@@ -176,7 +197,7 @@ class Schedule:
         self._count_busy()
 
     def _count_busy(self) -> None:
-        """Once nobody has company left to wait for, waiting longer shows nothing new."""
+        """Count the live peers that have steps left or a load under way."""
         busy = [peer for peer, left in self._steps_left.items() if left and peer.process.running]
         self._busy = len(busy) + sum(peer.state.loading for peer in self.world.live)
 
@@ -194,7 +215,7 @@ class Schedule:
     # After the faults
 
     def _recover(self) -> None:
-        """All that live must get into one round again."""
+        """Check that all live peers get into one round again."""
         world = self.world
         self._run_until(lambda: not self._busy, 100 * _TIMEOUT, "a step hangs")
         self._connect_islands()
@@ -221,7 +242,7 @@ class Schedule:
             world.clock.run(_TIMEOUT / 4)
 
     def _connect_islands(self) -> None:
-        """Peers whose only common acquaintance died cannot find each other, and need not."""
+        """Introduce peers whose only common acquaintance died, as they cannot find each other."""
         live = self.world.live
         listener = next((peer for peer in live if peer.process.address), None)
         for peer in live if listener else ():
@@ -233,6 +254,7 @@ class Schedule:
                 self.world.join(peer, [str(b.address)])
 
     def _check_tidy(self) -> None:
+        """Check that nothing is left over, and that no honest message was refused."""
         world = self.world
 
         def lends() -> bool:

@@ -1,4 +1,4 @@
-"""Stands in for snapshots and downloads, and checks what state transfer promises."""
+"""Simulated snapshots and downloads, which check what state transfer promises."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A simulated swarm: its processes, and the faults that can be done to them."""
+"""A simulated swarm: its peers, and the faults that a test can inflict on them."""
 
 from __future__ import annotations
 
@@ -24,13 +24,30 @@ from zswarm.wire.rounds import GroupRequest
 
 @dataclass(eq=False)
 class SimPeer:
+    """A simulated process, with its stand-ins for tensors and for shared state."""
+
     process: Process
     averager: SimAverager
     state: SimState
 
 
 class World:
-    """Build one with `found`, act on its peers, and let `clock.run` pass the time."""
+    """A simulated swarm. Start peers with `found`, act on them, and pass time with `clock.run`.
+
+    All times are virtual seconds. A fault with a duration ends by itself, or at `heal`.
+
+    Args:
+        seed: Decides every random choice.
+        peer_timeout: As for `Swarm`.
+        chunks: How many chunks each averager's tensors have.
+
+    Attributes:
+        clock: The virtual clock.
+        network: The simulated network.
+        ledger: Checks every step as it ends, and raises `Violation` out of `clock.run`.
+        peers: Every peer that was ever started. `by_id` has them by peer id.
+        faults_in_force: How many faults have yet to end.
+    """
 
     def __init__(self, seed: int, *, peer_timeout: float = 10.0, chunks: int = 4) -> None:
         self.rng = random.Random(seed)
@@ -47,9 +64,11 @@ class World:
 
     @property
     def live(self) -> list[SimPeer]:
+        """The peers whose process is running, frozen or not."""
         return [peer for peer in self.peers if peer.process.running]
 
     def spawn(self, machine: Machine, wish: GroupRequest) -> SimPeer:
+        """Start a peer that knows nobody, and return it. Its steps ask for `wish`."""
         process = Process(self.clock, self.network, self.rng, machine, self.peer_timeout)
         averager = SimAverager(process, self.ledger, wish, self.chunks)
         peer = self.by_id[process.id] = SimPeer(process, averager, SimState(averager))
@@ -57,6 +76,7 @@ class World:
         return peer
 
     def join(self, peer: SimPeer, addresses: Iterable[str]) -> None:
+        """Have a spawned peer join through these addresses, or with none, found a swarm."""
         peer.process.handle(JoinSwarm(tuple(addresses)))
 
     def found(
@@ -69,7 +89,14 @@ class World:
     ) -> list[SimPeer]:
         """Start peers that already know each other, without the traffic of joining.
 
-        `offers`: their averagers are open. `slots`: and have settled on their places in the grid.
+        Args:
+            machines: One for each peer.
+            wish: What their steps ask of a group.
+            offers: Whether their averagers are open already.
+            slots: Whether those have already taken their places in a large swarm's grid.
+
+        Returns:
+            The peers, in the order of `machines`.
         """
         peers = [self.spawn(machine, wish) for machine in machines]
         cards = [
@@ -100,16 +127,18 @@ class World:
     # Faults
 
     def crash(self, peer: SimPeer, vanish: bool = False) -> None:
-        """`vanish`: as by a power cut, which closes no connection."""
+        """Kill a peer. `vanish`: as by a power cut, which closes no connection."""
         self._stop(peer, "vanishes" if vanish else "crashes")
         peer.process.crash(vanish)
 
     def leave(self, peer: SimPeer) -> None:
+        """Have a peer close its swarm and say goodbye, unless it is frozen."""
         if not peer.process.frozen:
             self._stop(peer, "leaves")
             peer.process.leave()
 
     def freeze(self, peer: SimPeer, seconds: float) -> None:
+        """Stop a whole process for a while, as SIGSTOP does."""
         process = peer.process
         if process.running and not process.frozen:
             self.clock.note(f"! {process.name} freezes for {seconds:.3g}")
@@ -117,7 +146,7 @@ class World:
             self._for(seconds, self.ledger.disturb(process), process.thaw)
 
     def hang(self, peer: SimPeer, seconds: float) -> None:
-        """It goes on answering pings, but its arithmetic stops."""
+        """Stop a peer's arithmetic for a while. It goes on answering pings."""
         self.clock.note(f"! {peer.process.name} hangs for {seconds:.3g}")
         peer.averager.hung = True
         self._for(seconds, None, lambda: setattr(peer.averager, "hung", False))
@@ -125,7 +154,10 @@ class World:
     def cut(
         self, one: SimPeer, other: SimPeer, seconds: float, *, both: bool = True, bulk: bool = False
     ) -> None:
-        """Hold up what `one` sends to `other`. `bulk` spares the control connection."""
+        """Hold back what `one` sends to `other`, and deliver it when the cut ends.
+
+        `both` cuts the other direction too. `bulk` spares the control connection.
+        """
         a, b = one.process, other.process
         lane = (Lane.BULK,) if bulk else ()
         keys = [(a.id, b.id, *lane), (b.id, a.id, *lane)][: 1 + both]
@@ -145,14 +177,14 @@ class World:
         self._for(seconds, disturbance, mend)
 
     def lag(self, peer: SimPeer, seconds: float) -> None:
-        """Delay all that it sends. If that is brief, it still counts as connected."""
+        """Hold back all that a peer sends. Keep it brief: the checks count it as connected."""
         self.clock.note(f"! {peer.process.name} lags for {seconds:.3g}")
         keys = [(peer.process.id, other.process.id, lane) for other in self.peers for lane in Lane]
         self._hold(keys, seconds, None)
         self.ledger.lags.append((peer.process.id, self.clock.now, self.clock.now + seconds))
 
     def block_dials(self, one: SimPeer, other: SimPeer, seconds: float) -> None:
-        """As a firewall does: only connections that `other` opens work."""
+        """Act as a firewall: close their connections, and let only `other` open new ones."""
         a, b = one.process, other.process
         self.clock.note(f"! {a.name} cannot dial {b.name} for {seconds:.3g}")
         self.network.undialable[a.id, b.id] += 1
@@ -165,6 +197,7 @@ class World:
         )
 
     def reset(self, one: SimPeer, other: SimPeer, lane: Lane) -> None:
+        """Break one connection between two peers, losing what is on its way."""
         self.clock.note(f"! {lane.name} {one.process.name} - {other.process.name} resets")
         self.network.reset(one.process, other.process, lane)
         self.ledger.resets.append(({one.process.id, other.process.id}, self.clock.now))
@@ -172,7 +205,7 @@ class World:
     def _stop(self, peer: SimPeer, how: str) -> None:
         if peer.process.running:
             self.clock.note(f"! {peer.process.name} {how}")
-            # It ends no more rounds. This covers the clients that it relayed for, until they move.
+            # The clients that it relayed for are cut off until they have found other relays.
             self.ledger.disturb(peer.process).end = self.clock.now + 2 * self.peer_timeout
             self._stopped_at[peer.process.id] = self.clock.now
 
@@ -184,6 +217,8 @@ class World:
     def _for(
         self, seconds: float, disturbance: Disturbance | None, undo: Callable[[], object]
     ) -> None:
+        """Count a fault as in force, and undo it after `seconds`."""
+
         def end() -> None:
             if end in self._endings:
                 del self._endings[end]
@@ -199,7 +234,7 @@ class World:
     # Checks
 
     def check_leases(self) -> None:
-        """No lease outlives its joiner by more than it takes to notice."""
+        """Raise `Violation` if a lease has outlived its joiner for longer than noticing takes."""
         now = self.clock.now
         for donor in self.peers:
             process = donor.process
@@ -219,6 +254,7 @@ class World:
 
 
 def _adopt(view: View, known: View) -> None:
+    """Copy a member list into a peer's view, which is far cheaper than putting each card."""
     view.live, view.clients = dict(known.live), dict(known.clients)
     view.listeners = list(known.listeners)
     view.offers = {prefix: dict(offers) for prefix, offers in known.offers.items()}
