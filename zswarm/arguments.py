@@ -1,4 +1,8 @@
-"""Checks of the public objects' arguments. Each error names the argument."""
+"""Checks of the public objects' arguments.
+
+Each check takes the argument's name and its value. It returns the value as a plain Python type, or
+raises a `ConfigError` that names the argument.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ _LONGEST_WAIT = 1e9
 
 
 def refuse(argument: str, wanted: str, value: object) -> ConfigError:
+    """Build the error "`argument` must be `wanted`, not `value`"."""
     return ConfigError(f"{argument} must be {wanted}, not {printable(repr(value), 80)}")
 
 
@@ -25,6 +30,7 @@ def flag(argument: str, value: object) -> bool:
 
 
 def name(argument: str, value: object, *, empty: bool = False) -> str:
+    """Text that is short enough to be sent as a prefix, key, topic or peer name."""
     if not isinstance(value, str) or not (empty or value) or len(value) > limits.MAX_NAME:
         raise refuse(argument, f"text of {1 - empty} to {limits.MAX_NAME} characters", value)
     if not value.isascii() and value.encode(errors="ignore").decode() != value:
@@ -33,6 +39,7 @@ def name(argument: str, value: object, *, empty: bool = False) -> str:
 
 
 def whole(argument: str, value: Any, lowest: int, highest: int) -> int:
+    """An integer within the bounds, both included. A bool is refused."""
     try:
         if not isinstance(value, bool) and lowest <= operator.index(value) <= highest:
             return operator.index(value)
@@ -61,7 +68,7 @@ def seconds(argument: str, value: object, *, zero: bool = True) -> float:
 
 
 def timeout(argument: str, value: object) -> float | None:
-    """Seconds, or None for no limit of the caller's."""
+    """Seconds, or None for no limit. Infinity becomes a very long time."""
     if value is None:
         return None
     return (

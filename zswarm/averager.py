@@ -1,4 +1,4 @@
-"""`Averager`: rounds and state."""
+"""`Averager`: averages tensors with other peers, and lets late joiners download them."""
 
 from __future__ import annotations
 
@@ -38,22 +38,32 @@ if TYPE_CHECKING:
 class Averager:
     """Averages tensors, in place, with the averagers of the same prefix on other peers.
 
+    Each `step()` finds a group of peers and runs one round, after which all of them hold the same
+    bytes. If a member fails, the others regroup within that call. Any thread may call the methods,
+    but only one step runs at a time. While steps or downloads may be running, read and write the
+    tensors inside `get_tensors()`.
+
     Args:
-        swarm: The swarm to find them in. It may hold several averagers.
+        swarm: The swarm to find the others in. It may hold several averagers.
         tensors: A sequence, or a mapping from names. An auxiliary peer may pass None.
         prefix: Names the averagers that belong together.
         target_group_size: A group closes at once at this size, and more peers form several.
         min_group_size: No smaller group is formed.
-        matchmaking_time: How long a group of `min_group_size` waits for the other live averagers.
+        matchmaking_time: For how many seconds a group of `min_group_size` waits for the other live
+            averagers.
         compression: "none", "lz4", "fp16", "bf16", "int8", "int4", a `Codec`, or a function from a
             tensor's name and size to one of these.
         reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
-        bandwidth: In Mbit/s. None measures it.
+        bandwidth: In Mbit/s. Faster peers reduce larger shares. None measures it.
         auxiliary: Reduce for the others, without contributing or being changed.
         allow_state_sharing: Whether late joiners may download our state.
         error_feedback: Add what a lossy codec lost to the next round. For gradients.
         helper: For an auxiliary peer: join only groups with a contributor, wait for one without a
-            deadline, and never take a contributor's seat.
+            deadline, and never take a contributor's place in a full group.
+
+    Raises:
+        ConfigError: An argument is wrong, or this swarm already has an averager of this prefix.
+        ZswarmError: The swarm is closed.
     """
 
     def __init__(
@@ -109,6 +119,8 @@ class Averager:
         self._state = StateExchange(swarm.engine, prefix, source, sharing=allow_state_sharing)
         self._detach = swarm.attach(self)
         try:
+            # Until the peers that may host this prefix know of us, they could close a group without
+            # waiting for us.
             self._driver.opened.wait()
             swarm.engine.check()
         except BaseException:
@@ -117,6 +129,7 @@ class Averager:
 
     @property
     def mode(self) -> Mode:
+        """This peer's part in a round: NODE contributes and reduces, CLIENT and AUX do one each."""
         if self._request.auxiliary:
             return Mode.AUX
         return Mode.CLIENT if self.swarm.client_mode else Mode.NODE
@@ -152,15 +165,30 @@ class Averager:
         wait: bool = True,
         rules: GroupRules | None = None,
     ) -> RoundResult | Future[RoundResult]:
-        """Find a group, and replace the tensors with its weighted mean; or raise and leave them.
+        """Find a group, and replace the tensors with the group's weighted mean.
+
+        If it raises one of the errors below, the tensors are untouched.
 
         Args:
-            weight: At 0 this peer adopts the mean and adds nothing to it.
-            gather: A small value that every member gets.
-            timeout: Bounds the whole call. None allows 60 s to find a group, and then any time
-                while data moves.
+            weight: This peer's weight in the mean. At 0 it adopts the mean and adds nothing to it.
+            gather: A value of up to 64 KiB that every member gets in `RoundResult.gathered`.
+            timeout: Bounds the whole call, in seconds. None allows 60 s to find a group, and then
+                any time while data moves.
             wait: False returns a future. Its cancel() works until this peer holds the result.
             rules: Narrows down whom to group with.
+
+        Returns:
+            The round's `RoundResult`, or with `wait=False` a future of it.
+
+        Raises:
+            NoGroupError: No group formed. The message says why, peer by peer. It is a
+                `SchemaMismatchError` if this peer's model differs from the others'.
+            RoundError: The round failed on this peer. See also its subclasses `RoundTimeout`,
+                `NonFiniteError` and `OutcomeUnknownError`.
+            ZswarmTimeout: Another thread stayed inside `get_tensors()` for all of `timeout`.
+            ConfigError: An argument is wrong, or a tensor's shape or dtype has changed.
+            ZswarmError: Another step is under way, this thread is inside `get_tensors()`, or the
+                averager is closed.
         """
         started = time.monotonic()
         weight, timeout = arguments.amount("weight", weight), arguments.timeout("timeout", timeout)
@@ -175,6 +203,7 @@ class Averager:
         self.swarm.engine.check()
         pending = StepCall(started, background=not wait)
         try:
+            # Inside the `try`: Ctrl-C may strike just after the tensors have become ours.
             self._tensor_lock.begin_round(pending, timeout)
             if self._workspace is not None:
                 self._workspace.check()
@@ -192,18 +221,25 @@ class Averager:
             raise
 
     def waiting_for(self) -> str:
-        """Why the pending step has not ended, peer by peer. Empty if there is none."""
+        """Say why the pending step has not ended, peer by peer. Empty if there is none."""
         return str(self.swarm.engine.query(lambda peer: peer.steps.explain(self.prefix)) or "")
 
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[Any]:
-        """The tensors, as a list or dict, with rounds and snapshots kept out while it is held."""
+        """Lock the tensors for a `with` block, in which they may be read and written.
+
+        It waits for a pending step to end. Steps, loads and snapshots for joiners then wait for the
+        block.
+
+        Yields:
+            The tensors themselves, in a list or dict as they were given.
+        """
         with self._tensor_lock.editing():
             yield [] if self._tensors is None else self._tensors.given.copy()
 
     @property
     def metadata(self) -> Any:
-        """Travels with the state. Set it again after changing it in place."""
+        """A value that joiners get with the tensors. Set it again after changing it in place."""
         return self._tensor_lock.metadata
 
     @metadata.setter
@@ -212,6 +248,7 @@ class Averager:
 
     @property
     def allow_state_sharing(self) -> bool:
+        """Whether joiners may download our state. Setting it to False ends their downloads."""
         return self._state.sharing and not self._request.auxiliary
 
     @allow_state_sharing.setter
@@ -220,7 +257,10 @@ class Averager:
 
     @property
     def residual(self) -> list[Tensor] | None:
-        """A copy of what error feedback still owes, for checkpoints. None if it keeps nothing."""
+        """A copy of the error that error feedback has yet to send, or None if it keeps none.
+
+        Save it with a checkpoint, and assign it to restore it.
+        """
         with self._tensor_lock.writing:
             return None if self._workspace is None else self._workspace.residual()
 
@@ -243,13 +283,27 @@ class Averager:
     def load_state_from_peers(
         self, *, timeout: float | None = None, wait: bool = True, progress: Progress = None
     ) -> LoadedState | Future[LoadedState]:
-        """Replace the tensors and metadata with the newest state that others hold, all or nothing.
+        """Replace the tensors and metadata with the newest state that other peers hold.
+
+        If it raises one of the errors below, the tensors are untouched.
 
         Args:
-            timeout: None goes on while bytes arrive. After a timeout, a retry resumes.
+            timeout: In seconds, for the download and for any wait until a step or `get_tensors()`
+                frees the tensors. None goes on while bytes arrive. A retry resumes a download that
+                timed out.
             wait: False returns a future that can be cancelled.
-            progress: A function of (done, total) in bytes, True for a bar, or False for none.
-                None shows a bar on a terminal.
+            progress: A function of (done, total) in bytes, True for a bar, or False for none. None
+                shows a bar on a terminal.
+
+        Returns:
+            A `LoadedState`, or with `wait=False` a future of it.
+
+        Raises:
+            NoDonorError: No peer could give its state. The message says why, peer by peer.
+            SchemaMismatchError: The others have another model.
+            ZswarmTimeout: `timeout` has passed.
+            ConfigError: This peer is auxiliary, or is loading already.
+            ZswarmError: This thread is inside `get_tensors()`, or the averager is closed.
         """
         if arguments.flag("wait", wait) and self._tensor_lock.editing_here:
             raise ZswarmError(
@@ -259,7 +313,14 @@ class Averager:
         return wait_interruptibly(future) if wait else future
 
     def close(self) -> None:
-        """End any step or download, withdraw from the prefix, and free the buffers."""
+        """End any step or download, withdraw from the prefix, and free the buffers.
+
+        Once it returns, zswarm no longer writes to the tensors. It may be called again, and from a
+        signal handler. Closing the swarm calls it too.
+
+        Raises:
+            ZswarmError: It was called from a callback of `Swarm.watch`, on the I/O thread.
+        """
         if self.swarm.engine.reactor.forked:
             return
         self.swarm.engine.check_may_block("close()")
@@ -297,6 +358,7 @@ def _check_role(swarm: Swarm, tensors: object, auxiliary: bool, helper: bool) ->
 def _group_request(
     target: int | None, minimum: int, patience: float, bandwidth: float | None
 ) -> GroupRequest:
+    """Check the constructor's settings for groups, and put them in the form that a host gets."""
     request = GroupRequest(
         minimum=arguments.whole("min_group_size", minimum, 1, limits.MAX_GROUP),
         patience=arguments.seconds("matchmaking_time", patience),
@@ -330,6 +392,7 @@ def _encode_gather(gather: Any) -> bytes:
 
 
 def _with_rules(request: GroupRequest, rules: GroupRules, me: str) -> GroupRequest:
+    """Check one step's `rules`, and return the request with them applied."""
     if not isinstance(rules, GroupRules):
         raise arguments.refuse("rules", "a zswarm.GroupRules", rules)
     most, expect = limits.MAX_GROUP, rules.expect

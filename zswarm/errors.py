@@ -1,8 +1,8 @@
-"""Every error that zswarm raises at its callers."""
+"""The exceptions that zswarm raises. docs/troubleshooting.md says what to do about each."""
 
 
 class ZswarmError(Exception):
-    """The base of all zswarm errors."""
+    """The base of all zswarm errors. Raised as such when an object is closed or misused."""
 
 
 class ConfigError(ZswarmError, ValueError):
@@ -14,7 +14,7 @@ class JoinError(ZswarmError):
 
 
 class AuthError(JoinError):
-    """The secret is wrong, or only one side has one."""
+    """This peer was not admitted: the secret is wrong, or only one side has one."""
 
 
 class NoGroupError(ZswarmError):
@@ -42,11 +42,11 @@ class NoDonorError(ZswarmError):
 
 
 class RemoteError(ZswarmError):
-    """Another peer could not serve a request."""
+    """Another peer could not serve a request: it is gone, has no handler, or the handler raised."""
 
 
 class ZswarmTimeout(ZswarmError, TimeoutError):
-    """A deadline passed."""
+    """A call's deadline passed. The message says what it was waiting for."""
 
 
 class RoundTimeout(RoundError, ZswarmTimeout):

@@ -1,4 +1,4 @@
-"""What goes into a step besides tensors, and what comes out."""
+"""`GroupRules` and `RoundResult`: an argument and the result of `Averager.step()`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class GroupRules:
-    """Narrows down whom one step groups with. Peers with another schema are then ignored.
+    """Narrows down whom one step groups with, for those who build an optimizer of their own.
+
+    With rules, peers that have another model are ignored, and are no reason for an error.
 
     Attributes:
         key: Peers group only with those that pass the same key.
         expect: The ids to wait for, in place of every live averager of the prefix.
         min_contributors: The fewest members that are not auxiliary.
-        min_size, matchmaking_time: These replace the averager's settings for this step.
+        min_size: Replaces the averager's `min_group_size` for this step.
+        matchmaking_time: Replaces the averager's `matchmaking_time` for this step.
         exact: The contributors must be `expect`, no more and no fewer. If one of them is dead or
             fails, the step raises and does not regroup.
     """
@@ -30,15 +33,16 @@ class GroupRules:
 
 @dataclass(frozen=True)
 class RoundResult:
-    """A committed round.
+    """What `Averager.step()` returns: a round whose result this peer has applied.
 
     Attributes:
         round_id: The same on all members.
         peers: The ids of all members, auxiliary ones too, in one order on every member.
-        gathered, weights: What each member passed. An auxiliary member's weight is 0.
+        gathered: Each member's `gather` value, by peer id.
+        weights: Each member's `weight`, by peer id. An auxiliary member's is 0.
         attempts: 1, plus the number of rounds that failed within this step.
         seconds: From the call of step() until the result was applied.
-        bytes_sent, bytes_received: Encoded chunks, over all attempts.
+        bytes_sent, bytes_received: Tensor data after compression, over all attempts.
         contributors: The members that are not auxiliary.
         outliers: Contributors whose values were over ten times the median one's, and by how much.
         phases: Seconds of "matchmaking" (failed attempts included), "transfer" and "commit".

@@ -1,4 +1,8 @@
-"""Anonymous shared memory: it has no name to leak, and ends with its last descriptor."""
+"""Creates and opens segments of anonymous shared memory.
+
+A segment has no name in any file system, so a killed process cannot leak it: it is freed with its
+last descriptor. The network and the snapshots both use this.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`Swarm`: membership, records and messages."""
+"""`Swarm`: this process's membership in a swarm, with shared records and messages to peers."""
 
 from __future__ import annotations
 
@@ -37,15 +37,19 @@ _open_swarms: set[Swarm] = set()
 
 
 class Closable(Protocol):
+    """Anything with a `close()`. See `Swarm.attach`."""
+
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class PeerInfo:
-    """Another live peer. `name` is that peer's own text: escape it before you show it.
+    """Another live peer, as `Swarm.peers()` lists it.
 
     Attributes:
-        address: None for a client.
+        peer_id: Its id, which is new each time that it starts.
+        name: Text that the peer has chosen. Use `Swarm.label` to get it safe to print.
+        address: Where it listens. None for a client, which only dials others.
         role: "peer", "node" for a meeting point, or "observer".
         round_trip: In seconds, if we have talked to it.
         offers: Its averagers, each with `prefix`, `schema`, `auxiliary` and `helper`.
@@ -64,14 +68,20 @@ class PeerInfo:
 
 
 class Swarm:
-    """This process's place in a swarm. Returns once an initial peer has sent its member list.
+    """Joins or founds a swarm: a set of peers that know each other, with no master.
+
+    A process usually makes one, and passes it to its averagers and optimizers. The constructor
+    returns once an initial peer has sent its member list. The network runs on a background thread,
+    the I/O thread, until `close()`. Any thread may call the methods. After `close()`, those that
+    need the swarm raise `ZswarmError`.
 
     Args:
-        initial_peers: Addresses of any peers, as a list or one string. None founds a swarm.
+        initial_peers: Addresses of any peers, as a list or one string. With none, this peer founds
+            a swarm.
         listen: Where to listen. By default a free port: on loopback, or on all interfaces if an
             initial peer is on another machine.
         announce: The address that others should dial, behind a port forward.
-        client_mode: Never listen.
+        client_mode: Never listen. Such a peer, a client, contributes to rounds but does not reduce.
         name: How errors and the dashboard call this peer. By default host name and process id.
         secret: A key from `zswarm keygen`, a passphrase, or the `pathlib.Path` of a key file.
         insecure: Allow going beyond loopback without a secret.
@@ -79,6 +89,16 @@ class Swarm:
         peer_timeout: The seconds of silence after which a peer counts as dead.
         join_timeout: For how many seconds the initial peers are tried.
         role: "node" or "observer" tells the others that this peer will never train.
+
+    Attributes:
+        peer_id: This peer's id. It is new for each `Swarm`.
+        seed: A number derived from the id, to give each peer other data and noise.
+
+    Raises:
+        ConfigError: An argument is wrong, or an address is beyond this machine and there is neither
+            a `secret` nor `insecure=True`.
+        JoinError: This peer cannot listen, or no initial peer answered in time.
+        AuthError: The secret is wrong, or only one side has one.
     """
 
     def __init__(
@@ -132,6 +152,7 @@ class Swarm:
         self._rpc = self.engine.service(RpcService)
         self._status = self.engine.service(StatusReporter)
         self.engine.service(LinkProbe)  # answers other peers' probes
+        # The services above have their handlers in place before the first message arrives.
         _open_swarms.add(self)
         try:
             self.engine.reactor.start()
@@ -149,7 +170,7 @@ class Swarm:
 
     @property
     def client_mode(self) -> bool:
-        """Also True for a peer that wanted to listen, but that nobody could reach."""
+        """Whether this peer does not listen: by choice, or because nobody could reach it."""
         return self.address is None
 
     @property
@@ -162,11 +183,11 @@ class Swarm:
         self.engine.check()
 
     def label(self, peer_id: str) -> str:
-        """A peer's name, safe to print."""
+        """Return the name of the peer with this id, safe to print."""
         return self.engine.peer.view.label(peer_id)
 
     def peers(self) -> list[PeerInfo]:
-        """The live others, in the order of their ids."""
+        """Return the other live peers, in the order of their ids. This sends nothing."""
 
         def collect(peer: Peer) -> list[PeerInfo]:
             view = peer.view
@@ -179,13 +200,25 @@ class Swarm:
         return sorted(self.engine.query(collect), key=lambda info: info.peer_id)
 
     def wait_for_peers(self, n: int, timeout: float | None = 60.0) -> list[PeerInfo]:
-        """Wait until `n` others are live, observers aside, and return them."""
+        """Wait until at least `n` other peers are live. Observers do not count.
+
+        Args:
+            n: How many, not counting this one.
+            timeout: In seconds. None waits without limit.
+
+        Returns:
+            All the other live peers that are not observers.
+
+        Raises:
+            ZswarmTimeout: Too few came in time. The message names those that did.
+        """
         n = arguments.whole("n", n, 0, limits.MAX_MEMBERS)
         timeout = arguments.timeout("timeout", timeout)
         self.engine.check_may_block("wait_for_peers()")
         deadline = None if timeout is None else time.monotonic() + timeout
         view = self.engine.peer.view
         while True:
+            # Read before the list, so that a change in between ends the wait below.
             version = view.version
             found = [info for info in self.peers() if info.role != "observer"]
             if len(found) >= n:
@@ -200,14 +233,32 @@ class Swarm:
                 )
 
     def connect(self, initial_peers: str | Iterable[str]) -> None:
-        """Add initial peers, and merge with their swarm once they answer. Does not wait."""
+        """Add initial peers, and merge with their swarm once they answer. Does not wait.
+
+        Args:
+            initial_peers: Addresses, as for the constructor.
+
+        Raises:
+            ConfigError: An address cannot be read, or needs a secret that this swarm lacks.
+        """
         peers = parse_addresses(initial_peers, argument="initial_peers")
         check_remote_allowed(peers, self._remote_allowed)
         self.engine.check()
         self.engine.post(JoinSwarm(tuple(map(str, peers))))
 
     def store(self, key: str, value: Any, ttl: float = 60.0, subkey: str | None = None) -> None:
-        """Set a small record that all peers see, for `ttl` seconds. The latest write wins."""
+        """Set a small record, which then spreads to all peers. The latest write wins.
+
+        Args:
+            key: The record's name.
+            value: Up to 64 KiB of MessagePack types, tuples, numpy arrays and tensors.
+            ttl: The seconds after which the record expires.
+            subkey: Lets several values live under one key, such as one for each peer.
+
+        Raises:
+            ConfigError: The value is too large, or of a type that cannot be sent.
+            ZswarmError: The swarm holds as many records as it can.
+        """
         record = StoreRecord(
             arguments.name("key", key),
             None if subkey is None else arguments.name("subkey", subkey, empty=True),
@@ -229,7 +280,12 @@ class Swarm:
             raise ZswarmError("the swarm's records are full: store fewer, or with a shorter ttl")
 
     def get(self, key: str) -> Any:
-        """The value, `{subkey: value}`, or None. A local look-up."""
+        """Read this peer's copy of a record. This sends nothing, so a new write may be missing.
+
+        Returns:
+            The value; `{subkey: value}` if the latest write had a subkey; or None if there is no
+                such record.
+        """
         key = arguments.name("key", key)
         records = self.engine.query(lambda peer: peer.records.read(key))
         records.sort(key=lambda record: (record.version, record.writer))
@@ -243,18 +299,32 @@ class Swarm:
         return values
 
     def watch(self, key: str, callback: Callable[[], object]) -> Callable[[], None]:
-        """Call back when a record of `key` changes or any peer comes, goes or changes.
+        """Call back when a record of `key` changes, or when any peer comes, goes or changes.
 
-        The callback runs on the I/O thread and must not block. Returns the function that ends this.
+        Args:
+            key: The record to watch.
+            callback: Takes no arguments. It runs on the I/O thread, so it must not block. Its
+                exceptions are logged.
+
+        Returns:
+            A function that ends the watching.
         """
         if not callable(callback):
             raise arguments.refuse("callback", "a function", callback)
         return self._membership.watch(arguments.name("key", key), callback)
 
     def on(self, topic: str, handler: Handler | None) -> None:
-        """Serve a topic with `handler(sender_id, value) -> reply`. None removes the handler.
+        """Serve the values that other peers `send` or `request` under a topic.
 
-        Handlers run off the I/O thread: one sender's sends in order, and requests side by side.
+        Handlers run on a thread pool: one sender's sends in order, and requests side by side.
+
+        Args:
+            topic: Any name. A new handler replaces the topic's old one.
+            handler: `handler(sender_id, value) -> reply`. Its exception reaches a requester as a
+                `RemoteError`. None removes the handler.
+
+        Raises:
+            ConfigError: The topic is one of zswarm's own.
         """
         if arguments.name("topic", topic) in OWN_TOPICS:
             raise ConfigError(f"topic {topic!r} is zswarm's own: choose another")
@@ -267,19 +337,44 @@ class Swarm:
             raise arguments.refuse("handler", "a function of (sender_id, value)", handler)
 
     def send(self, peer_id: str, topic: str, value: Any) -> None:
-        """Deliver a value at most once. Waits only while that peer is far behind.
+        """Pass a value to a peer's handler, at most once, without waiting for it.
 
-        A failure after the return is logged and counted; use request() to be sure.
+        It blocks only while 64 MiB are queued for that peer. A failure after the return is logged
+        and counted; use `request` to be sure of delivery.
+
+        Args:
+            peer_id: The receiver.
+            topic: Selects the handler that the receiver has set with `on`.
+            value: Up to 1 GiB of MessagePack types, tuples, numpy arrays and tensors.
+
+        Raises:
+            ConfigError: The value cannot be sent.
+            RemoteError: That peer is not live.
+            ZswarmTimeout: The queue stayed full for 30 times `peer_timeout`.
         """
         self._rpc.send(self._require_live(peer_id), arguments.name("topic", topic), value)
 
     def request(self, peer_id: str, topic: str, value: Any, timeout: float | None = 30.0) -> Any:
-        """Return the reply of that peer's handler. Its error, or its death, is a `RemoteError`."""
+        """Call a peer's handler, and wait for its reply.
+
+        Args:
+            peer_id, topic, value: As for `send`.
+            timeout: In seconds. None waits for as long as that peer lives.
+
+        Returns:
+            What the handler returned.
+
+        Raises:
+            ConfigError: The value cannot be sent.
+            RemoteError: That peer is gone, it has no such handler, or the handler raised.
+            ZswarmTimeout: No reply came in time.
+        """
         topic, timeout = arguments.name("topic", topic), arguments.timeout("timeout", timeout)
         self.engine.check_may_block("request()")
         return self._rpc.request(self._require_live(peer_id), topic, value, timeout)
 
     def _require_live(self, peer_id: str) -> str:
+        """Return the id once that peer is known to be live, or raise `RemoteError`."""
         if not isinstance(peer_id, str):
             raise arguments.refuse("peer_id", "the peer_id of one of swarm.peers()", peer_id)
         self.engine.check()
@@ -292,16 +387,20 @@ class Swarm:
         raise RemoteError(f"{self.label(peer_id)} is not a live peer; see swarm.peers()")
 
     def _join_grace(self, peer_id: str) -> float:
-        """A peer that has only just joined may be known to our caller before it is to us."""
+        """How long to wait for an unknown id: our caller may hear of a new peer before we do."""
         known = peer_id in self.engine.peer.view.dead or self.engine.reactor.on_thread()
         return 0.0 if known else min(1.0, self.peer_timeout)
 
     def stats(self) -> dict[str, int]:
-        """Counters since the start: bytes, messages, malformed ones, rounds, lost peers."""
+        """Return counters since the start, such as `bytes_sent`, `rounds` and `peers_lost`."""
         return self._status.stats()
 
     def attach(self, dependent: Closable) -> Callable[[], None]:
-        """Close `dependent` before this swarm closes. Returns the function that undoes this."""
+        """Have `dependent.close()` called before this swarm closes, the latest attached first.
+
+        Returns:
+            A function that undoes this.
+        """
         self._dependents.append(dependent)
 
         def detach() -> None:
@@ -311,7 +410,14 @@ class Swarm:
         return detach
 
     def close(self) -> None:
-        """Leave the swarm, and close the averagers on it."""
+        """Close the averagers and optimizers on this swarm, and leave it.
+
+        It may be called again, and from a signal handler. A swarm that is still open closes when
+        the interpreter exits.
+
+        Raises:
+            ZswarmError: It was called from a callback of `watch`, on the I/O thread.
+        """
         if self.engine.reactor.forked:
             return
         self.engine.check_may_block("close()")

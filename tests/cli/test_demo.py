@@ -85,4 +85,4 @@ def test_different_models_fail_the_demo():
             return {name: FinalModel(9, name, 1, 2.0, "") for name in ("birch", "fir")}
 
     with pytest.raises(ZswarmError, match="different models"):
-        command._conclude(Diverged())
+        command._compare_models(Diverged())

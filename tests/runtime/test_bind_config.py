@@ -9,7 +9,7 @@ from zswarm.wire.address import parse_addresses
 
 def site(peers="", listen=None, announce=None):
     peers = parse_addresses(peers, argument="initial_peers")
-    return choose_bind_config(peers, listen, announce, client=False, admitted=True)
+    return choose_bind_config(peers, listen, announce, client=False, remote_allowed=True)
 
 
 @pytest.mark.parametrize(
@@ -28,12 +28,15 @@ def test_a_peer_listens_where_its_initial_peers_can_reach_it(given, host, port, 
     assert (siting.listen.host, siting.listen.port, siting.dial_back) == (host, port, dial_back)
 
 
-@pytest.mark.parametrize(("admitted", "host"), [(True, "0.0.0.0"), (False, "127.0.0.1")])
-def test_this_machines_own_name_does_not_hide_a_peer_from_others(monkeypatch, admitted, host):
+@pytest.mark.parametrize(("remote_allowed", "host"), [(True, "0.0.0.0"), (False, "127.0.0.1")])
+def test_this_machines_own_name_does_not_hide_a_peer_from_others(monkeypatch, remote_allowed, host):
     monkeypatch.setattr("zswarm.net.resolve.resolve", lambda name: ["127.0.1.1"])
     peers = parse_addresses("lab-a:7000", argument="initial_peers")
     assert (
-        choose_bind_config(peers, None, None, client=False, admitted=admitted).listen.host == host
+        choose_bind_config(
+            peers, None, None, client=False, remote_allowed=remote_allowed
+        ).listen.host
+        == host
     )
 
 

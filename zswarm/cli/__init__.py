@@ -1,4 +1,4 @@
-"""The `zswarm` command. Commands import what is heavy only when they run."""
+"""The `zswarm` command. Each subcommand imports torch, ZeroMQ or Flask only when it runs."""
 
 from zswarm.cli.program import main
 

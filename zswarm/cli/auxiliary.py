@@ -1,4 +1,4 @@
-"""`zswarm node --aux`: reduces for some prefixes, and for those that turn up under them."""
+"""`zswarm node --aux`: reduces for the given prefixes, and for any that appear under them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 def assisting(
     swarm: Swarm, prefixes: Iterable[str], linger: float = LINGER_SECONDS
 ) -> Iterator[None]:
-    """The given prefixes are offered by the time the block begins."""
+    """Run auxiliary averagers within a `with` block. The given prefixes are open when it begins.
+
+    One for `PREFIX/...` opens when another peer has that prefix, and closes once none has had it
+    for `linger` seconds.
+    """
     with contextlib.ExitStack() as stack:
         roots = list(dict.fromkeys(prefixes))
         for prefix in roots:
@@ -34,7 +38,7 @@ def assisting(
 
 
 class _AuxiliaryWorker:
-    """Steps one auxiliary averager. A step blocks until some contributor wants a round."""
+    """Steps one auxiliary averager on its own thread. A step waits until a contributor comes."""
 
     def __init__(self, swarm: Swarm, prefix: str) -> None:
         self._averager = Averager(swarm, None, prefix=prefix, auxiliary=True, helper=True)
@@ -65,15 +69,19 @@ class _AuxiliaryWorker:
 
 
 class _PrefixFollower:
-    """Keeps one assistant for each prefix under the roots that some other peer offers."""
+    """Keeps one worker for each prefix under the roots that some other peer has.
+
+    Its thread wakes whenever the members change.
+    """
 
     def __init__(self, swarm: Swarm, roots: list[str], linger: float) -> None:
         self._swarm, self._roots, self._linger = swarm, roots, linger
         self._under = tuple(f"{root.removesuffix('/')}/" for root in roots)
-        self._assistants: dict[str, _AuxiliaryWorker] = {}
+        self._workers: dict[str, _AuxiliaryWorker] = {}
         self._unused_since: dict[str, float] = {}
         self._changed = threading.Event()
         self._closed = self._full = False
+        # Nobody writes this key. A watch also fires when a peer or its averagers change.
         self._unwatch = swarm.watch("zswarm/aux", self._changed.set)
         self._thread = threading.Thread(target=self._run, name="zswarm-aux", daemon=True)
         self._thread.start()
@@ -83,8 +91,8 @@ class _PrefixFollower:
         self._closed = True
         self._changed.set()
         self._thread.join()
-        for assistant in self._assistants.values():
-            assistant.close()
+        for worker in self._workers.values():
+            worker.close()
 
     def _run(self) -> None:
         while not self._closed and self._swarm.running:
@@ -105,17 +113,17 @@ class _PrefixFollower:
             if not offer.helper and offer.prefix.startswith(self._under)
         }.difference(self._roots)
         now, since = time.monotonic(), self._unused_since
-        self._unused_since = {p: since.get(p, now) for p in self._assistants if p not in wanted}
+        self._unused_since = {p: since.get(p, now) for p in self._workers if p not in wanted}
         for prefix, at in list(self._unused_since.items()):
             if now - at >= self._linger:
                 del self._unused_since[prefix]
-                self._assistants.pop(prefix).close()
+                self._workers.pop(prefix).close()
                 logger.info("no longer reducing for %r", prefix)
-        new = sorted(wanted.difference(self._assistants))
-        room = limits.MAX_OFFERS - len(self._roots) - len(self._assistants)
+        new = sorted(wanted.difference(self._workers))
+        room = limits.MAX_OFFERS - len(self._roots) - len(self._workers)
         if len(new) > room and not self._full:
             logger.warning("a node reduces for at most %d prefixes", limits.MAX_OFFERS)
         self._full = len(new) > room
         for prefix in new[:room]:
             if not self._closed:
-                self._assistants[prefix] = _AuxiliaryWorker(self._swarm, prefix)
+                self._workers[prefix] = _AuxiliaryWorker(self._swarm, prefix)

@@ -12,6 +12,8 @@ from zswarm.errors import AuthError, ConfigError, JoinError, ZswarmError
 
 
 class Exit(enum.IntEnum):
+    """The exit codes. `zswarm --help` explains each."""
+
     OK = 0
     FAILED = 1
     USAGE = 2

@@ -1,4 +1,4 @@
-"""`zswarm keygen`."""
+"""`zswarm keygen`: makes a swarm's secret."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`zswarm node`."""
+"""`zswarm node`: runs a meeting point, which may also reduce and serve the dashboard."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from zswarm.cli.exits import until_stopped
-from zswarm.cli.options import JoinOptions, entering, listening, option, seconds
+from zswarm.cli.options import JoinOptions, join_flags, listen_flags, option, seconds
 from zswarm.dashboard import serve
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@entering(peers_required=False)
-@listening
+@join_flags(peers_required=False)
+@listen_flags
 @option(
     "--aux",
     multiple=True,
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 @seconds("--peer-timeout", 10.0, "The silence after which a peer counts as dead.")
 @seconds("--join-timeout", 30.0, "For how long --peers are tried.")
 def node(
-    entry: JoinOptions,
+    join_options: JoinOptions,
     listen: str | None,
     announce: str | None,
     aux: tuple[str, ...],
@@ -64,7 +64,7 @@ def node(
         if aux:  # loading torch takes seconds, in which a member would answer pings late
             from zswarm.cli.auxiliary import assisting
         swarm = stack.enter_context(
-            entry.join(
+            join_options.join(
                 role="node",
                 listen=listen,
                 announce=announce,
@@ -75,7 +75,7 @@ def node(
         )
         if aux:
             stack.enter_context(assisting(swarm, aux))
-        lines = _invitation(swarm, entry)
+        lines = _invitation(swarm, join_options)
         if dashboard:
             url = stack.enter_context(serve(swarm, dashboard, hosts=dashboard_host))
             lines.append(f"Dashboard: {url}")
@@ -85,12 +85,13 @@ def node(
             swarm.check_running()
 
 
-def _invitation(swarm: Swarm, entry: JoinOptions) -> list[str]:
+def _invitation(swarm: Swarm, join_options: JoinOptions) -> list[str]:
+    """The lines that tell a user how to join this node."""
     # A node that nobody can reach goes on as a client, so others must use the way that it came.
-    address = swarm.address or str(entry.peers[0])
-    admission = ", insecure=True" if entry.insecure else ""
-    if entry.secret_file:
-        admission = f", secret=Path({entry.secret_file!r})"
-    elif entry.secret:
+    address = swarm.address or str(join_options.peers[0])
+    admission = ", insecure=True" if join_options.insecure else ""
+    if join_options.secret_file:
+        admission = f", secret=Path({join_options.secret_file!r})"
+    elif join_options.secret:
         admission = ', secret=os.environ["ZSWARM_SECRET"]'
     return [address, f'Join with: swarm = zswarm.Swarm("{address}"{admission})']

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and their environment twins."""
+"""The flags that several commands share. An environment variable can stand in for any flag."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
-    """A click option with a twin: --secret-file is also ZSWARM_SECRET_FILE."""
-    twin = "ZSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
+    """A click option that is also read from the environment: --secret-file, ZSWARM_SECRET_FILE."""
+    variable = "ZSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", "default" in settings)
-    return click.option(flag, *names, envvar=twin, show_envvar=True, **settings)
+    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
 def amount(flag: str, default: float, most: float, metavar: str, help: str) -> Callable[[F], F]:
-    """A number above zero. click.FloatRange would let NaN through."""
+    """An option for a number above zero. click.FloatRange would let NaN through."""
 
     def check(context: click.Context, parameter: click.Parameter, value: float) -> float:
         if math.isnan(value) or not 0 < value <= most:
@@ -46,7 +46,8 @@ def seconds(flag: str, default: float, help: str) -> Callable[[F], F]:
     return amount(flag, default, 1e6, "SECONDS", help)
 
 
-def listening(command: F) -> F:
+def listen_flags(command: F) -> F:
+    """Add --listen and --announce to a command."""
     command = option(
         "--announce", metavar="ADDR", help="The address that others dial, behind a port forward."
     )(command)
@@ -60,7 +61,7 @@ def listening(command: F) -> F:
 
 @dataclass(frozen=True)
 class JoinOptions:
-    """How to get into the swarm."""
+    """The checked values of --peers, --secret-file and --insecure."""
 
     peers: tuple[Address, ...]
     secret: str | None = field(repr=False)
@@ -68,6 +69,7 @@ class JoinOptions:
     insecure: bool
 
     def join(self, **options: Any) -> Swarm:
+        """Make a `Swarm` with these and any further arguments."""
         from zswarm.swarm import Swarm
 
         peers = [str(address) for address in self.peers]
@@ -81,8 +83,8 @@ class JoinOptions:
         )
 
 
-def entering(*, peers_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add the flags of an `JoinOptions`, which the command gets as its first argument."""
+def join_flags(*, peers_required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the flags for joining a swarm. The command gets a `JoinOptions` as first argument."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @option(

@@ -21,6 +21,8 @@ logger = logging.getLogger("zswarm")
 
 
 class _Program(click.Group):
+    """The group of commands. Prints a zswarm error as its message, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -1,4 +1,4 @@
-"""`zswarm status`."""
+"""`zswarm status`: prints the dashboard's overview of a swarm in a terminal."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 
 from zswarm.cli import terminal
 from zswarm.cli.exits import until_stopped
-from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions, entering, option, seconds
+from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions, join_flags, option, seconds
 from zswarm.cli.terminal import NOTHING, duration, number, table
 
 if TYPE_CHECKING:
@@ -24,13 +24,13 @@ _COLOURS = {"unreachable": "red", "waiting": "yellow", "training": "green", "ave
 
 
 @click.command()
-@entering(peers_required=True)
+@join_flags(peers_required=True)
 @option("--watch", is_flag=True, help="Look again and again, until Ctrl-C.")
 @seconds("--interval", 2.0, "The pause between looks.")
 @option("--json", "as_json", is_flag=True, help="Print one line of JSON for each look.")
 @seconds("--join-timeout", OBSERVER_JOIN_SECONDS, "For how long --peers are tried.")
 def status(
-    entry: JoinOptions, watch: bool, interval: float, as_json: bool, join_timeout: float
+    join_options: JoinOptions, watch: bool, interval: float, as_json: bool, join_timeout: float
 ) -> None:
     """Show who is here, who is slow, and why anyone waits.
 
@@ -44,7 +44,10 @@ def status(
     """
     from zswarm.dashboard.collector import OverviewCollector
 
-    with entry.observe(join_timeout=join_timeout) as swarm, OverviewCollector(swarm) as collector:
+    with (
+        join_options.observe(join_timeout=join_timeout) as swarm,
+        OverviewCollector(swarm) as collector,
+    ):
         if not watch:
             _show(collector.overview(), as_json, redraw=False)
             return
@@ -68,7 +71,7 @@ def _show(overview: Overview, as_json: bool, redraw: bool) -> None:
 
 
 def render(overview: Overview) -> Iterator[str]:
-    """The most urgent first, as a small terminal shows only the top."""
+    """Yield the overview's lines, the most urgent first, as a small terminal shows only the top."""
     if not overview.peers:
         yield "No peer is live."
     for run in overview.runs:

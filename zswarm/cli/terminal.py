@@ -1,4 +1,7 @@
-"""Tables and figures for a terminal. Text from peers must be printable before it gets here."""
+"""Formats tables and figures for a terminal.
+
+Text from peers must have passed `zswarm.text.printable` before it gets here.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ NOTHING = "-"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """A heading that begins with > aligns its column to the right."""
+    """Return the lines of a table. A heading that begins with > aligns its column to the right."""
     right = [heading.startswith(">") for heading in headings]
     lines = [
         [heading and click.style(heading.removeprefix(">"), dim=True) for heading in headings],
@@ -47,6 +50,7 @@ def duration(seconds: float | None) -> str:
 
 
 def advice(label: str, colour: str | None, cause: str, remedy: str, indent: int) -> list[str]:
+    """Return the lines of a labelled cause, with the remedy below it. Text starts at `indent`."""
     first, *rest = cause.split("\n")
     rest += [f"-> {remedy}"] if remedy else []
     head = click.style(label.ljust(indent), fg=colour, bold=True)
@@ -59,19 +63,20 @@ def finding_lines(finding: Finding) -> list[str]:
 
 
 def echo_json(value: object) -> None:
-    """One line of ASCII."""
+    """Print a value as one line of ASCII JSON."""
     import msgspec
 
     click.echo(json.dumps(msgspec.to_builtins(value), allow_nan=False))
 
 
 def echo(lines: Iterable[str]) -> None:
-    """Also where the terminal's encoding lacks a character of somebody's name."""
+    """Print lines, and escape any character that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     click.echo("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _width(text: str) -> int:
+    """The columns that text takes on a terminal."""
     return sum(
         0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
         for c in click.unstyle(text)

@@ -1,4 +1,4 @@
-"""The check that a framework leaves clipping to zswarm."""
+"""Refuses a framework's gradient clipping where it would clip the wrong gradient."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from zswarm.optim.base import SwarmOptimizer
 
 
 def require_no_clipping(optimizer: SwarmOptimizer, setting: str, value: float | None) -> None:
-    """DiLoCo's local steps are ordinary ones, so a framework may clip those."""
+    """Raise `ConfigError` if the framework's `setting` would clip an `Optimizer`'s local batches.
+
+    DiLoCo's local steps are ordinary ones, so a framework may clip those.
+    """
     if value and value > 0 and isinstance(optimizer, Optimizer):
         raise ConfigError(
             f"{setting} is {value:g}, which would clip each local batch and not the global "

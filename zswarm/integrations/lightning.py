@@ -1,4 +1,4 @@
-"""Makes Lightning stop, save and log by the run's global steps."""
+"""A Lightning callback that stops, saves and logs by the run's global steps."""
 
 from __future__ import annotations
 
@@ -15,14 +15,21 @@ from zswarm.optim.base import SwarmOptimizer
 
 
 class SwarmCallback(Callback):
-    """For a module whose configure_optimizers() returns a zswarm optimizer.
+    """Makes a Lightning `Trainer` count the run's global steps, not this peer's batches.
 
-    Whatever the module logs has the global step as its step, and the loss goes to the dashboard.
+    Pass it in the Trainer's `callbacks`, with a module whose configure_optimizers() returns a
+    zswarm optimizer. Whatever the module logs has the global step as its step, and the loss goes to
+    the dashboard.
 
     Args:
         max_steps: The global step at which training stops.
         save_every: Write `step-N.ckpt` after each such number of global steps, and at the end.
         dirpath: Where to write. By default the Trainer's `default_root_dir`.
+
+    Raises:
+        ConfigError: An argument is wrong. Also when training starts, if there is no zswarm
+            optimizer, if the Trainer has a `max_steps` of its own, or if it clips the gradients of
+            a `zswarm.Optimizer`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Makes the transformers Trainer count the run's global steps."""
+"""A callback that makes the transformers `Trainer` count the run's global steps."""
 
 from __future__ import annotations
 
@@ -24,10 +24,13 @@ _ENDLESS = 10**12  # local steps
 
 
 class SwarmCallback(DefaultFlowCallback):
-    """`max_steps`, `logging_steps`, `eval_steps`, `save_steps` and the schedule go by global step.
+    """Makes a transformers `Trainer` count the run's global steps, not this peer's batches.
 
-    trainer = Trainer(model, args, train_dataset=data, optimizers=(opt, None))
-    SwarmCallback.attach(trainer)
+    `max_steps`, `logging_steps`, `eval_steps`, `save_steps` and the learning rate's schedule then
+    go by global step. Install it with `attach`:
+
+        trainer = Trainer(model, args, train_dataset=data, optimizers=(opt, None))
+        SwarmCallback.attach(trainer)
     """
 
     def __init__(self, optimizer: SwarmOptimizer) -> None:
@@ -38,7 +41,20 @@ class SwarmCallback(DefaultFlowCallback):
 
     @classmethod
     def attach(cls, trainer: Trainer) -> SwarmCallback:
-        """Take the place of the Trainer's own flow, ahead of the callbacks that report."""
+        """Install the callback in place of the Trainer's `DefaultFlowCallback`.
+
+        If the optimizer has no `batch_size_per_step` or no scheduler, it gets those of the Trainer.
+
+        Args:
+            trainer: A Trainer made with `optimizers=(opt, None)`, before `train()`.
+
+        Returns:
+            The callback.
+
+        Raises:
+            ConfigError: The Trainer has no zswarm optimizer or no `max_steps`, it clips the
+                gradients of a `zswarm.Optimizer`, or transformers is too old.
+        """
         args = trainer.args
         if not hasattr(trainer, "set_initial_training_values"):
             raise ConfigError("this release of transformers is too old: install 4.50 or later")
@@ -55,6 +71,7 @@ class SwarmCallback(DefaultFlowCallback):
         trainer.lr_scheduler = optimizer.scheduler
 
         callback, callbacks = cls(optimizer), trainer.callback_handler.callbacks
+        # First in the list, so that the callbacks that report see the global step.
         callbacks[:] = [callback, *(c for c in callbacks if not isinstance(c, DefaultFlowCallback))]
         _lift_epoch_limit(trainer)
         return callback
@@ -82,7 +99,7 @@ class SwarmCallback(DefaultFlowCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        """The Trainer has divided the sum of its batches' losses by the number of global steps."""
+        """Correct the logged loss: the Trainer divides its sum by global steps, not by batches."""
         logs = given["logs"]
         if "loss" in logs:
             name, steps = "loss", state.global_step - self._logged
@@ -98,7 +115,7 @@ class SwarmCallback(DefaultFlowCallback):
 
 
 def _scheduler(args: TrainingArguments, optimizer: SwarmOptimizer) -> Any:
-    """The one that the arguments ask for. DiLoCo steps it once a local step."""
+    """Build the scheduler that `args` ask for. DiLoCo steps it once for each local step."""
     each = optimizer.sync_every if isinstance(optimizer, DiLoCo) else 1
     options = args.lr_scheduler_kwargs
     return get_scheduler(
@@ -111,7 +128,10 @@ def _scheduler(args: TrainingArguments, optimizer: SwarmOptimizer) -> Any:
 
 
 def _lift_epoch_limit(trainer: Any) -> None:
-    """The Trainer plans for `max_steps` batches, which no callback can change afterwards."""
+    """Keep the Trainer from stopping after `max_steps` batches.
+
+    It fixes that limit when training starts, and no callback can change it afterwards.
+    """
     plan = trainer.set_initial_training_values
 
     def endless_plan(args: TrainingArguments, *rest: Any, **named: Any) -> tuple[Any, ...]:

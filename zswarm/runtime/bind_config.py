@@ -1,4 +1,4 @@
-"""Where a peer listens, and whether it may do so without a secret."""
+"""Chooses where a peer listens, and refuses to go beyond this machine without a secret."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ from zswarm.wire.address import WILDCARD, Address, parse_address
 
 @dataclass(frozen=True)
 class BindConfig:
+    """Where to listen (None for a client), and which address to give to others instead."""
+
     listen: Address | None
     announce: Address | None
-    dial_back: bool  # whether others may be unable to reach us
+    dial_back: bool  # whether to have another peer check that it can reach us
 
 
 def choose_bind_config(
-    peers: Sequence[Address], listen: object, announce: object, client: bool, admitted: bool
+    peers: Sequence[Address], listen: object, announce: object, client: bool, remote_allowed: bool
 ) -> BindConfig:
-    """`admitted`: there is a secret, or the user has waived it."""
+    """Work out the addresses from the arguments of `Swarm`, or raise `ConfigError`.
+
+    `remote_allowed` says that there is a secret, or that the user has passed `insecure=True`.
+    """
     listen, announce = (None if _blank(value) else value for value in (listen, announce))
     for argument, value in (("listen", listen), ("announce", announce)):
         if client and value is not None:
             raise ConfigError(f"{argument} does not go with client_mode: a client never listens")
-    remote = check_remote_allowed(peers, admitted)
+    remote = check_remote_allowed(peers, remote_allowed)
     if client:
         return BindConfig(None, None, dial_back=False)
-    if admitted:
+    if remote_allowed:
         # Debian resolves a machine's own name to loopback. Other machines use that name too.
         remote = [peer for peer in peers if not peer.is_loopback]
     public = None if announce is None else parse_address(announce, argument="announce")
@@ -43,8 +48,8 @@ def choose_bind_config(
         only_ipv6 = bool(peers) and all(":" in peer.host for peer in peers)
         bound = Address("::1" if only_ipv6 else "127.0.0.1", public.port if public else 0)
     local = is_local(bound)
-    if not admitted and (exposed or not local):
-        raise _closed(f"announce is {public}" if exposed else f"listen is {bound}")
+    if not remote_allowed and (exposed or not local):
+        raise _needs_secret_error(f"announce is {public}" if exposed else f"listen is {bound}")
     # Under torchrun every rank of a machine runs the same line, so each takes the next port.
     rank = os.environ.get("LOCAL_RANK", "") if "WORLD_SIZE" in os.environ else ""
     if rank.isdecimal() and int(rank):
@@ -53,12 +58,12 @@ def choose_bind_config(
     return BindConfig(bound, public, dial_back=public is not None or bool(remote) or not local)
 
 
-def check_remote_allowed(peers: Sequence[Address], admitted: bool) -> list[Address]:
-    """Return those of the peers that are on other machines."""
+def check_remote_allowed(peers: Sequence[Address], remote_allowed: bool) -> list[Address]:
+    """Return those of the peers that are on other machines. Raises if that is not allowed."""
     remote = [peer for peer in peers if not is_local(peer)]
-    if remote and not admitted:
+    if remote and not remote_allowed:
         unknown = "" if resolve(remote[0].host) else " (a name that was not found)"
-        raise _closed(f"initial_peers has {remote[0]}{unknown}")
+        raise _needs_secret_error(f"initial_peers has {remote[0]}{unknown}")
     return remote
 
 
@@ -72,7 +77,7 @@ def _shifted(address: Address, rank: int) -> Address:
     return replace(address, port=address.port + rank) if address.port else address
 
 
-def _closed(what: str) -> ConfigError:
+def _needs_secret_error(what: str) -> ConfigError:
     return ConfigError(
         f"{what}, which is beyond this machine, so the swarm needs a secret. Make one with "
         "`zswarm keygen` and give it to every peer as secret= (or --secret-file). On a network "

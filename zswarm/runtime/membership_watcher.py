@@ -18,6 +18,12 @@ logger = logging.getLogger("zswarm")
 
 
 class MembershipWatcher:
+    """Turns the machines' news about members and records into wake-ups and callbacks.
+
+    There is one for each swarm. `Swarm` calls `join`, `wait` and `watch` on the user's threads. The
+    action handlers and the callbacks run on the I/O thread.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # Taken directly: Ctrl-C can strike inside a Condition's own `with`, and leave it locked.
@@ -38,10 +44,11 @@ class MembershipWatcher:
         """Why this peer, which wanted to listen, goes on as a client."""
         return self._joined.unreachable if self._joined else ""
 
-    def join(self, enter: JoinSwarm, timeout: float) -> None:
-        self._engine.post(enter)
-        patience = timeout if enter.addresses else None
-        self.wait(lambda: self._joined is not None or self._denied, patience)
+    def join(self, request: JoinSwarm, timeout: float) -> None:
+        """Join and wait for the outcome. Raises `JoinError` with each initial peer's reason."""
+        self._engine.post(request)
+        limit = timeout if request.addresses else None
+        self.wait(lambda: self._joined is not None or self._denied, limit)
         if self._joined is not None:
             if self._joined.unreachable:
                 logger.warning(
@@ -50,13 +57,14 @@ class MembershipWatcher:
                     printable(self._joined.unreachable),
                 )
             return
-        doors = self._engine.query(
+        attempts = self._engine.query(
             lambda peer: [
-                (at, door.reason, door.denied) for at, door in peer.joining.initial_peers.items()
+                (at, initial.reason, initial.denied)
+                for at, initial in peer.joining.initial_peers.items()
             ]
         )
-        reasons = "".join(f"\n  {address}: {printable(why, 600)}" for address, why, _ in doors)
-        if any(denied for _, _, denied in doors):
+        reasons = "".join(f"\n  {address}: {printable(why, 600)}" for address, why, _ in attempts)
+        if any(denied for _, _, denied in attempts):
             raise AuthError(f"this peer was not admitted:{reasons}")
         raise JoinError(
             f"no initial peer answered within {timeout:g} s:{reasons}\n"
@@ -64,6 +72,10 @@ class MembershipWatcher:
         )
 
     def wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        """Wait until `condition` holds, testing it whenever the members change.
+
+        Returns False after `timeout` seconds, and raises if the swarm stops.
+        """
         with self._lock:
             met = self._changed.wait_for(lambda: condition() or not self._engine.running, timeout)
         self._engine.check()
@@ -94,6 +106,7 @@ class MembershipWatcher:
         self.refused_stores += 1
 
     def _on_change(self, key: str | None) -> None:
+        """A record of `key` has changed or, with None, the members have."""
         if key is None:
             with self._lock:
                 self._changed.notify_all()

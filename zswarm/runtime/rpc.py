@@ -1,4 +1,4 @@
-"""Runs handlers for the values that arrive, and wakes the callers of send() and request()."""
+"""The threaded half of send() and request(): runs handlers, and wakes waiting callers."""
 
 from __future__ import annotations
 
@@ -29,11 +29,15 @@ SCHEMA_TOPIC = "zswarm/schema"  # a digest -> that schema, encoded
 REPORT_TOPIC = "zswarm/report"  # -> what this peer is doing
 OWN_TOPICS = (SCHEMA_TOPIC, REPORT_TOPIC)
 _BACKLOG_BYTES = 64 * limits.MIB  # for one peer; beyond it send() waits
-_LETTER_COST = 4 * limits.KIB  # so that a flood of tiny values is bounded too
+_OVERHEAD_BYTES = (
+    4 * limits.KIB
+)  # counted for each value, so that a flood of tiny values is bounded too
 
 
 @dataclass(slots=True)
 class _PendingCall:
+    """A value on its way out. Only a request has an `answer` that somebody waits for."""
+
     peer: str
     topic: str
     kind: Kind
@@ -42,22 +46,27 @@ class _PendingCall:
 
 
 class RpcService:
+    """Encodes values for the machine in `protocol/rpc.py`, and decodes those that it delivers.
+
+    There is one for each swarm. `send` and `request` run on the caller's thread, the `_on_...`
+    methods on the I/O thread, and the topics' handlers in a pool.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._letters = itertools.count(1)
+        self._ids = itertools.count(1)
         # Taken directly: Ctrl-C can strike inside a Condition's own `with`, and leave it locked.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._sent: dict[int, _PendingCall] = {}
-        self._backlog: dict[str, int] = {}
-        self._lines: dict[
-            tuple[str, str], deque[ValueArrived]
-        ] = {}  # sends wait their turn in these
+        self._pending: dict[int, _PendingCall] = {}
+        self._backlog: dict[str, int] = {}  # the bytes of pending calls, by peer
+        # Arrived sends, by sender and topic. One task works through each queue, to keep order.
+        self._send_queues: dict[tuple[str, str], deque[ValueArrived]] = {}
         self.handlers: dict[str, Handler] = {}
         self.undelivered = 0
         self.malformed = 0
         engine.on(ValueArrived, self._on_arrived)
-        engine.on(SendFinished, self._on_settled)
+        engine.on(SendFinished, self._on_finished)
 
     def send(self, peer: str, topic: str, value: Any) -> None:
         data = _encode(value)
@@ -71,7 +80,7 @@ class RpcService:
 
     def request(self, peer: str, topic: str, value: Any, timeout: float | None) -> Any:
         answer: concurrent.futures.Future[SendFinished] = concurrent.futures.Future()
-        letter = self._post(peer, "request", topic, _encode(value), answer=answer)
+        value_id = self._post(peer, "request", topic, _encode(value), answer=answer)
         who = f"{self._label(peer)} for {topic!r}"
         try:
             settled = answer.result(timeout)
@@ -81,7 +90,7 @@ class RpcService:
             ) from None
         finally:
             if not answer.done():
-                self._engine.post(CancelSend(letter))
+                self._engine.post(CancelSend(value_id))
         if settled.reply is None:
             raise RemoteError(f"no reply from {who}: {printable(settled.error, limits.MAX_TEXT)}")
         try:
@@ -95,14 +104,15 @@ class RpcService:
         return self._backlog.get(peer, 0)
 
     def flush(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the sends and replies that are still on their way."""
         with self._lock:
             self._changed.wait_for(
-                lambda: all(sent.kind == "request" for sent in self._sent.values()), timeout
+                lambda: all(sent.kind == "request" for sent in self._pending.values()), timeout
             )
 
     def stop(self, error: BaseException) -> None:
         with self._lock:
-            waiting, self._sent = list(self._sent.values()), {}
+            waiting, self._pending = list(self._pending.values()), {}
             self._backlog.clear()
             self.handlers.clear()
             self._changed.notify_all()
@@ -122,18 +132,19 @@ class RpcService:
         answers: int = 0,
         answer: concurrent.futures.Future[SendFinished] | None = None,
     ) -> int:
+        """Give an encoded value to the machine, and return its id. `answers` is a request's id."""
         with self._lock:
             if kind != "reply":
                 self._engine.check()
-            letter, cost = next(self._letters), len(data) + _LETTER_COST
-            self._sent[letter] = _PendingCall(peer, topic, kind, cost, answer)
+            value_id, cost = next(self._ids), len(data) + _OVERHEAD_BYTES
+            self._pending[value_id] = _PendingCall(peer, topic, kind, cost, answer)
             self._backlog[peer] = self._backlog.get(peer, 0) + cost
-            self._engine.post(SendValue(letter, peer, kind, topic, data, answers))
-        return letter
+            self._engine.post(SendValue(value_id, peer, kind, topic, data, answers))
+        return value_id
 
-    def _on_settled(self, settled: SendFinished) -> None:
+    def _on_finished(self, settled: SendFinished) -> None:
         with self._lock:
-            sent = self._sent.pop(settled.letter, None)
+            sent = self._pending.pop(settled.letter, None)
             if sent is None:
                 return
             self._backlog[sent.peer] -= sent.cost
@@ -144,6 +155,7 @@ class RpcService:
             sent.answer.set_result(settled)
         elif settled.error and sent.kind == "send":
             self.undelivered += 1
+            # Warn of the 1st, 2nd, 4th, 8th... failure only.
             level = logging.WARNING if self.undelivered.bit_count() == 1 else logging.DEBUG
             who, why = self._label(sent.peer), printable(settled.error)
             logger.log(level, "a value sent to %s for %r failed: %s", who, sent.topic, why)
@@ -153,30 +165,31 @@ class RpcService:
             error = f"it has no handler for this topic; call swarm.on({arrived.topic!r}, ...) there"
             self._engine.dispatch(ValueHandled(arrived.peer, arrived.letter, error))
         elif arrived.kind == "request":
+            # zswarm's own topics must be answered even if the user's handlers fill their pool.
             start = self._engine.spawn if arrived.topic in OWN_TOPICS else self._engine.serve
             start(functools.partial(self._handle, arrived))
         else:
             key = (arrived.peer, arrived.topic)
             with self._lock:
-                idle = key not in self._lines
-                self._lines.setdefault(key, deque()).append(arrived)
+                idle = key not in self._send_queues
+                self._send_queues.setdefault(key, deque()).append(arrived)
             if idle:
-                self._engine.serve(functools.partial(self._handle_line, key))
+                self._engine.serve(functools.partial(self._handle_queue, key))
 
-    def _handle_line(self, key: tuple[str, str]) -> None:
+    def _handle_queue(self, key: tuple[str, str]) -> None:
         while True:
             with self._lock:
-                if not self._lines[key]:
-                    del self._lines[key]
+                if not self._send_queues[key]:
+                    del self._send_queues[key]
                     return
-                arrived = self._lines[key].popleft()
+                arrived = self._send_queues[key].popleft()
             self._handle(arrived)
 
     def _handle(self, arrived: ValueArrived) -> None:
         self._engine.post(ValueHandled(arrived.peer, arrived.letter, self._run_handler(arrived)))
 
     def _run_handler(self, arrived: ValueArrived) -> str:
-        """Return what went wrong, for the sender."""
+        """Run the topic's handler, and send any reply. Returns the error for the sender, or ""."""
         handler = self.handlers.get(arrived.topic)
         if handler is None:
             return "its handler was removed"

@@ -1,4 +1,4 @@
-"""`zswarm bench`."""
+"""The flags, the link measurements and the output of `zswarm bench`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 
 from zswarm.cli import terminal
 from zswarm.cli.exits import Exit
-from zswarm.cli.options import JoinOptions, amount, entering, listening, option, seconds
+from zswarm.cli.options import JoinOptions, amount, join_flags, listen_flags, option, seconds
 from zswarm.cli.terminal import duration, number, table
 from zswarm.errors import ConfigError, ZswarmError
 from zswarm.text import printable
@@ -27,6 +27,8 @@ _PROBE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class LinkResult:
+    """The link to one peer, or the `error` that kept it from being measured."""
+
     peer: str
     name: str
     round_trip: float | None = None
@@ -36,8 +38,8 @@ class LinkResult:
 
 
 @click.command()
-@entering(peers_required=False)
-@listening
+@join_flags(peers_required=False)
+@listen_flags
 @option(
     "--machines",
     type=click.IntRange(1, 256),
@@ -52,7 +54,7 @@ class LinkResult:
 @seconds("--timeout", 120.0, "How long to wait for the other machines.")
 @option("--json", "as_json", is_flag=True, help="Print the results as one line of JSON.")
 def bench(
-    entry: JoinOptions,
+    join_options: JoinOptions,
     listen: str | None,
     announce: str | None,
     machines: int,
@@ -79,27 +81,27 @@ def bench(
     timed: list[TimedRound] = []
     with contextlib.ExitStack() as stack:
         if machines == 1:
-            if not entry.peers:
+            if not join_options.peers:
                 raise ConfigError("give --peers to measure links, or --machines 2 on two machines")
-            swarm = stack.enter_context(entry.observe())
-            measured = _measure(swarm, links, link_seconds)
+            swarm = stack.enter_context(join_options.observe())
+            measured = _measure_links(swarm, links, link_seconds)
         else:
             from zswarm.cli.bench.timed_rounds import TimedRounds
 
             swarm = stack.enter_context(
-                entry.join(
+                join_options.join(
                     listen=listen, announce=announce, shared_memory=False, join_timeout=timeout
                 )
             )
             way = f" The others may use --peers {swarm.address}" if swarm.address else ""
             click.echo(f"Waiting until {machines} machines are here.{way}", err=True)
-            trial = TimedRounds(swarm, machines, megabytes, rounds, compression, timeout)
-            stack.callback(trial.close)
+            timed_rounds = TimedRounds(swarm, machines, megabytes, rounds, compression, timeout)
+            stack.callback(timed_rounds.close)
             spent = 6 * (link_seconds + _PROBE_SECONDS) * links
-            measured = trial.in_turn(
-                lambda: _measure(swarm, links, link_seconds, trial.machines), spent
+            measured = timed_rounds.in_turn(
+                lambda: _measure_links(swarm, links, link_seconds, timed_rounds.machines), spent
             )
-            timed = trial.run()
+            timed = timed_rounds.run()
     if as_json:
         plan = {"machines": machines, "megabytes": megabytes, "compression": compression}
         terminal.echo_json({**plan, "links": measured, "rounds": timed})
@@ -109,9 +111,10 @@ def bench(
         click.get_current_context().exit(Exit.FAILED)
 
 
-def _measure(
+def _measure_links(
     swarm: Swarm, most: int, seconds: float, first: Sequence[str] = ()
 ) -> list[LinkResult]:
+    """Measure the links to at most `most` peers in turn, beginning with those in `first`."""
     from zswarm.diagnostics import measure_link
 
     peers = [peer for peer in swarm.peers() if peer.role != "observer"]

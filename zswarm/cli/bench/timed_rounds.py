@@ -1,4 +1,4 @@
-"""The timed and checked rounds of `zswarm bench`."""
+"""Times averaging rounds among the machines of `zswarm bench`, and checks their results."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _PERIOD = 65521  # a prime, so that a chunk in the wrong place shows
 
 @dataclass(frozen=True)
 class TimedRound:
+    """One round's figures. `problem` is empty if its result was right."""
+
     seconds: float
     phases: dict[str, float]
     bytes_sent: int
@@ -35,7 +37,11 @@ class TimedRound:
 
 
 class TimedRounds:
-    """Returns once all machines have met and agree on the plan."""
+    """This machine's part in the benchmark.
+
+    The constructor returns once all machines have met and have the same flags. A second, tiny
+    averager serves as a barrier between the rounds.
+    """
 
     def __init__(
         self,
@@ -49,11 +55,11 @@ class TimedRounds:
         self._swarm, self._rounds, self._timeout = swarm, rounds, timeout
         self._tolerance = _TOLERANCE[compression] + _ROUNDING
         self._values = torch.empty(max(1, round(megabytes * 1e6 / 4)))
-        self._gate = Averager(
+        self._barrier = Averager(
             swarm, [torch.zeros(1)], prefix=f"{PREFIX}/gate", target_group_size=machines
         )
         plan = f"--megabytes {megabytes:g} --rounds {rounds} --compression {compression}"
-        met = self._gate.step(
+        met = self._barrier.step(
             gather=plan, timeout=timeout, rules=GroupRules(min_contributors=machines)
         )
         self.machines = sorted(met.contributors)
@@ -69,7 +75,10 @@ class TimedRounds:
         )
 
     def in_turn(self, work: Callable[[], T], seconds: float) -> T:
-        """One machine at a time, so that none disturbs another. `seconds` bounds one turn."""
+        """Run `work` on one machine at a time, so that none disturbs another.
+
+        `seconds` is how long one machine's turn may take.
+        """
         for peer in self.machines:
             if peer == self._swarm.peer_id:
                 result = work()
@@ -77,17 +86,19 @@ class TimedRounds:
         return result
 
     def run(self) -> list[TimedRound]:
+        """Run the rounds. The first is a warm-up, and is not returned."""
         return [self._round(index) for index in range(1 + self._rounds)][1:]
 
     def close(self) -> None:
         self._averager.close()
-        self._gate.close()
+        self._barrier.close()
 
     def _meet(self, value: Any = None, extra: float = 0.0) -> RoundResult:
-        return self._gate.step(gather=value, timeout=self._timeout + extra, rules=self._rules)
+        """Wait for all machines, and gather a value from each."""
+        return self._barrier.step(gather=value, timeout=self._timeout + extra, rules=self._rules)
 
     def _round(self, index: int) -> TimedRound:
-        patterns = [_pattern(seat, index) for seat in range(len(self.machines))]
+        patterns = [_pattern(rank, index) for rank in range(len(self.machines))]
         own = patterns[self.machines.index(self._swarm.peer_id)]
         for block in self._values.split(_PERIOD):
             block.copy_(own[: len(block)])
@@ -109,7 +120,7 @@ class TimedRounds:
         return TimedRound(result.seconds, result.phases, result.bytes_sent, error, problem)
 
 
-def _pattern(seat: int, index: int) -> torch.Tensor:
+def _pattern(rank: int, index: int) -> torch.Tensor:
     """Values that every machine can compute for every other."""
-    angles = torch.arange(_PERIOD, dtype=torch.float64) * (1 + math.sqrt(2) * seat) + index
+    angles = torch.arange(_PERIOD, dtype=torch.float64) * (1 + math.sqrt(2) * rank) + index
     return angles.sin().float()

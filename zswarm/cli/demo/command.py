@@ -1,4 +1,4 @@
-"""`zswarm demo`."""
+"""The script of `zswarm demo`: start peers, kill one, add one, and compare their models."""
 
 from __future__ import annotations
 
@@ -39,55 +39,55 @@ def demo(seconds: float, dashboard: str) -> None:
         swarm = stack.enter_context(Swarm(name="demo", role="node"))
         click.echo(f"Dashboard: {stack.enter_context(serve(swarm, dashboard))}")
         click.echo(f"Or run:    zswarm status --watch --peers {swarm.address}\n")
-        cast = stack.enter_context(contextlib.closing(PeerProcesses(swarm)))
-        _train(cast, seconds)
-        _conclude(cast)
+        peers = stack.enter_context(contextlib.closing(PeerProcesses(swarm)))
+        _train(peers, seconds)
+        _compare_models(peers)
         code = Exit.OK
     click.get_current_context().exit(code)
 
 
-def _train(cast: PeerProcesses, seconds: float) -> None:
+def _train(peers: PeerProcesses, seconds: float) -> None:
     def train_for(share: float) -> None:
         end = time.monotonic() + share * seconds
-        cast.watch(lambda: time.monotonic() >= end)
+        peers.watch(lambda: time.monotonic() >= end)
 
-    def round_of(names: set[str]) -> None:
-        cast.watch(lambda: cast.contributors == names, f"a step by {', '.join(sorted(names))}")
+    def wait_for_step_by(names: set[str]) -> None:
+        peers.watch(lambda: peers.contributors == names, f"a step by {', '.join(sorted(names))}")
 
     _tell(f"Starting {len(NAMES)} peers, each from different random weights.")
     for name in NAMES:
-        cast.start(name)
-    round_of(set(NAMES))
+        peers.start(name)
+    wait_for_step_by(set(NAMES))
     train_for(1 / 3)
 
     victim, *survivors = NAMES
     _tell(f"Killing {victim}, without warning.")
-    cast.kill(victim)
-    round_of(set(survivors))
+    peers.kill(victim)
+    wait_for_step_by(set(survivors))
     train_for(1 / 6)
 
     _tell(f"Starting {NEWCOMER}, which has to get the model from the others.")
-    cast.start(NEWCOMER)
-    round_of({*survivors, NEWCOMER})
+    peers.start(NEWCOMER)
+    wait_for_step_by({*survivors, NEWCOMER})
     train_for(1 / 2)
 
 
-def _conclude(cast: PeerProcesses) -> None:
+def _compare_models(peers: PeerProcesses) -> None:
     _tell("Stopping, and comparing the models.")
-    endings = cast.finish()
-    for name, ending in sorted(endings.items()):
+    models = peers.finish()
+    for name, model in sorted(models.items()):
         click.echo(
-            f"  {name:<6} step {ending.step}  held-out loss {ending.loss:.3f}  "
-            f"SHA-256 of the weights {ending.digest[:16]}"
+            f"  {name:<6} step {model.step}  held-out loss {model.loss:.3f}  "
+            f"SHA-256 of the weights {model.digest[:16]}"
         )
-    if len({(ending.step, ending.digest) for ending in endings.values()}) > 1:
+    if len({(model.step, model.digest) for model in models.values()}) > 1:
         raise ZswarmError("the peers hold different models. This is a bug in zswarm: report it.")
-    ending = endings[NEWCOMER]
+    model = models[NEWCOMER]
     click.echo(f"\nWhat {NEWCOMER}'s model writes:")
-    for line in ending.text.split("\n"):
+    for line in model.text.split("\n"):
         click.secho(f"  | {printable(line)}", dim=True)
     click.secho(
-        f"\nAll {len(endings)} peers hold the same {ending.size:,} weights, bit for bit.",
+        f"\nAll {len(models)} peers hold the same {model.size:,} weights, bit for bit.",
         fg="green",
         bold=True,
     )

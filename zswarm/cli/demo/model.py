@@ -17,7 +17,7 @@ _HELD_OUT_EVERY = 20
 
 
 def read_text() -> tuple[Tensor, Tensor]:
-    """The text to train on, and that of the files that are held out."""
+    """Return the bytes to train on, and those of the files that are held out."""
     folder = Path(sysconfig.get_path("stdlib"))
     sources = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
     if len(sources) < _HELD_OUT_EVERY:
@@ -28,6 +28,7 @@ def read_text() -> tuple[Tensor, Tensor]:
 
 
 def draw(text: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Pick `count` random windows of the text, each with one more byte than the model sees."""
     starts = torch.randint(len(text) - CONTEXT, (count, 1), generator=generator)
     return text[starts + torch.arange(CONTEXT + 1)].long()
 
@@ -37,6 +38,8 @@ def _encode(text: bytes) -> Tensor:
 
 
 class LanguageModel(nn.Module):
+    """A small causal transformer that predicts the next byte."""
+
     def __init__(self) -> None:
         super().__init__()
         self.letters = nn.Embedding(_ALPHABET, _WIDTH)
@@ -66,6 +69,7 @@ class LanguageModel(nn.Module):
 
     @torch.no_grad()
     def write(self, prompt: str, length: int) -> str:
+        """Continue the prompt by `length` bytes. Equal weights give equal text."""
         letters, generator = list(prompt.encode()), torch.Generator().manual_seed(0)
         for _ in range(length):
             logits = self(torch.tensor([letters[-CONTEXT:]]))[0, -1]

@@ -8,14 +8,15 @@ import time
 import torch
 
 from zswarm.cli.demo.model import LanguageModel, draw, read_text
-from zswarm.cli.demo.processes import ENDING, PROGRESS, STOP, FinalModel
+from zswarm.cli.demo.processes import FINAL_MODEL, PROGRESS, STOP, FinalModel
 from zswarm.optim import Optimizer
 from zswarm.swarm import Swarm
 
 BATCH, GLOBAL_BATCH = 16, 64
 
 
-def run(name: str, address: str, director: str) -> None:
+def run(name: str, address: str, parent_id: str) -> None:
+    """Train until told to stop, and report to the peer `parent_id`. Never returns."""
     torch.set_num_threads(1)
     text, held_out = read_text()
     swarm = Swarm(address, name=name)
@@ -39,14 +40,14 @@ def run(name: str, address: str, director: str) -> None:
         opt.report(loss=loss)
         if (last := opt.last_round) is not None:
             names = [swarm.label(peer) for peer, samples in last.weights.items() if samples]
-            swarm.send(director, PROGRESS, [opt.local_epoch, loss.item(), names])
+            swarm.send(parent_id, PROGRESS, [opt.local_epoch, loss.item(), names])
 
-    told = None
+    reported = None
     while True:
         opt.step(batch_size=0)  # applies the steps that the others still take
-        if told != opt.local_epoch:
-            told = opt.local_epoch
-            swarm.send(director, ENDING, [name, *describe(model, told, held_out)])
+        if reported != opt.local_epoch:
+            reported = opt.local_epoch
+            swarm.send(parent_id, FINAL_MODEL, [name, *describe(model, reported, held_out)])
         time.sleep(0.05)
 
 

@@ -1,4 +1,4 @@
-"""The demo's peer processes: starts and ends them, and shows what they report."""
+"""Starts and ends the demo's peer processes, and prints what they report."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zswarm.errors import ZswarmError, ZswarmTimeout
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
 
-PROGRESS, ENDING, STOP = "demo/progress", "demo/ending", "demo/stop"
+PROGRESS, FINAL_MODEL, STOP = "demo/progress", "demo/final-model", "demo/stop"
 
 # A peer ends when its standard input does: even if this process is killed, and while torch loads.
 _PEER = """
@@ -45,21 +45,23 @@ class FinalModel(NamedTuple):
 
 
 class PeerProcesses:
-    """Attributes:
-    contributors: The names of those whose samples were in the latest global step.
+    """The child processes of the demo, by name. They report through `swarm`.
+
+    Attributes:
+        contributors: The names of those whose samples were in the latest global step.
     """
 
     def __init__(self, swarm: Swarm) -> None:
         self.contributors: set[str] = set()
         self._swarm = swarm
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._endings: dict[str, FinalModel] = {}
+        self._models: dict[str, FinalModel] = {}
         self._step = 0
         self._losses: list[float] = []  # since the last line
         self._shown_at = -math.inf
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         swarm.on(PROGRESS, lambda _, value: self._inbox.put((PROGRESS, value)))
-        swarm.on(ENDING, lambda _, value: self._inbox.put((ENDING, value)))
+        swarm.on(FINAL_MODEL, lambda _, value: self._inbox.put((FINAL_MODEL, value)))
 
     def start(self, name: str) -> None:
         arguments = [name, str(self._swarm.address), self._swarm.peer_id]
@@ -75,7 +77,10 @@ class PeerProcesses:
             process.kill()
 
     def watch(self, done: Callable[[], bool], awaited: str | None = None) -> None:
-        """Show the training until `done`. With `awaited`, its description, the wait is bounded."""
+        """Print the peers' progress until `done()`.
+
+        With `awaited`, which describes `done` for the error, the wait has a deadline.
+        """
         deadline = time.monotonic() + _PATIENCE
         while not done():
             if awaited and time.monotonic() > deadline:
@@ -88,28 +93,28 @@ class PeerProcesses:
             except queue.Empty:
                 continue
             if topic == PROGRESS:
-                self._note(*value)
+                self._on_progress(*value)
             else:
-                self._endings[value[0]] = FinalModel(*value[1:])
+                self._models[value[0]] = FinalModel(*value[1:])
         if awaited:
             self._show()
 
     def finish(self) -> dict[str, FinalModel]:
         """Stop the training, and return each peer's model."""
-        endings = self._endings
+        models = self._models
         self._shown_at = math.inf
         self._swarm.store(STOP, True, ttl=2 * _PATIENCE)
-        self.watch(lambda: endings.keys() == self._processes.keys(), "the peers to stop")
+        self.watch(lambda: models.keys() == self._processes.keys(), "the peers to stop")
         # The last to stop may have taken one more step, which the others have yet to apply.
         end = time.monotonic() + _SETTLING
-        self.watch(lambda: len({e.step for e in endings.values()}) == 1 or time.monotonic() > end)
-        return endings
+        self.watch(lambda: len({e.step for e in models.values()}) == 1 or time.monotonic() > end)
+        return models
 
     def close(self) -> None:
         for name in list(self._processes):
             self.kill(name)
 
-    def _note(self, step: int, loss: float, contributors: list[str]) -> None:
+    def _on_progress(self, step: int, loss: float, contributors: list[str]) -> None:
         self._losses.append(loss)
         if step > self._step:
             self._step, self.contributors = step, set(contributors)

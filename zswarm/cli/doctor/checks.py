@@ -1,4 +1,4 @@
-"""The single checks of `zswarm doctor`."""
+"""The individual checks of `zswarm doctor`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _LONG_ROUND_TRIP, _THIN_LINK = 0.15, 20.0
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the output, and one object of --json. `subject` is what was checked."""
+
     subject: str
     name: str
     verdict: Literal["ok", "warn", "FAIL", "skip"]
@@ -34,11 +36,12 @@ class Check:
 
 
 def unreachable(subject: object, name: str, detail: str, remedy: str = "") -> Check:
+    """A failed check whose exit code says that a peer cannot be reached."""
     return Check(str(subject), name, "FAIL", detail, remedy, Exit.UNREACHABLE)
 
 
 def check_name(address: Address, ips: list[str] | None) -> Check:
-    """`ips` is None if the look-up took too long."""
+    """Judge the outcome of a name look-up. `ips` is None if it took too long."""
     if ips:
         detail = "an IP address" if address.ip else f"{address.host} is {', '.join(ips[:4])}"
         return Check(str(address), "name", "ok", detail)
@@ -48,6 +51,7 @@ def check_name(address: Address, ips: list[str] | None) -> Check:
 
 
 def check_port(address: Address, ips: list[str]) -> Check:
+    """Open a plain TCP connection, to tell a closed port from a firewall."""
     errors: list[OSError] = []
     for ip in ips[:2]:
         try:
@@ -70,13 +74,13 @@ def check_port(address: Address, ips: list[str]) -> Check:
     return unreachable(address, "port", detail, remedy)
 
 
-def check_entry(entry: JoinOptions) -> tuple[Check, Swarm | None]:
-    """Join through the entry's one address."""
-    subject = str(entry.peers[0])
+def check_join(join_options: JoinOptions) -> tuple[Check, Swarm | None]:
+    """Join through the one address in the options. The caller closes the swarm, if there is one."""
+    subject = str(join_options.peers[0])
     try:
-        swarm = entry.observe(join_timeout=OBSERVER_JOIN_SECONDS)
+        swarm = join_options.observe(join_timeout=OBSERVER_JOIN_SECONDS)
     except ConfigError:
-        if entry.secret or entry.insecure:
+        if join_options.secret or join_options.insecure:
             raise
         remedy = "Pass the swarm's key with --secret-file, or --insecure if it has none."
         detail = "none was given, and that peer is on another machine"
@@ -89,9 +93,9 @@ def check_entry(entry: JoinOptions) -> tuple[Check, Swarm | None]:
             return Check(subject, "secret", "FAIL", detail, remedy, Exit.DENIED), None
         name = "version" if "protocol version" in reason else "greeting"
         return unreachable(subject, name, detail, remedy), None
-    if entry.secret:
+    if join_options.secret:
         return Check(subject, "secret", "ok", "accepted, and the traffic is encrypted"), swarm
-    if is_local(entry.peers[0]):
+    if is_local(join_options.peers[0]):
         return Check(subject, "secret", "ok", "none, on this machine"), swarm
     detail = "none: anyone who can reach the swarm can join it and read its traffic"
     return Check(subject, "secret", "warn", detail, "Make one with `zswarm keygen`."), swarm
@@ -120,26 +124,28 @@ def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
     thin = 'Send less with compression="int8", or less often with DiLoCo.'
     speeds = f"{number(link.upload)} Mbit/s up, {number(link.download)} Mbit/s down"
     return [
-        _judged(
+        _ok_or_warn(
             subject,
             "round trip",
             duration(link.round_trip),
             link.round_trip > _LONG_ROUND_TRIP,
             far,
         ),
-        _judged(subject, "bandwidth", speeds, min(link.upload, link.download) < _THIN_LINK, thin),
+        _ok_or_warn(
+            subject, "bandwidth", speeds, min(link.upload, link.download) < _THIN_LINK, thin
+        ),
     ]
 
 
-def check_dial_back(entry: JoinOptions, listen: str | None, announce: str | None) -> Check:
+def check_dial_back(join_options: JoinOptions, listen: str | None, announce: str | None) -> Check:
     """Listen as a script would, and have the swarm try that address."""
     subject, name = "this machine", "dial-back"
     intended = bool(listen or announce)
     bound = parse_address(listen, argument="--listen", listening=True)
-    if not announce and all(map(is_local, (bound, *entry.peers))):
+    if not announce and all(map(is_local, (bound, *join_options.peers))):
         return Check(subject, name, "skip", "not needed within one machine")
     try:
-        with entry.observe(
+        with join_options.observe(
             client_mode=False, listen=listen, announce=announce, join_timeout=OBSERVER_JOIN_SECONDS
         ) as swarm:
             address, problem = swarm.address, why_unreachable(swarm)
@@ -157,5 +163,5 @@ def check_dial_back(entry: JoinOptions, listen: str | None, announce: str | None
     return Check(subject, name, "warn", detail, remedy)
 
 
-def _judged(subject: str, name: str, detail: str, poor: bool, remedy: str) -> Check:
+def _ok_or_warn(subject: str, name: str, detail: str, poor: bool, remedy: str) -> Check:
     return Check(subject, name, "warn" if poor else "ok", detail, remedy if poor else "")

@@ -1,4 +1,4 @@
-"""`zswarm doctor`."""
+"""The flags and the output of `zswarm doctor`."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import logging
 import click
 
 from zswarm.cli import terminal
-from zswarm.cli.options import JoinOptions, entering, listening, option
+from zswarm.cli.options import JoinOptions, join_flags, listen_flags, option
 
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
 
 @click.command()
-@entering(peers_required=True)
-@listening
+@join_flags(peers_required=True)
+@listen_flags
 @option("--json", "as_json", is_flag=True, help="Print the checks as one line of JSON.")
-def doctor(entry: JoinOptions, listen: str | None, announce: str | None, as_json: bool) -> None:
+def doctor(
+    join_options: JoinOptions, listen: str | None, announce: str | None, as_json: bool
+) -> None:
     """Check the way from this machine into a swarm.
 
     For each address: the name, the port, the secret, the version, round trip and bandwidth. Then
@@ -28,12 +30,12 @@ def doctor(entry: JoinOptions, listen: str | None, announce: str | None, as_json
       zswarm doctor --peers lab-a:31337 --secret-file swarm.key
       zswarm doctor --peers lab-a:31337 --secret-file swarm.key --announce home.example:31337
     """
-    from zswarm.cli.doctor.runner import examine
+    from zswarm.cli.doctor.runner import run_checks
 
     logger = logging.getLogger("zswarm")
     if logger.level == logging.WARNING:  # the checks say the same
         logger.setLevel(logging.ERROR)
-    checks = examine(entry, listen, announce)
+    checks = run_checks(join_options, listen, announce)
     if as_json:
         terminal.echo_json(checks)
     else:

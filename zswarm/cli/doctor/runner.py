@@ -25,33 +25,43 @@ _MOST_ADDRESSES = 32
 _NAME_SECONDS = 3.0
 
 
-def examine(entry: JoinOptions, listen: str | None, announce: str | None) -> list[Check]:
-    if len(entry.peers) > _MOST_ADDRESSES:
+def run_checks(join_options: JoinOptions, listen: str | None, announce: str | None) -> list[Check]:
+    """Return the checks of each address in order, then those of this machine and of the swarm."""
+    if len(join_options.peers) > _MOST_ADDRESSES:
         raise ConfigError(f"--peers: the doctor checks at most {_MOST_ADDRESSES} addresses at once")
     parse_address(listen, argument="--listen", listening=True)
     if announce:
         parse_address(announce, argument="--announce")
     with contextlib.ExitStack() as stack:
-        examination = _CheckRunner(entry, listen, announce, stack)
-        ways = [_start(lambda at=at: examination.of_address(at)) for at in entry.peers]  # type: ignore[misc]
-        found = [check for way in ways for check in way.result()]
-        return found + [check for part in examination.inside for check in part.result()]
+        runner = _CheckRunner(join_options, listen, announce, stack)
+        by_address = [_start(lambda at=at: runner.check_address(at)) for at in join_options.peers]  # type: ignore[misc]
+        found = [check for future in by_address for check in future.result()]
+        return found + [check for part in runner.swarm_checks for check in part.result()]
 
 
 class _CheckRunner:
+    """What the threads of the addresses share. `stack` closes the swarms that they join."""
+
     def __init__(
         self,
-        entry: JoinOptions,
+        join_options: JoinOptions,
         listen: str | None,
         announce: str | None,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._entry, self._listen, self._announce, self._stack = entry, listen, announce, stack
-        self._lock, self._line = threading.Lock(), threading.Lock()
-        self.inside: list[Future[list[Check]]] = []  # begun by the first address that lets us in
+        self._join_options, self._listen, self._announce, self._stack = (
+            join_options,
+            listen,
+            announce,
+            stack,
+        )
+        self._lock, self._link_measured = threading.Lock(), threading.Lock()
+        self.swarm_checks: list[
+            Future[list[Check]]
+        ] = []  # begun by the first address that lets us in
 
-    def of_address(self, address: Address) -> list[Check]:
-        """Ends with the first check that fails."""
+    def check_address(self, address: Address) -> list[Check]:
+        """Check name, port, secret, version and link in turn, up to the first failure."""
         try:
             ips = _start(lambda: resolve(address.host)).result(_NAME_SECONDS)
         except concurrent.futures.TimeoutError:
@@ -61,8 +71,8 @@ class _CheckRunner:
             found.append(checks.check_port(address, ips))
         if found[-1].verdict == "FAIL":
             return found
-        entry = dataclasses.replace(self._entry, peers=(address,))
-        admission, swarm = checks.check_entry(entry)
+        join_options = dataclasses.replace(self._join_options, peers=(address,))
+        admission, swarm = checks.check_join(join_options)
         found.append(admission)
         if swarm is None:
             return found
@@ -70,23 +80,25 @@ class _CheckRunner:
         assert peer is not None
         with self._lock:
             self._stack.enter_context(swarm)
-            if not self.inside:
+            if not self.swarm_checks:
                 dial_back = _start(
-                    lambda: [checks.check_dial_back(entry, self._listen, self._announce)]
+                    lambda: [checks.check_dial_back(join_options, self._listen, self._announce)]
                 )
-                self.inside = [dial_back, _start(lambda: _of_swarm(swarm))]
+                self.swarm_checks = [dial_back, _start(lambda: _check_swarm(swarm))]
         subject = str(address)
         version = checks.check_version(subject, swarm, peer)
         if version.verdict == "FAIL":
             return [*found, version]
-        # Links share this machine's line, and measuring them in turn would take too long.
-        if not self._line.acquire(blocking=False):
+        # Only one link is measured, so the lock is never released. Several at once would share
+        # this machine's bandwidth, and in turn they would take too long.
+        if not self._link_measured.acquire(blocking=False):
             skipped = Check(subject, "bandwidth", "skip", "`zswarm bench` measures every link")
             return [*found, version, skipped]
         return [*found, version, *checks.check_link(subject, swarm, peer)]
 
 
-def _of_swarm(swarm: Swarm) -> list[Check]:
+def _check_swarm(swarm: Swarm) -> list[Check]:
+    """Turn the dashboard's findings into checks."""
     subject = "the swarm"
     with OverviewCollector(swarm) as collector:
         overview = collector.overview()
@@ -102,7 +114,7 @@ def _of_swarm(swarm: Swarm) -> list[Check]:
 
 
 def _start(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, as neither a name look-up nor a join can be interrupted."""
+    """Run `work` on a daemon thread, as neither a name look-up nor a join can be interrupted."""
     future: Future[T] = Future()
 
     def run() -> None:

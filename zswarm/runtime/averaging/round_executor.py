@@ -1,4 +1,4 @@
-"""Does the work of one averager's rounds: on the I/O thread if quick, else in the pool."""
+"""Encodes, reduces and stages the chunks of one averager's rounds, as the machines ask."""
 
 from __future__ import annotations
 
@@ -34,6 +34,13 @@ _WARM_SECONDS = 60.0  # the network keeps its buffers so long for the next round
 
 
 class RoundExecutor:
+    """Runs the tensor work of a round, and reports each piece back to the machines as an event.
+
+    Each `StepDriver` owns one. `prepare`, `do` and `abandon` are called on the I/O thread.
+    Uncompressed arithmetic on CPU tensors is done right there, as a thread switch would cost more.
+    Codecs and device copies go to the engine's pool. Work for a round that is over is dropped.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -42,8 +49,8 @@ class RoundExecutor:
     ) -> None:
         self._engine = engine
         self._fetch_schema = fetch_schema
-        self._lock = threading.Lock()  # one pass begins at a time
-        self._quick_chunks = 0  # the chunk size for which beginning a pass is known to be quick
+        self._lock = threading.Lock()  # one round is set up at a time
+        self._quick_chunks = 0  # the chunk size for which setting up a round is known to be quick
         self._retire_staging = False
         self._readers: list[str] = []  # who gets the results that we reduce
         self._chunk_bytes = 0  # at most
@@ -53,6 +60,7 @@ class RoundExecutor:
         self.error: BaseException | None = None  # our own failure in this round
 
     def prepare(self, begin: Begin) -> None:
+        """Set up the buffers for a round. The machines then get `Prepared` or `WorkFailed`."""
         self.round, self.error = begin.round, None
         self._readers = [member.peer for member in begin.members if member.mode is not Mode.AUX]
         self._chunk_bytes = 4 * begin.chunk_elements
@@ -60,13 +68,20 @@ class RoundExecutor:
             self._engine.transport.stay_warm(_WARM_SECONDS)
         workspace = self.workspace
         if workspace is None or workspace.schema.digest != begin.schema:
+            # An auxiliary peer has to fetch the schema first, which blocks.
             self._engine.spawn(lambda: self._engine.post(self._begin(begin)))
         elif begin.chunk_elements == self._quick_chunks and not self._lock.locked():
+            # The last round's buffers fit, so nothing is allocated.
             self._engine.dispatch(self._begin(begin))
         else:
             self._engine.submit(lambda: self._engine.post(self._begin(begin)))
 
     def abandon(self, retire_staging: bool) -> None:
+        """End the round without a result.
+
+        With `retire_staging`, other peers may still be reading the staged result, so the next round
+        must use a new buffer.
+        """
         self.round = ""
         self._retire_staging |= retire_staging
         self._engine.transport.stay_warm(0)
@@ -83,6 +98,7 @@ class RoundExecutor:
             self._engine.submit(functools.partial(self._do_in_pool, current, work))
 
     def release(self) -> None:
+        """Free the buffers, when the averager closes. Call off the I/O thread."""
         self._engine.transport.stay_warm(0)
         with self._lock:
             self.round, self.current = "", None
@@ -144,6 +160,7 @@ class RoundExecutor:
             return self._failed(work.round, error)
 
     def _failed(self, round_id: str, error: Exception) -> WorkFailed:
+        """Report a failure of our own, and keep it as the cause of the step's error."""
         if round_id == self.round and not isinstance(error, Superseded):
             self.error = error
         reason = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Gives one prefix's state to joiners, and loads it from donors."""
+"""One prefix's entry point to state transfer: shares its state, and loads that of others."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ __all__ = ["LoadedState", "Progress", "StateExchange", "StateSource"]
 
 
 class StateExchange:
-    """One prefix's part in state transfer. `source` is None for an auxiliary peer."""
+    """Connects one `StateSource` to the swarm's `DonorDriver` and `JoinerDriver`.
+
+    An averager or an optimizer owns one, and calls it from any thread. `source` is None for an
+    auxiliary peer, which has no state.
+    """
 
     def __init__(
         self, engine: Engine, prefix: str, source: StateSource | None, *, sharing: bool
@@ -63,7 +67,8 @@ class StateExchange:
     ) -> Cancellable[LoadedState]:
         """Start to download the newest state, and apply it once all of it is verified.
 
-        The timeout covers the download; `cancel()` works until the state is being applied.
+        `timeout` covers the download and the wait for `source.editing`. `donors` limits whom to
+        ask. The future's `cancel()` works until the state is being applied.
         """
         if self._source is None:
             raise ConfigError("an auxiliary peer holds no state, so it cannot load one")

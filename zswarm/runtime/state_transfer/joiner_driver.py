@@ -1,4 +1,4 @@
-"""Carries out the joiner machine's actions: keeps chunks, and settles each load."""
+"""The receiving side of state transfer: stores the chunks that the joiner machine fetches."""
 
 from __future__ import annotations
 
@@ -40,6 +40,12 @@ STATE_EXTRA_BYTES = 1024 * MIB
 
 
 class JoinerDriver:
+    """Holds the memory of each download, and passes each load's outcome to its `LoadCall`.
+
+    There is one for each swarm. `start` and `close` run on the caller's thread, and the `_on_...`
+    methods on the I/O thread. Chunks are verified and stored in the engine's pool.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
@@ -63,9 +69,9 @@ class JoinerDriver:
         progress: Progress,
         donors: frozenset[str] | None,
     ) -> Cancellable[LoadedState]:
-        importlib.import_module(
-            "zswarm.tensors.snapshot.joiner_copy"
-        )  # here, not on the I/O thread
+        """Begin a load. Raises `ConfigError` if the prefix has one already."""
+        # This loads torch, which must not happen on the I/O thread.
+        importlib.import_module("zswarm.tensors.snapshot.joiner_copy")
         schema, direct = source.schema, self._engine.shared_memory
         limit = STATE_MULTIPLE * source.nbytes + STATE_EXTRA_BYTES
         load = Load(
@@ -85,6 +91,7 @@ class JoinerDriver:
         return call.start(progress)
 
     def close(self, prefix: str) -> None:
+        """Fail the prefix's load, if it has one, and drop its partial download."""
         with self._lock:
             call = self._calls.pop(prefix, None)
             self._post(CancelLoad(prefix))
@@ -103,6 +110,7 @@ class JoinerDriver:
             self._engine.post(command)
 
     def _withdraw(self, call: LoadCall, cancel: bool) -> None:
+        """Free the call's prefix for another load. With `cancel`, also stop the machine's load."""
         # Under the lock, so that the cancel cannot overtake the next load of the prefix.
         with self._lock:
             if self._calls.get(call.load.prefix) is call:
@@ -114,6 +122,7 @@ class JoinerDriver:
         return next((call for call in self._calls.copy().values() if call.load.load == load), None)
 
     def _abort(self, prefix: str, error: BaseException) -> None:
+        """Fail the prefix's load for a reason of our own, such as a lack of memory."""
         call = self._calls.get(prefix)
         if call is None:
             self._post(CancelLoad(prefix))

@@ -1,4 +1,4 @@
-"""One call of `load_state_from_peers`, from its start until its future is settled."""
+"""Runs one call of `load_state_from_peers`, from its start until its future is settled."""
 
 from __future__ import annotations
 
@@ -30,11 +30,15 @@ _MAX_ROWS = 20
 
 
 class _Cancelled(Exception):
-    pass
+    """Ends the load's thread after its future was cancelled."""
 
 
 class LoadCall:
-    """Its thread runs all that is the user's: progress, `apply` and the future's callbacks."""
+    """Waits for one download on a thread of its own, and then applies it.
+
+    All of the user's code runs on that thread: the progress function, `apply` and the future's
+    callbacks. `JoinerDriver` sets `progress` and calls `end`, mostly from the I/O thread.
+    """
 
     def __init__(
         self,
@@ -84,13 +88,13 @@ class LoadCall:
     def _run(self, future: Cancellable[LoadedState], progress: Progress) -> None:
         try:
             with reporter(progress, self.load.prefix) as report:
-                self._follow(report)
+                self._report_until_ended(report)
             with contextlib.ExitStack() as stack:
                 # A step or get_tensors() may have the tensors for long. A cancel works until we
-                # get them, as only `_conclude` makes the load final.
+                # get them, as only `_apply_or_raise` makes the load final.
                 if isinstance(self._outcome, tuple):
                     self._lock_tensors(stack)
-                state = self._conclude()
+                state = self._apply_or_raise()
         except BaseException as error:
             with self._lock:
                 interrupted, self._cancellable, self._outcome = self._cancellable, False, None
@@ -99,10 +103,11 @@ class LoadCall:
                 self._withdraw(self, interrupted)
                 future.set_exception(error)
         else:
+            # Free the prefix first: whoever the future wakes may start the next load at once.
             self._withdraw(self, False)
             future.set_result(state)
 
-    def _follow(self, report: Callable[[int, int], object]) -> None:
+    def _report_until_ended(self, report: Callable[[int, int], object]) -> None:
         shown, ended = (0, 0), False
         while not ended:
             ended = self._ended.wait(_REPORT_EVERY)
@@ -124,7 +129,8 @@ class LoadCall:
                 "Load again once they are free, or raise timeout."
             ) from None
 
-    def _conclude(self) -> LoadedState:
+    def _apply_or_raise(self) -> LoadedState:
+        """Make the load final, so that it can no longer be cancelled, and act on its outcome."""
         with self._lock:
             self._cancellable = False
             outcome, self._outcome = self._outcome, None
@@ -133,7 +139,7 @@ class LoadCall:
         if isinstance(outcome, BaseException):
             raise outcome
         if isinstance(outcome, LoadFailed):
-            raise _explain(outcome, self.load, self._source.schema)
+            raise _load_error(outcome, self.load, self._source.schema)
         loaded, copy = outcome
         donors = tuple(sorted(loaded.given, key=lambda peer: (-loaded.given[peer], peer)))
         prefix = printable(self.load.prefix)
@@ -155,7 +161,8 @@ class LoadCall:
         )
 
 
-def _explain(failed: LoadFailed, load: Load, schema: Schema) -> ZswarmError:
+def _load_error(failed: LoadFailed, load: Load, schema: Schema) -> ZswarmError:
+    """Turn the machine's account of a failed load into the exception for the caller."""
     prefix = printable(load.prefix)
     width = max((len(label) for label, _ in failed.peers), default=0)
     rows = [f"  {label:<{width}}  {text}" for label, text in failed.peers[:_MAX_ROWS]]

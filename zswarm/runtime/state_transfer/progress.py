@@ -1,4 +1,4 @@
-"""Shows how far a download is: to the user's function, or as a bar."""
+"""Reports a download's progress, to the user's function or as a bar."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Progress = Callable[[int, int], object] | bool | None
 
 @contextlib.contextmanager
 def reporter(progress: Progress, prefix: str) -> Iterator[Callable[[int, int], object]]:
-    """Give a function of (done, total). A bar appears with its first call."""
+    """Yield the function of (done, total) that `progress` asks for. A bar appears on first use."""
     if callable(progress):
         yield progress
     elif progress or (progress is None and _on_terminal()):

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 
 class StateSource(Protocol):
-    """An averager's or an optimizer's tensors and metadata."""
+    """The tensors and metadata that state transfer reads and replaces.
+
+    An averager's `TensorLock` is one, and the optimizers have their own. `reading` is called on a
+    snapshot's thread, and `editing` and `apply` on a load's.
+    """
 
     @property
     def schema(self) -> Schema:
@@ -45,11 +49,11 @@ class StateSource(Protocol):
 
 @dataclass(frozen=True)
 class LoadedState:
-    """The outcome of `load_state_from_peers`.
+    """What `load_state_from_peers()` returns. A donor is a peer that gave part of the state.
 
     Attributes:
         metadata: The donors' metadata.
-        donors: The ids of the peers that gave part of the state, the largest giver first.
+        donors: Their ids. The one that gave most comes first.
         version: The state's version at its donor.
         bytes_received: What this call moved, after compression and without resumed chunks.
         seconds: From the call until the state was applied.
