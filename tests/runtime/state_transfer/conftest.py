@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
-from tests.runtime.state_transfer.peers import Yard
+from tests.runtime.state_transfer.peers import Cluster
 
 
 @pytest.fixture
-def yard():
+def cluster():
     with contextlib.ExitStack() as stack:
-        yield Yard(stack)
+        yield Cluster(stack)

@@ -77,7 +77,7 @@ class Process:
             self.link.close()  # so that its address refuses connections, as the real one does
 
 
-class Yard:
+class Cluster:
     """One swarm, around a first peer that holds no state. Unless asked, all goes over TCP."""
 
     def __init__(self, stack):

@@ -19,8 +19,8 @@ pytestmark = linux_only
 
 
 @pytest.fixture
-def link(yard):
-    return yard.throttle(hold_after=SIZE // 2)
+def link(cluster):
+    return cluster.throttle(hold_after=SIZE // 2)
 
 
 def load_halfway(joiner, link, **options):
@@ -37,8 +37,8 @@ def no_load_runs():
     return not any(thread.name == "zswarm-load" for thread in threading.enumerate())
 
 
-def test_a_timeout_frees_the_snapshot_and_the_retry_resumes(yard, link):
-    donor, joiner = yard.donor(behind=link), yard.joiner()
+def test_a_timeout_frees_the_snapshot_and_the_retry_resumes(cluster, link):
+    donor, joiner = cluster.donor(behind=link), cluster.joiner()
     while not link.holding.is_set():
         with pytest.raises(ZswarmTimeout) as caught:
             joiner.load(timeout=0.5)
@@ -51,8 +51,8 @@ def test_a_timeout_frees_the_snapshot_and_the_retry_resumes(yard, link):
     assert donor.count("bytes_sent") < 1.1 * SIZE
 
 
-def test_a_cancel_frees_both_sides_and_stops_the_sending(yard, link):
-    donor, joiner = yard.donor(behind=link), yard.joiner()
+def test_a_cancel_frees_both_sides_and_stops_the_sending(cluster, link):
+    donor, joiner = cluster.donor(behind=link), cluster.joiner()
     future = load_halfway(joiner, link)
     assert segments()
     with pytest.raises(ConfigError, match="already"):
@@ -65,9 +65,9 @@ def test_a_cancel_frees_both_sides_and_stops_the_sending(yard, link):
 
 
 @pytest.mark.parametrize("what", ["averager", "swarm"])
-def test_closing_the_joiner_ends_its_load_and_its_lease(yard, link, what):
-    yard.donor(behind=link)
-    joiner = yard.joiner()
+def test_closing_the_joiner_ends_its_load_and_its_lease(cluster, link, what):
+    cluster.donor(behind=link)
+    joiner = cluster.joiner()
     future = load_halfway(joiner, link)
     getattr(joiner, what).close()
     with pytest.raises(ZswarmError, match="closed"):
@@ -85,8 +85,8 @@ def test_closing_the_joiner_ends_its_load_and_its_lease(yard, link, what):
     ],
     ids=["sharing off", "averager closed", "swarm closed"],
 )
-def test_a_donor_that_stops_frees_its_snapshot_and_the_joiner_is_told(yard, link, stop):
-    donor, joiner = yard.donor(behind=link), yard.joiner()
+def test_a_donor_that_stops_frees_its_snapshot_and_the_joiner_is_told(cluster, link, stop):
+    donor, joiner = cluster.donor(behind=link), cluster.joiner()
     future = load_halfway(joiner, link)
     stop(donor)
     with pytest.raises(NoDonorError, match="no donor is left"):
@@ -95,18 +95,18 @@ def test_a_donor_that_stops_frees_its_snapshot_and_the_joiner_is_told(yard, link
     assert untouched(joiner)
 
 
-def test_a_progress_function_that_raises_fails_the_load(yard, link):
-    yard.donor(behind=link)
-    joiner = yard.joiner()
+def test_a_progress_function_that_raises_fails_the_load(cluster, link):
+    cluster.donor(behind=link)
+    joiner = cluster.joiner()
     with pytest.raises(ZeroDivisionError):
         joiner.load(progress=lambda done, total: done / 0)
     until(lambda: not segments(), 5)
     assert untouched(joiner)
 
 
-def test_ctrl_c_cancels_a_load(yard, link):
-    yard.donor(behind=link)
-    joiner = yard.joiner()
+def test_ctrl_c_cancels_a_load(cluster, link):
+    cluster.donor(behind=link)
+    joiner = cluster.joiner()
     main = threading.main_thread().ident
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(lambda: link.holding.wait(30) and signal.pthread_kill(main, signal.SIGINT))
@@ -114,8 +114,8 @@ def test_ctrl_c_cancels_a_load(yard, link):
     until(lambda: not segments() and no_load_runs(), 5)
 
 
-def test_requests_to_a_donor_whose_tensors_are_locked_do_not_pile_up(yard):
-    donor, joiner = yard.donor(), yard.joiner()
+def test_requests_to_a_donor_whose_tensors_are_locked_do_not_pile_up(cluster):
+    donor, joiner = cluster.donor(), cluster.joiner()
     with donor.averager.get_tensors():
         while donor.count("snapshots") < 10:
             with pytest.raises(ZswarmTimeout, match="no donor had begun"):
@@ -126,9 +126,9 @@ def test_requests_to_a_donor_whose_tensors_are_locked_do_not_pile_up(yard):
     assert joiner.holds(weights())
 
 
-def test_a_third_version_gets_no_third_snapshot(yard, link):
-    donor = yard.donor(behind=link)
-    joiners, futures = [yard.joiner() for _ in range(3)], []
+def test_a_third_version_gets_no_third_snapshot(cluster, link):
+    donor = cluster.donor(behind=link)
+    joiners, futures = [cluster.joiner() for _ in range(3)], []
     for joiner in joiners:
         link.holding.clear()
         futures.append(load_halfway(joiner, link))
@@ -142,14 +142,14 @@ def test_a_third_version_gets_no_third_snapshot(yard, link):
     until(lambda: not segments(), 5)
 
 
-def test_killed_donors_are_replaced_or_reported_and_leave_nothing(yard):
+def test_killed_donors_are_replaced_or_reported_and_leave_nothing(cluster):
     def shared_files():
         return {path.name for path in Path("/dev/shm").iterdir() if "zswarm" in path.name}
 
     before = shared_files()
-    links = [yard.throttle(hold_after=SIZE // 4) for _ in "ab"]
-    first, second = [p.ready() for p in [yard.process(behind=link) for link in links]]
-    joiner = yard.joiner()
+    links = [cluster.throttle(hold_after=SIZE // 4) for _ in "ab"]
+    first, second = [p.ready() for p in [cluster.process(behind=link) for link in links]]
+    joiner = cluster.joiner()
 
     future = load_halfway(joiner, links[0])
     assert links[1].holding.wait(30)
@@ -158,8 +158,8 @@ def test_killed_donors_are_replaced_or_reported_and_leave_nothing(yard):
     assert set(future.result(30).donors) == {first.id, second.id}
     assert joiner.holds(weights())
 
-    last = yard.throttle(hold_after=SIZE // 4)
-    third, late = yard.process(behind=last, name="third"), yard.joiner()
+    last = cluster.throttle(hold_after=SIZE // 4)
+    third, late = cluster.process(behind=last, name="third"), cluster.joiner()
     second.kill()
     third.ready()
     until(lambda: third.id in {peer.peer_id for peer in late.swarm.peers()})
@@ -171,20 +171,20 @@ def test_killed_donors_are_replaced_or_reported_and_leave_nothing(yard):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
-def test_a_killed_or_frozen_joiner_loses_its_lease(yard, link, blow):
-    yard.options["peer_timeout"] = 3.0 if blow == signal.SIGSTOP else 60.0
-    yard.donor(behind=link)
-    joiner = yard.process(seed=2, client_mode=True).ready()
+def test_a_killed_or_frozen_joiner_loses_its_lease(cluster, link, blow):
+    cluster.options["peer_timeout"] = 3.0 if blow == signal.SIGSTOP else 60.0
+    cluster.donor(behind=link)
+    joiner = cluster.process(seed=2, client_mode=True).ready()
     joiner.tell("load")
     assert link.holding.wait(30) and segments()
     os.kill(joiner.pid, blow)
     until(lambda: not segments(), 10)
 
 
-def test_a_frozen_donor_is_left_behind(yard):
-    links = [yard.throttle(hold_after=SIZE // 4) for _ in "ab"]
-    frozen, alive = yard.process(behind=links[0]).ready(), yard.donor(behind=links[1])
-    joiner = yard.joiner(peer_timeout=60.0)
+def test_a_frozen_donor_is_left_behind(cluster):
+    links = [cluster.throttle(hold_after=SIZE // 4) for _ in "ab"]
+    frozen, alive = cluster.process(behind=links[0]).ready(), cluster.donor(behind=links[1])
+    joiner = cluster.joiner(peer_timeout=60.0)
     future = load_halfway(joiner, links[0])
     os.kill(frozen.pid, signal.SIGSTOP)
     links[1].open()
@@ -211,11 +211,11 @@ class Gauge:
 
 
 @pytest.mark.slow
-def test_fifty_timeouts_leave_the_donors_as_they_were(yard):
+def test_fifty_timeouts_leave_the_donors_as_they_were(cluster):
     elements, size = 4 * ELEMENTS, 4 * SIZE
-    links = [yard.throttle(rate=16 * MIB) for _ in "ab"]  # a download takes a second
-    donors = [p.ready() for p in [yard.process(1, elements, behind=link) for link in links]]
-    joiner, gauges = yard.joiner(elements), [Gauge(donor.pid) for donor in donors]
+    links = [cluster.throttle(rate=16 * MIB) for _ in "ab"]  # a download takes a second
+    donors = [p.ready() for p in [cluster.process(1, elements, behind=link) for link in links]]
+    joiner, gauges = cluster.joiner(elements), [Gauge(donor.pid) for donor in donors]
     joiner.load()  # so that connections and worker threads are part of the start
     joiner.tensors[0].zero_()
     until(lambda: not any(segments(donor.pid) for donor in donors))
@@ -261,9 +261,9 @@ def test_fifty_timeouts_leave_the_donors_as_they_were(yard):
 
 
 @pytest.mark.parametrize("end", ["cancel", "close"])
-def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_close(yard, end):
-    yard.donor()
-    joiner = yard.joiner()
+def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_close(cluster, end):
+    cluster.donor()
+    joiner = cluster.joiner()
     with joiner.averager.get_tensors():
         future = joiner.load(wait=False)
         until(lambda: joiner.averager._tensor_lock._queued - {threading.get_ident()})
@@ -277,9 +277,9 @@ def test_a_whole_download_that_waits_for_the_tensors_is_dropped_by_a_cancel_or_c
 
 
 @pytest.mark.parametrize("holder", ["get_tensors", "step"])
-def test_the_timeout_bounds_the_wait_for_the_tensors(yard, holder):
-    yard.peer([weights(1, 100)])
-    joiner = yard.joiner(100)
+def test_the_timeout_bounds_the_wait_for_the_tensors(cluster, holder):
+    cluster.peer([weights(1, 100)])
+    joiner = cluster.joiner(100)
     with contextlib.ExitStack() as stack:
         if holder == "step":
             stack.callback(joiner.averager.step(wait=False).cancel)

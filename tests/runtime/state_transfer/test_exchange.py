@@ -21,15 +21,15 @@ from zswarm.tensors.tensorset import TensorSet
 class Source:
     editing = contextlib.nullcontext
 
-    def __init__(self, yard, version=(0, 0), metadata=None, **options):
+    def __init__(self, cluster, version=(0, 0), metadata=None, **options):
         self.tensors, self.metadata = [weights(version[0])], metadata
         self.schema = TensorSet(self.tensors).schema
         self.nbytes = self.schema.nbytes
         self.version = lambda: version
         self.applied = []
-        self.swarm = yard.swarm(**options)
+        self.swarm = cluster.swarm(**options)
         self.exchange = StateExchange(self.swarm.engine, "run", self, sharing=True)
-        yard.stack.callback(self.exchange.close)
+        cluster.stack.callback(self.exchange.close)
 
     @contextlib.contextmanager
     def reading(self):
@@ -42,8 +42,8 @@ class Source:
         return self.exchange.load(timeout=30, progress=False, **options)
 
 
-def test_donors_restricts_the_candidates(yard):
-    older, _, joiner = Source(yard, (1, 7, 0)), Source(yard, (2, 0, 0)), Source(yard)
+def test_donors_restricts_the_candidates(cluster):
+    older, _, joiner = Source(cluster, (1, 7, 0)), Source(cluster, (2, 0, 0)), Source(cluster)
     assert joiner.load(donors=[older.swarm.peer_id]).result().version == (1, 7, 0)
     assert joiner.load().result().version == (2, 0, 0)
     for (_, (tensor,)), seed in zip(joiner.applied, (1, 2), strict=True):
@@ -52,9 +52,9 @@ def test_donors_restricts_the_candidates(yard):
         joiner.load(donors=older.swarm.peer_id)
 
 
-def test_cancel_is_refused_once_the_state_is_being_applied(yard):
-    Source(yard, (1, 0))
-    joiner, meeting = Source(yard), threading.Barrier(2, timeout=30)
+def test_cancel_is_refused_once_the_state_is_being_applied(cluster):
+    Source(cluster, (1, 0))
+    joiner, meeting = Source(cluster), threading.Barrier(2, timeout=30)
     joiner.apply = lambda *state: (meeting.wait(), meeting.wait())
     future = joiner.load()
     meeting.wait()
@@ -63,9 +63,9 @@ def test_cancel_is_refused_once_the_state_is_being_applied(yard):
     assert future.result().version == (1, 0)
 
 
-def test_a_cancel_just_before_the_end_applies_nothing(yard):
-    Source(yard, (1, 0))
-    joiner, meeting = Source(yard), threading.Barrier(2, timeout=30)
+def test_a_cancel_just_before_the_end_applies_nothing(cluster):
+    Source(cluster, (1, 0))
+    joiner, meeting = Source(cluster), threading.Barrier(2, timeout=30)
     future = joiner.exchange.load(
         timeout=30, progress=lambda done, total: done == total and (meeting.wait(), meeting.wait())
     )
@@ -91,18 +91,18 @@ def copies(monkeypatch):
     gc.enable()
 
 
-def test_an_error_in_apply_fails_the_load_and_does_not_pin_the_download(yard, copies):
-    Source(yard, (1, 0))
-    joiner = Source(yard)
+def test_an_error_in_apply_fails_the_load_and_does_not_pin_the_download(cluster, copies):
+    Source(cluster, (1, 0))
+    joiner = Source(cluster)
     joiner.apply = lambda *state: 1 / 0
     future = joiner.load()
     assert isinstance(future.exception(), ZeroDivisionError)
     until(lambda: not copies, 5)
 
 
-def test_the_download_is_freed_with_the_last_use_of_its_metadata(yard, copies):
-    Source(yard, (1, 0), {"momentum": weights(5)})
-    joiner = Source(yard)
+def test_the_download_is_freed_with_the_last_use_of_its_metadata(cluster, copies):
+    Source(cluster, (1, 0), {"momentum": weights(5)})
+    joiner = Source(cluster)
     joiner.apply = lambda *state: None
     loaded = joiner.load().result()
     assert copies and torch.equal(loaded.metadata["momentum"], weights(5))
@@ -110,28 +110,28 @@ def test_the_download_is_freed_with_the_last_use_of_its_metadata(yard, copies):
     until(lambda: not copies, 5)
 
 
-def test_a_state_far_larger_than_the_model_is_refused(yard, monkeypatch):
+def test_a_state_far_larger_than_the_model_is_refused(cluster, monkeypatch):
     monkeypatch.setattr(joiner_driver, "STATE_MULTIPLE", 1)
     monkeypatch.setattr(joiner_driver, "STATE_EXTRA_BYTES", MIB)
-    donor, joiner = Source(yard, (1, 0), weights()), Source(yard)
+    donor, joiner = Source(cluster, (1, 0), weights()), Source(cluster)
     with pytest.raises(NoDonorError, match="state of 16 MiB; this model's limit is 9 MiB"):
         joiner.load().result()
     assert "state_bytes_sent" not in donor.swarm.stats()
 
 
-def test_a_state_that_cannot_be_decoded_is_not_applied(yard, monkeypatch):
+def test_a_state_that_cannot_be_decoded_is_not_applied(cluster, monkeypatch):
     monkeypatch.setattr(layout, "encode_value", lambda value: b"nonsense")
-    Source(yard, (1, 0))
-    joiner = Source(yard)
+    Source(cluster, (1, 0))
+    joiner = Source(cluster)
     with pytest.raises(NoDonorError, match="malformed"):
         joiner.load().result()
     assert not joiner.applied
 
 
 @linux_only
-def test_a_joiner_that_pulls_without_reading_gets_a_bounded_amount(yard):
-    link = yard.throttle(hold_after=MIB)
-    donor, joiner = Source(yard, (1, 0), behind=link), Source(yard, client_mode=True)
+def test_a_joiner_that_pulls_without_reading_gets_a_bounded_amount(cluster):
+    link = cluster.throttle(hold_after=MIB)
+    donor, joiner = Source(cluster, (1, 0), behind=link), Source(cluster, client_mode=True)
     future = joiner.load()
     assert link.holding.wait(30)
     engine = donor.swarm.engine
@@ -149,8 +149,8 @@ def test_a_joiner_that_pulls_without_reading_gets_a_bounded_amount(yard):
     until(lambda: not segments() and not driver._unsent)
 
 
-def test_a_closed_exchange_neither_gives_nor_loads(yard):
-    closed, joiner = Source(yard, (1, 0), name="closed"), Source(yard)
+def test_a_closed_exchange_neither_gives_nor_loads(cluster):
+    closed, joiner = Source(cluster, (1, 0), name="closed"), Source(cluster)
     closed.exchange.close()
     closed.exchange.sharing = True
     with pytest.raises(ZswarmError, match="closed"):
