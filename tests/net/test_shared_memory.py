@@ -180,7 +180,7 @@ def test_memory_outlasts_idleness_while_a_round_is_expected(start, monkeypatch):
     settle(a, b)
     sharing = a.transport._shared_sender
     for _ in range(3):
-        timer = a.run(lambda: sharing._timer)
+        timer = a.run(lambda: sharing._idle._timer)
         until(lambda timer=timer: timer.fn is None)
     assert sharing._segment is not None
     a.transport.stay_warm(0)

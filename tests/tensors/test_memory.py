@@ -1,12 +1,10 @@
-"""Merged copies, and scratch that is lent again."""
+"""Copies of many byte ranges, with neighbours merged."""
 
 import random
 
 import pytest
-import torch
 
-from zswarm.tensors import memory
-from zswarm.tensors.memory import GIL_BYTES, ScratchPool, copy_all
+from zswarm.tensors.memory import GIL_BYTES, copy_all
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -39,14 +37,3 @@ def test_a_read_only_target_is_refused():
     with pytest.raises(TypeError, match="read-only"):
         copy_all([(memoryview(target), memoryview(b"x" * GIL_BYTES))])
     assert not any(target)
-
-
-def test_scratch_is_reused_after_chunks_have_changed_their_size(monkeypatch):
-    scratch = ScratchPool()
-    small = [scratch.take(2**18, torch.uint8) for _ in range(100)]
-    small.clear()
-    mapped, usual = [], memory._map
-    monkeypatch.setattr(memory, "_map", lambda size: mapped.append(size) or usual(size))
-    for _ in range(10):
-        scratch.take(2**22, torch.uint8)
-    assert mapped == [2**22]

@@ -74,20 +74,3 @@ class TransportContext:
             logger.debug(
                 "dropped bad message %d, from %s: %s", count, sender, printable(str(problem))
             )
-
-
-class RateLimit:
-    """A token bucket that holds two seconds' worth."""
-
-    def __init__(self, per_second: float, now: Callable[[], float]) -> None:
-        self._rate, self._now = per_second, now
-        self._tokens, self._stamp = 2 * per_second, now()
-
-    def allows(self) -> bool:
-        now = self._now()
-        self._tokens = min(2 * self._rate, self._tokens + (now - self._stamp) * self._rate)
-        self._stamp = now
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True

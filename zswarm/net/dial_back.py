@@ -8,10 +8,11 @@ from collections.abc import Callable
 from zswarm.errors import ConfigError
 from zswarm.net.connect import ConnectAttempt
 from zswarm.net.connection_pool import ConnectionPool
-from zswarm.net.context import RateLimit, TransportContext
+from zswarm.net.context import TransportContext
 from zswarm.net.dial import Dial, Failures, describe, dialable
 from zswarm.net.interfaces import InterfaceWatcher
 from zswarm.net.link import CLOSED, Link
+from zswarm.net.rate_limit import RateLimit
 from zswarm.net.reactor import Timer
 from zswarm.text import printable
 from zswarm.wire import limits

@@ -14,6 +14,7 @@ import mmap
 import zmq
 
 from zswarm.net.context import TransportContext
+from zswarm.net.idle_timer import IdleTimer
 from zswarm.wire import limits
 
 PIN_FROM = 64 * limits.KIB
@@ -27,9 +28,8 @@ _OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself,
 
 class HeapPin:
     def __init__(self, context: TransportContext) -> None:
-        self._context, self._reactor = context, context.reactor
+        self._idle = IdleTimer(context, IDLE_SECONDS, self.release)
         self._highest: dict[int, tuple[int, zmq.Frame]] = {}
-        self._seen_at = 0.0
         self._needs_trim = False
 
     def may_keep(self, frame: zmq.Frame, behind: int) -> bool:
@@ -40,13 +40,11 @@ class HeapPin:
 
     def pin_if_highest(self, frame: zmq.Frame) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(frame))  # type: ignore[arg-type]
-        self._seen_at = self._reactor.now()
+        self._idle.touch()
         if address % mmap.PAGESIZE == _OWN_MAPPING:
             return
         heap = address >> _HEAP_BITS
         held = self._highest.get(heap)
-        if held is None and not self._highest:
-            self._reactor.call_later(IDLE_SECONDS, self._on_timer)
         if len(self._highest) < _HEAPS if held is None else address > held[0]:
             self._highest[heap] = address, frame
 
@@ -56,11 +54,3 @@ class HeapPin:
             self._needs_trim = False
             with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
                 ctypes.CDLL(None).malloc_trim(0)
-
-    def _on_timer(self) -> None:
-        if self._reactor.now() < self._seen_at + IDLE_SECONDS:
-            self._reactor.call_at(self._seen_at + IDLE_SECONDS, self._on_timer)
-        elif self._reactor.now() < self._context.warm_until:
-            self._reactor.call_later(IDLE_SECONDS, self._on_timer)
-        else:
-            self.release()

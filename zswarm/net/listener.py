@@ -13,9 +13,10 @@ import zmq
 
 from zswarm.errors import JoinError
 from zswarm.net import sockets
-from zswarm.net.context import RateLimit, TransportContext
+from zswarm.net.context import TransportContext
 from zswarm.net.descriptors import Descriptor
 from zswarm.net.link import CLOSED, Link, ignore_break
+from zswarm.net.rate_limit import RateLimit
 from zswarm.net.reactor import Timer
 from zswarm.net.resolve import resolve
 from zswarm.net.session import Session

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from zswarm.tensors.host_copy import HostCopier
 from zswarm.tensors.layout import FlatVector, Span
-from zswarm.tensors.memory import Pages, ScratchPool, bytes_of
+from zswarm.tensors.memory import Pages, bytes_of
+from zswarm.tensors.scratch_pool import ScratchPool
 from zswarm.tensors.tensorset import TensorSet
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from zswarm.tensors.layout import FlatVector, Span, TensorSlice
-from zswarm.tensors.memory import GIL_BYTES, ScratchPool, bytes_of, copy_all
+from zswarm.tensors.memory import bytes_of, copy_all, is_contiguous_cpu
+from zswarm.tensors.scratch_pool import ScratchPool
 from zswarm.tensors.tensorset import TensorSet
 
 _UPLOAD_ELEMENTS = 2**20
@@ -27,8 +28,7 @@ class _Run(NamedTuple):
 class _Writes(NamedTuple):
     """How the staging reaches the tensors. Pairs are (target, source)."""
 
-    small: list[tuple[memoryview, memoryview]]
-    large: list[tuple[Tensor, Tensor]]
+    direct: list[tuple[memoryview, memoryview]]
     indirect: list[tuple[TensorSlice, Tensor]]
 
 
@@ -45,9 +45,7 @@ class HostCopier:
         self._tensors = tensor_set.tensors
         # `.data` has a version counter of its own, so writes leave a pending backward() working.
         self._flat = [
-            tensor.data.as_strided((tensor.numel(),), (1,))
-            if tensor.is_cpu and tensor.is_contiguous()
-            else None
+            tensor.data.as_strided((tensor.numel(),), (1,)) if is_contiguous_cpu(tensor) else None
             for tensor in self._tensors
         ]
         self.direct = all(flat is not None for flat in self._flat)
@@ -87,16 +85,11 @@ class HostCopier:
         """Copy the staging, which must be the same every time, into the tensors."""
         if self._writes is None:  # all that can go wrong on the host does so here, before a write
             self._writes = self._plan_write(staging)
-        writes = self._writes
-        for target_bytes, source_bytes in writes.small:
-            target_bytes[:] = source_bytes
-        if not writes.large and not writes.indirect:
-            return
-        with torch.inference_mode():  # the only mode that may write tensors that were born in it
-            for target, source in writes.large:
-                target.copy_(source)
-            for piece, source in writes.indirect:
-                self._upload(piece, source)
+        copy_all(self._writes.direct)
+        if self._writes.indirect:
+            with torch.inference_mode():  # the only mode that may write tensors born in it
+                for piece, source in self._writes.indirect:
+                    self._upload(piece, source)
 
     def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
         """Copy each span's bytes into the tensors, which must be `direct`."""
@@ -131,7 +124,7 @@ class HostCopier:
                 box.copy_(flat, non_blocking=box.is_cuda)
 
     def _plan_write(self, staging: Mapping[FlatVector, Tensor]) -> _Writes:
-        writes = _Writes([], [], [])
+        writes = _Writes([], [])
         sources = (
             (tensor, values[at : at + elements])
             for lane, values in staging.items()
@@ -145,10 +138,8 @@ class HostCopier:
                     writes.indirect.append(
                         (TensorSlice(tensor, start, stop, 0), source[start:stop])
                     )
-            elif flat.nbytes < GIL_BYTES:
-                writes.small.append((bytes_of(flat), bytes_of(source)))
             else:
-                writes.large.append((flat, source))
+                writes.direct.append((self._bytes_of(tensor), bytes_of(source)))
         return writes
 
     def _plan_read(self, span: Span) -> list[_Run | TensorSlice]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import weakref
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,8 +14,7 @@ from torch import Tensor
 
 GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than giving it up
 _HUGE_PAGE = 2 * 1024 * 1024
-_SMALL = 64 * 1024  # malloc serves these without page faults
-_SPARE_BYTES = 16 * 1024 * 1024
+SMALL_BYTES = 64 * 1024  # malloc serves these without page faults
 
 
 def allocate(elements: int, dtype: torch.dtype) -> Tensor:
@@ -25,9 +22,9 @@ def allocate(elements: int, dtype: torch.dtype) -> Tensor:
     nbytes = elements * dtype.itemsize
     # A tensor that is born in the caller's inference mode could not be written by our threads.
     with torch.inference_mode(False):
-        if nbytes < _SMALL:
+        if nbytes < SMALL_BYTES:
             return torch.zeros(elements, dtype=dtype, device="cpu")
-        return torch.frombuffer(_map(nbytes), dtype=dtype, count=elements)
+        return torch.frombuffer(map_anonymous(nbytes), dtype=dtype, count=elements)
 
 
 class Pages:
@@ -35,7 +32,7 @@ class Pages:
 
     def __init__(self, elements: int, dtype: torch.dtype) -> None:
         nbytes = elements * dtype.itemsize
-        self._memory = _map(nbytes) if nbytes >= _SMALL else None
+        self._memory = map_anonymous(nbytes) if nbytes >= SMALL_BYTES else None
         if self._memory is None:
             self.tensor = allocate(elements, dtype)
         else:
@@ -45,63 +42,37 @@ class Pages:
     def discard(self, start: int, stop: int) -> None:
         """Free the whole pages within these elements, whose values are undefined from now on."""
         size = self.tensor.dtype.itemsize
-        first = start * size + -(start * size) % mmap.PAGESIZE
-        length = stop * size - stop * size % mmap.PAGESIZE - first
-        if self._memory is not None and length > 0 and hasattr(mmap, "MADV_DONTNEED"):
-            with contextlib.suppress(OSError):  # locked memory
-                self._memory.madvise(mmap.MADV_DONTNEED, first, length)
+        if self._memory is not None:
+            free_pages(self._memory, start * size, stop * size)
 
 
-def _map(nbytes: int) -> mmap.mmap:
+def map_anonymous(nbytes: int) -> mmap.mmap:
+    """Private zeroed memory. A page costs memory only once it is written."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= _HUGE_PAGE:
+        advise(memory, "MADV_HUGEPAGE", 0, nbytes)
     return memory
 
 
-class ScratchPool:
-    """Lends chunk-sized tensors. Memory is lent again only once nothing refers to it.
-
-    So a payload stays intact for as long as the network holds it, and yet a round touches a few
-    warm buffers instead of faulting in fresh pages for each chunk.
-    """
-
-    def __init__(self, *, pinned: bool = False) -> None:
-        self._pinned = pinned
-        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
-
-    def take(self, elements: int, dtype: torch.dtype) -> Tensor:
-        nbytes = elements * dtype.itemsize
-        if nbytes < _SMALL and not self._pinned:
-            return torch.empty(elements, dtype=dtype, device="cpu")
-        size = max(_SMALL, 1 << (nbytes - 1).bit_length())
-        try:
-            slab = self._spare[size].pop()
-        except IndexError:
-            slab = self._new(size)
-        loan = slab[:nbytes]
-        weakref.finalize(loan, _give_back, self._spare, slab).atexit = False
-        return torch.from_numpy(loan).view(dtype)
-
-    def _new(self, size: int) -> Any:
-        if self._pinned:
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
-        return np.frombuffer(_map(size), np.uint8)
+def free_pages(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Give the whole pages within bytes [start, stop) back to the system."""
+    first, end = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if end > first:
+        advise(memory, "MADV_DONTNEED", first, end - first)
 
 
-def _give_back(spare: defaultdict[int, list[Any]], slab: Any) -> None:
-    # This may run inside any allocation on any thread, so it must not take a lock.
-    by_size = spare.copy()
-    held = sum(size * len(slabs) for size, slabs in by_size.items())
-    for size, slabs in by_size.items():  # sizes that earlier rounds used must not fill the room
-        with contextlib.suppress(IndexError):
-            while held >= _SPARE_BYTES and size != len(slab):
-                held -= len(slabs.pop())
-    if held < _SPARE_BYTES:
-        spare[len(slab)].append(slab)
+def advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
+    """`madvise`, unless this system lacks that advice or refuses it, as for locked memory."""
+    if hasattr(mmap, advice):
+        with contextlib.suppress(OSError):
+            memory.madvise(getattr(mmap, advice), start, length)
+
+
+def is_contiguous_cpu(tensor: Tensor) -> bool:
+    """Whether the tensor's memory can be read and written as one run of bytes, without a copy."""
+    return tensor.is_cpu and tensor.is_contiguous()
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -133,7 +104,7 @@ def copy_all(pairs: Iterable[tuple[memoryview, memoryview]]) -> None:
         ctypes.memmove(*run)
 
 
-class _Unlocked:
+class _WritableView:
     """Shows read-only memory as writable, since torch has no read-only tensors and warns."""
 
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
@@ -144,11 +115,11 @@ class _Unlocked:
 
 def tensor_over(payload: memoryview, dtype: torch.dtype) -> Tensor:
     """A tensor that must only be read. It shares the payload's memory if that is aligned."""
-    if len(payload) < _SMALL:
+    if len(payload) < SMALL_BYTES:
         return torch.frombuffer(bytearray(payload), dtype=dtype)
     shared: Any = payload
     if payload.readonly:
-        shared = np.asarray(_Unlocked(np.frombuffer(payload, np.uint8)))
+        shared = np.asarray(_WritableView(np.frombuffer(payload, np.uint8)))
     tensor = torch.frombuffer(shared, dtype=dtype)
     if tensor.data_ptr() % dtype.itemsize == 0:
         return tensor

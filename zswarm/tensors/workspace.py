@@ -15,6 +15,7 @@ from zswarm.tensors.codecs import RAW
 from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.fence import Fence
 from zswarm.tensors.layout import Chunks, plan_lanes
+from zswarm.tensors.memory import is_contiguous_cpu
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
 from zswarm.wire import limits
 from zswarm.wire.schema import Schema
@@ -53,7 +54,7 @@ class Workspace:
         self.in_place = (
             self._quick
             and schema.elements >= 4 * limits.MAX_CHUNK_ELEMENTS * len(tensors)
-            and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+            and all(map(is_contiguous_cpu, tensors))
         )
         lossy = [lane for lane in self._lanes if not lane.codec.lossless]
         wanted = error_feedback and self._has_tensors and lossy

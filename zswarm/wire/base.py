@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct
 
 from zswarm.wire import limits
 
@@ -22,6 +22,9 @@ Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
 # Anything with the buffer protocol on a real network; the simulator carries other objects.
 Payload = Any
+
+# What a msgspec decoder may raise for bytes from another peer.
+DECODE_ERRORS = (DecodeError, UnicodeError, RecursionError, OverflowError)
 
 
 def is_peer_id(value: object) -> bool:

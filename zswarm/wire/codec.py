@@ -8,7 +8,7 @@ import operator
 import msgspec
 
 from zswarm.wire import gossip, limits, rounds, rpc, transfer
-from zswarm.wire.base import Malformed, Message
+from zswarm.wire.base import DECODE_ERRORS, Malformed, Message
 
 MESSAGES: tuple[type[Message], ...] = (
     *gossip.MESSAGES,
@@ -31,5 +31,5 @@ def decode(data: bytes | memoryview) -> Message:
         raise Malformed(f"a message of {len(data)} bytes, over {limits.MAX_HEADER_BYTES}")
     try:
         return _decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:
+    except DECODE_ERRORS as error:
         raise Malformed(str(error)) from None

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from zswarm.wire import limits
-from zswarm.wire.base import Count, Endpoint, Malformed, PeerId, Text
+from zswarm.wire.base import DECODE_ERRORS, Count, Endpoint, Malformed, PeerId, Text
 from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
@@ -185,5 +185,5 @@ def decode_link_message(data: bytes, limit: int = limits.MAX_LINK_MESSAGE_BYTES)
         raise Malformed(f"a note of {len(data)} bytes, over {limit}")
     try:
         return _decoder.decode(data[len(PREAMBLE) :])
-    except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:
+    except DECODE_ERRORS as error:
         raise Malformed(str(error)) from None

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from zswarm.text import printable
 from zswarm.wire import limits
-from zswarm.wire.base import Malformed, Part
+from zswarm.wire.base import DECODE_ERRORS, Malformed, Part
 
 MAX_TENSORS = 100_000
 MAX_TENSOR_NAME = 1000
@@ -110,7 +110,7 @@ class Schema:
             raise Malformed(f"a schema of {len(data)} bytes")
         try:
             found = _decoder.decode(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:
+        except DECODE_ERRORS as error:
             raise Malformed(f"a bad schema: {printable(str(error))}") from None
         for index, entry in enumerate(found.entries):
             if entry.dtype not in ITEM_BYTES:

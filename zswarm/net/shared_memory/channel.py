@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
+from zswarm.net.idle_timer import IdleTimer
 from zswarm.net.link import Link
-from zswarm.net.reactor import Timer
 from zswarm.net.shared_memory.segment import RetainedBytes, Segment, Slot, is_retained, map_sealed
 from zswarm.segments import open_segment, shareable
 from zswarm.wire import limits
@@ -69,8 +69,7 @@ class SharedSender:
         self._tickets = itertools.count()
         # The payload stored last, its slot, and the moment.
         self._latest: tuple[Payload, Slot, tuple[int, int]] | None = None
-        self._used_at = 0.0
-        self._timer: Timer | None = None
+        self._idle = IdleTimer(context, IDLE_SECONDS, self._on_idle)
         if enabled and shareable():
             pool.on_adopted.append(self._on_adopted)
             pool.on_removed.append(self._on_removed)
@@ -163,15 +162,12 @@ class SharedSender:
             self._close_unused()
 
     def _offer(self, link: Link, reader: _RemoteReader) -> Segment | None:
-        reactor = self._context.reactor
         if self._segment is None:
             try:
                 self._segment = Segment()
             except OSError:
                 return None
-        self._used_at = reactor.now()
-        if self._timer is None:
-            self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
+        self._idle.touch()
         segment = self._segment
         if reader.mapped is not segment:
             reader.mapped = segment
@@ -196,15 +192,9 @@ class SharedSender:
             self._retire()
         self._close_unused()
 
-    def _on_timer(self) -> None:
-        reactor, self._timer = self._context.reactor, None
-        if reactor.now() < self._used_at + IDLE_SECONDS:
-            self._timer = reactor.call_at(self._used_at + IDLE_SECONDS, self._on_timer)
-        elif reactor.now() < self._context.warm_until:
-            self._timer = reactor.call_later(IDLE_SECONDS, self._on_timer)
-        else:
-            self._retire()
-            self._close_unused()
+    def _on_idle(self) -> None:
+        self._retire()
+        self._close_unused()
 
     def _retire(self) -> None:
         segment, self._segment, self._latest = self._segment, None, None

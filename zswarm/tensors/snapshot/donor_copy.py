@@ -16,7 +16,8 @@ import xxhash
 
 from zswarm.errors import ConfigError
 from zswarm.segments import create_segment
-from zswarm.tensors.memory import ScratchPool, allocate, bytes_of
+from zswarm.tensors.memory import allocate, bytes_of
+from zswarm.tensors.scratch_pool import ScratchPool
 from zswarm.tensors.snapshot.layout import SLICE_BYTES, SnapshotLayout
 from zswarm.wire.limits import KIB, MIB
 from zswarm.wire.transfer import MAX_CHUNK_BYTES, MAX_CHUNKS, MIN_CHUNK_BYTES, Manifest

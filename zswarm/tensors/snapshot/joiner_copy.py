@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import threading
@@ -16,6 +15,7 @@ import xxhash
 from torch import Tensor
 
 from zswarm.segments import open_segment
+from zswarm.tensors.memory import advise, free_pages, map_anonymous
 from zswarm.tensors.snapshot.layout import Bytes, unpack
 from zswarm.wire.schema import Schema
 from zswarm.wire.transfer import Manifest
@@ -26,9 +26,7 @@ class SnapshotCopy:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        self._memory = mmap.mmap(-1, manifest.size, **private)
-        _advise(self._memory, "MADV_HUGEPAGE", 0, manifest.size)
+        self._memory = map_anonymous(manifest.size)
         # Neighbouring chunks share a huge page, which two threads at once would each clear.
         self._copying = threading.Lock()
 
@@ -79,21 +77,13 @@ class SnapshotCopy:
     def _region(self, start: int, length: int) -> Bytes:
         """Bytes whose pages go back to the system with their last view, whatever else lives on."""
         region = self._bytes(start, length)
-        first = start + -start % mmap.PAGESIZE
-        inside = (start + length - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        if inside > 0:
-            freeing = weakref.finalize(region, _free, self._memory, first, inside)
+        if length >= mmap.PAGESIZE:
+            freeing = weakref.finalize(region, _free, self._memory, start, start + length)
             freeing.atexit = False  # a checkpoint may still be written then
         return region
 
 
-def _free(memory: mmap.mmap, start: int, length: int) -> None:
+def _free(memory: mmap.mmap, start: int, stop: int) -> None:
     # Otherwise the kernel would fill the hole again, to make huge pages around what is left.
-    _advise(memory, "MADV_NOHUGEPAGE", 0, len(memory))
-    _advise(memory, "MADV_DONTNEED", start, length)
-
-
-def _advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
-    if hasattr(mmap, advice):
-        with contextlib.suppress(OSError):
-            memory.madvise(getattr(mmap, advice), start, length)
+    advise(memory, "MADV_NOHUGEPAGE", 0, len(memory))
+    free_pages(memory, start, stop)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zswarm.errors import ConfigError
+from zswarm.tensors.memory import is_contiguous_cpu
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed
 from zswarm.wire.schema import MAX_DIMENSIONS, Schema
@@ -104,7 +105,7 @@ def _slices(array: Array) -> Iterator[memoryview]:
     if isinstance(array, np.ndarray):
         yield from _cut(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return
-    in_place = array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg())
+    in_place = is_contiguous_cpu(array) and not (array.is_conj() or array.is_neg())
     if in_place:
         flat = array.detach().as_strided((array.numel(),), (1,))
         yield from _cut(flat.view(torch.uint8).numpy().data)
