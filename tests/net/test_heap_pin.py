@@ -20,6 +20,6 @@ def test_only_large_frames_may_be_kept_and_only_up_to_a_bound(start):
     for size in (100_000, 20_000):
         a.send(b, 0, bytes(size), Lane.BULK)
     large, small = (b.expect(Received).payload for _ in range(2))
-    assert b.transport.lasts(large, 0)
-    assert not b.transport.lasts(large, 2**28)
-    assert not b.transport.lasts(small, 0)
+    assert b.transport.may_keep(large, 0)
+    assert not b.transport.may_keep(large, 2**28)
+    assert not b.transport.may_keep(small, 0)

@@ -32,7 +32,7 @@ def test_errors_cancel_over_rounds_instead_of_adding_up(weights):
     assert bias[True] < bias[False] / 15
 
 
-def test_an_abandoned_pass_changes_neither_the_residual_nor_the_tensors():
+def test_an_abandoned_round_changes_neither_the_residual_nor_the_tensors():
     tensors, spaces = make(2)
     run_round(spaces)
     residual, before = spaces[0].residual()[0], tensors[0].normal_().clone()

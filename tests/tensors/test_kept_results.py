@@ -65,12 +65,12 @@ def test_kept_results_reach_a_tensor_that_became_strided_meanwhile():
     assert all(map(same_bits, peers[0], expected[0]))
 
 
-def test_a_pass_that_let_go_holds_nothing_and_cannot_commit():
+def test_dropped_results_are_freed_and_cannot_be_committed():
     peers = [model(seed) for seed in range(3)]
     passes, rooms = exchange_keeping([workspace(tensors) for tensors in peers], lambda c: True)
     assert all(room() is not None for room in rooms)
     for member in passes:
-        member.let_go()
+        member.drop_kept_results()
     assert not any(room() is not None for room in rooms)
     with pytest.raises(RuntimeError, match="commit"):
         passes[0].commit()

@@ -270,7 +270,7 @@ def test_an_interrupt_during_the_commit_leaves_no_mix(monkeypatch):
     assert all(tensor.eq(1).all() for tensor in peers[0])
 
 
-def test_a_late_call_of_an_abandoned_pass_cannot_reach_the_next():
+def test_a_late_call_of_an_abandoned_round_cannot_reach_the_next():
     peers = [[torch.full((8,), value)] for value in (0.0, 2.0)]
     spaces = [workspace(peer) for peer in peers]
     abandoned = spaces[0].begin(CHUNK, [1, 1], 0)
@@ -281,27 +281,27 @@ def test_a_late_call_of_an_abandoned_pass_cannot_reach_the_next():
     assert peers[0][0].eq(1).all()
 
 
-def test_shutting_the_gate_waits_for_the_calls_inside():
-    gate, order = Fence(), []
-    closer = threading.Thread(target=lambda: (gate.shut(), order.append("shut")))
+def test_closing_the_fence_waits_for_the_calls_inside():
+    fence, order = Fence(), []
+    closer = threading.Thread(target=lambda: (fence.close(), order.append("closed")))
 
     def refused():
         try:
-            with gate:
+            with fence:
                 return False
         except Superseded:
             return True
 
-    with ThreadPoolExecutor(1) as pool, gate:
+    with ThreadPoolExecutor(1) as pool, fence:
         closer.start()
         while not pool.submit(refused).result():
             pass
         order.append("left")
     closer.join()
-    assert order == ["left", "shut"]
+    assert order == ["left", "closed"]
 
 
-@pytest.mark.skipif(openmp._set_team is None, reason="this torch does not use OpenMP")
+@pytest.mark.skipif(openmp._set_num_threads is None, reason="this torch does not use OpenMP")
 def test_torch_is_serial_only_inside_a_call_and_only_on_that_thread():
     def observe():
         torch.get_num_threads()

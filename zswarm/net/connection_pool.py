@@ -58,7 +58,7 @@ class ConnectionPool:
         self.on_removed: list[Callable[[Link], None]] = []
         self.on_lost: list[Callable[[str, Lane, str], None]] = []
         # Whether a new link has to wait for `resume`, so as not to overtake another path.
-        self.overtakes: Callable[[Link], bool] = lambda link: False
+        self.would_overtake: Callable[[Link], bool] = lambda link: False
         self._closing_idle: dict[Link, Timer] = {}
         self._cards: dict[str, Member] = {}
         self._last_reached: dict[str, tuple[str, int]] = {}  # the address, and the peer's `moves`
@@ -250,7 +250,7 @@ class ConnectionPool:
     def _choose(self, link: Link, keep_order: bool = True) -> None:
         peer, lane = link.peer, link.lane
         pending = self._end_pending(peer, lane) or PendingMessages()
-        if keep_order and self.overtakes(link) and link.open:
+        if keep_order and self.would_overtake(link) and link.open:
             resume = functools.partial(self.resume, peer, lane)
             timer = self._context.reactor.call_later(self._context.dial_timeout, resume)
             self.pending[lane][peer] = PendingMessages(

@@ -58,7 +58,7 @@ class Relay:
         self._flows: tuple[dict[str, _RelayFlow], ...] = ({}, {})
         self._held = 0
         self._unacknowledged: dict[Link, int] = {}
-        pool.overtakes = self._overtakes
+        pool.would_overtake = self._would_overtake
         pool.on_lost.append(self._on_lost)
         pool.on_removed.append(self._on_removed)
 
@@ -148,7 +148,7 @@ class Relay:
     def on_caught_up(self, link: Link, message: CaughtUp, payload: Payload) -> None:
         self._pool.resume(link.peer, link.lane)
 
-    def _overtakes(self, link: Link) -> bool:
+    def _would_overtake(self, link: Link) -> bool:
         number = self._last_sent[link.lane].pop(link.peer, None)
         if number is not None:
             link.send_link_message(CatchUp(number))

@@ -149,16 +149,16 @@ class Transport:
             assert not isinstance(action, Send)
             self._dial_back.greet(action)
 
-    def borrow(self, peers: Iterable[str], size: int) -> memoryview | None:
+    def reserve_shared(self, peers: Iterable[str], size: int) -> memoryview | None:
         """Room for a bulk payload that those of `peers` on this machine read where it lies.
 
         Call on the I/O thread. Fill it before the first send, and never write it afterwards.
         """
         if size < SHARE_FROM:
             return None
-        return self._shared_sender.borrow(map(self._chosen[Lane.BULK].get, peers), size)
+        return self._shared_sender.reserve_shared(map(self._chosen[Lane.BULK].get, peers), size)
 
-    def lasts(self, payload: Payload, behind: int) -> bool:
+    def may_keep(self, payload: Payload, behind: int) -> bool:
         """Whether a received payload may be kept for a round, after `behind` bytes of others."""
         owner = payload.obj if isinstance(payload, memoryview) else None
         if isinstance(owner, zmq.Frame):

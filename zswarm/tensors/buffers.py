@@ -14,8 +14,8 @@ from zswarm.tensors.tensorset import TensorSet
 class Buffers:
     """Staging for the result, scratch for chunks, and the way to the user's tensors."""
 
-    def __init__(self, lanes: list[FlatVector], tensor_set: TensorSet | None) -> None:
-        self._lanes = lanes
+    def __init__(self, vectors: list[FlatVector], tensor_set: TensorSet | None) -> None:
+        self._vectors = vectors
         self._tensor_set = tensor_set
         self.release()
 
@@ -25,36 +25,36 @@ class Buffers:
         self.staging: dict[FlatVector, Tensor] = {}
         self.staging_bytes: dict[FlatVector, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
-        self._access: HostCopier | None = None
+        self._copier: HostCopier | None = None
 
-    def stage(self) -> None:
+    def allocate_staging(self) -> None:
         if not self.staging:
-            self._pages = {lane: Pages(lane.length, lane.dtype) for lane in self._lanes}
-            self.staging = {lane: pages.tensor for lane, pages in self._pages.items()}
-            self.staging_bytes = {lane: bytes_of(flat) for lane, flat in self.staging.items()}
+            self._pages = {vector: Pages(vector.length, vector.dtype) for vector in self._vectors}
+            self.staging = {vector: pages.tensor for vector, pages in self._pages.items()}
+            self.staging_bytes = {vector: bytes_of(flat) for vector, flat in self.staging.items()}
 
     def slot(self, span: Span) -> Tensor:
         """The span's part of the staging."""
         slot = self._slots.get(span)
         if slot is None:
-            slot = self._slots[span] = self.staging[span.lane][span.start : span.stop]
+            slot = self._slots[span] = self.staging[span.vector][span.start : span.stop]
         return slot
 
-    def vacate(self, span: Span) -> None:
+    def free_slot(self, span: Span) -> None:
         """The span's result lies elsewhere, so its part of the staging need not cost memory."""
-        self._pages[span.lane].discard(span.start, span.stop)
+        self._pages[span.vector].discard(span.start, span.stop)
 
     @property
-    def access(self) -> HostCopier:
-        if self._access is None:
+    def copier(self) -> HostCopier:
+        if self._copier is None:
             raise RuntimeError("an auxiliary reducer has no tensors to read or write")
-        return self._access
+        return self._copier
 
     def rebind(self, *, quick: bool = False) -> None:
         """Make `access` lead to where the user's tensors are now, after this thread's kernels."""
         if self._tensor_set is None:
             return
         self._tensor_set.refresh(quick=quick)
-        if self._access is None or self._access.binding != self._tensor_set.binding:
-            self._access = HostCopier(self._tensor_set, self.scratch)
-        self._access.follow_caller()
+        if self._copier is None or self._copier.binding != self._tensor_set.binding:
+            self._copier = HostCopier(self._tensor_set, self.scratch)
+        self._copier.wait_for_caller_stream()

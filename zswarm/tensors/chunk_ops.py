@@ -15,7 +15,7 @@ from zswarm.tensors.errors import BadPayload, NonFinite
 from zswarm.tensors.fence import Fence
 from zswarm.tensors.layout import Chunks, Span
 from zswarm.tensors.memory import bytes_of, tensor_over
-from zswarm.tensors.outliers import Magnitudes
+from zswarm.tensors.outliers import OutlierDetector
 from zswarm.tensors.reduction import ROBUST, all_finite, running_mean, safe_mean
 from zswarm.wire.base import Payload
 from zswarm.wire.schema import Schema
@@ -43,7 +43,7 @@ class ChunkOps:
         chunks: Chunks,
         buffers: Buffers,
         feedback: ErrorFeedback | None,
-        gate: Fence,
+        fence: Fence,
         *,
         weights: Sequence[float],
         own: int | None,
@@ -51,35 +51,35 @@ class ChunkOps:
     ) -> None:
         self.sizes = chunks.sizes
         self.inline = inline
-        self.keeps = inline and own is not None  # so every lane is raw
+        self.keeps_results = inline and own is not None  # so every lane is raw
         self._schema = schema
         self._chunks = chunks
         self._buffers = buffers
         self._feedback = feedback
-        self._gate = gate
+        self._fence = fence
         self._own = own
         self._counted = [index for index, weight in enumerate(weights) if weight > 0]
         heaviest = max(weights)
         self._weights = [float(weights[index] / heaviest) for index in self._counted]
         # Fewer than three have no majority to side with.
         self._robust = ROBUST.get(schema.reduction) if len(self._counted) >= 3 else None
-        self._magnitudes = Magnitudes(len(self._counted))
+        self._outliers = OutlierDetector(len(self._counted))
         self._staged: set[int] = set()
-        self._drafted: set[Span] = set()
+        self._residual_spans: set[Span] = set()
         self._kept: dict[Span, memoryview] = {}  # results that lie outside the staging
 
     def encode(self, chunk: int) -> Payload:
         """Our contribution. Lossless codecs leave it to the reducer to find NaN, saving a pass."""
         span = self._chunks.span(chunk)
-        codec = span.lane.codec
-        with self._gate:
+        codec = span.vector.codec
+        with self._fence:
             if codec.lossless:
-                return codec.encode(self._buffers.access.read(span))
+                return codec.encode(self._buffers.copier.read(span))
             values = self._contribution(span)
             payload = codec.encode(values)
             if self._feedback is not None and self._own in self._counted:
-                self._feedback.note(span, values, self._decode(span, payload, self._own))
-                self._drafted.add(span)
+                self._feedback.record_error(span, values, self._decode(span, payload, self._own))
+                self._residual_spans.add(span)
             return payload
 
     def reduce(
@@ -90,12 +90,12 @@ class ChunkOps:
         If the pass `keeps`, `room` may give `sizes[chunk]` bytes to use in place of the staging.
         """
         span = self._chunks.span(chunk)
-        lane = span.lane
-        with self._gate:
-            if room is not None and self.keeps:
-                self._fill(span, payloads, torch.frombuffer(room, dtype=lane.dtype))
+        vector = span.vector
+        with self._fence:
+            if room is not None and self.keeps_results:
+                self._fill(span, payloads, torch.frombuffer(room, dtype=vector.dtype))
                 result = self._keep(span, room)
-            elif lane.codec.lossless:
+            elif vector.codec.lossless:
                 result = self._reduce_lossless(span, payloads)
             else:
                 result = self._reduce_lossy(span, payloads)
@@ -105,15 +105,15 @@ class ChunkOps:
     def store(self, chunk: int, payload: Payload, *, keep: bool = False) -> None:
         """Stage another reducer's result. `keep` allows holding on to it in place of a copy."""
         span = self._chunks.span(chunk)
-        lane = span.lane
-        with self._gate:
+        vector = span.vector
+        with self._fence:
             if self._own is None:
                 return
             self._staged.discard(chunk)
             self._kept.pop(span, None)
-            if lane.codec is not RAW or lane.dtype is torch.bool:
+            if vector.codec is not RAW or vector.dtype is torch.bool:
                 self._stage(span, payload)
-            elif keep and self.keeps:
+            elif keep and self.keeps_results:
                 self._keep(span, payload)
             else:
                 slot = self._slot_bytes(span)
@@ -122,13 +122,13 @@ class ChunkOps:
 
     def commit(self) -> None:
         """Copy the staged result into the user's tensors: all of it, or after an error none."""
-        with self._gate:
+        with self._fence:
             if self._own is None:
                 return
             kept = self._kept  # before the count, which let_go() clears first
             if len(self._staged) < len(self.sizes):
                 raise RuntimeError(f"commit() with {len(self._staged)} of {len(self.sizes)} chunks")
-            self.let_go()
+            self.drop_kept_results()
             self._buffers.rebind(quick=True)
             try:
                 self._apply(kept)
@@ -136,7 +136,7 @@ class ChunkOps:
                 self._apply(kept)  # a signal must not leave a mix, and applying twice is harmless
                 raise
 
-    def let_go(self) -> None:
+    def drop_kept_results(self) -> None:
         """Give back the results that were kept. Without them there can be no commit."""
         if self._kept:
             self._staged.clear()
@@ -144,71 +144,71 @@ class ChunkOps:
 
     def outliers(self) -> dict[int, float]:
         """Contributors whose values, where we reduced, were over ten times the median one's."""
-        return self._magnitudes.outliers()
+        return self._outliers.outliers()
 
     def nonfinite_name(self, chunk: int) -> str | None:
         """The name of our first tensor that holds NaN or infinity within this chunk."""
         span = self._chunks.span(chunk)
-        if self._own is None or not span.lane.dtype.is_floating_point:
+        if self._own is None or not span.vector.dtype.is_floating_point:
             return None
-        with self._gate:
-            values = self._widen(span, self._buffers.access.read(span))
-            for piece in span.lane.pieces(span.start, span.stop):
-                if not all_finite(values[piece.at : piece.at + piece.stop - piece.start]):
-                    return self._schema.entries[piece.tensor].name
+        with self._fence:
+            values = self._to_working_dtype(span, self._buffers.copier.read(span))
+            for part in span.vector.slices(span.start, span.stop):
+                if not all_finite(values[part.at : part.at + part.stop - part.start]):
+                    return self._schema.entries[part.tensor].name
         return None
 
     def _keep(self, span: Span, payload: Payload) -> memoryview:
-        view = self._kept[span] = _sized(payload, span.elements * span.lane.dtype.itemsize, None)
-        self._buffers.vacate(span)
+        view = self._kept[span] = _sized(payload, span.elements * span.vector.dtype.itemsize, None)
+        self._buffers.free_slot(span)
         return view
 
     def _apply(self, kept: dict[Span, memoryview]) -> None:
-        access = self._buffers.access
-        if kept and access.direct:
+        copier = self._buffers.copier
+        if kept and copier.direct:
             spans = map(self._chunks.span, range(len(self.sizes)))
-            access.write_spans({span: kept.get(span) or self._slot_bytes(span) for span in spans})
+            copier.write_spans({span: kept.get(span) or self._slot_bytes(span) for span in spans})
         else:
             for span, view in kept.items():  # a tensor has moved since the pass began
                 self._slot_bytes(span)[:] = view
-            access.write(self._buffers.staging)
+            copier.write(self._buffers.staging)
         if self._feedback is not None:
-            self._feedback.adopt(self._drafted)
+            self._feedback.commit(self._residual_spans)
 
     def _fill(self, span: Span, payloads: Sequence[Payload | None], out: Tensor) -> None:
-        lane = span.lane
-        if not lane.dtype.is_floating_point:
+        vector = span.vector
+        if not vector.dtype.is_floating_point:
             rows = self._rows(span, payloads)
             out.copy_(next(rows))
             for _ in rows:  # the others' are not used, but their bad bytes are reported
                 pass
-        elif lane.dtype is lane.working:
+        elif vector.dtype is vector.working_dtype:
             self._combine(span, payloads, out)
         else:
-            out.copy_(self._combine(span, payloads, self._spare(span)))
+            out.copy_(self._combine(span, payloads, self._scratch(span)))
 
     def _reduce_lossless(self, span: Span, payloads: Sequence[Payload | None]) -> Payload:
-        lane, out = span.lane, self._slot(span)
+        vector, out = span.vector, self._slot(span)
         self._fill(span, payloads, out)
-        if lane.codec is RAW and self._own is not None:
+        if vector.codec is RAW and self._own is not None:
             return self._slot_bytes(span)
-        result = lane.codec.encode(out)
-        if self._own is not None and lane.codec.name not in BUILT_IN:
+        result = vector.codec.encode(out)
+        if self._own is not None and vector.codec.name not in BUILT_IN:
             self._stage(span, result)  # peers agree even if the codec is not as lossless as it says
         return result
 
     def _reduce_lossy(self, span: Span, payloads: Sequence[Payload | None]) -> Payload:
-        mean = self._combine(span, payloads, self._spare(span))
-        result = span.lane.codec.encode(mean)
+        mean = self._combine(span, payloads, self._scratch(span))
+        result = span.vector.codec.encode(mean)
         if self._own is None:
             return result
         decoded = self._stage(span, result)
         if self._feedback is not None and self._own in self._counted:
-            self._feedback.note(span, mean, decoded, self._gain(self._own))
-            self._drafted.add(span)
+            self._feedback.record_error(span, mean, decoded, self._feedback_gain(self._own))
+            self._residual_spans.add(span)
         return result
 
-    def _gain(self, own: int) -> float:
+    def _feedback_gain(self, own: int) -> float:
         """How much of the mean's error we must contribute for the next mean to get it once."""
         if self._robust is not None:
             return 1.0  # more would look like an outlier, and be cut off
@@ -218,7 +218,7 @@ class ChunkOps:
     def _combine(self, span: Span, payloads: Sequence[Payload | None], out: Tensor) -> Tensor:
         samples: dict[int, Any] = {}
         rows = self._rows(span, payloads)
-        if self._magnitudes.wants_chunk():
+        if self._outliers.wants_chunk():
             rows = self._sampling(rows, samples)
         if self._robust is not None:
             self._robust(list(self._checking(rows)), self._weights, out)
@@ -227,7 +227,7 @@ class ChunkOps:
             if not all_finite(out):
                 safe_mean(self._checking(self._rows(span, payloads)), self._weights, out)
         if samples:
-            self._magnitudes.add(samples)
+            self._outliers.add(samples)
         return out
 
     def _rows(self, span: Span, payloads: Sequence[Payload | None]) -> Iterator[Tensor]:
@@ -235,16 +235,16 @@ class ChunkOps:
         for index in self._counted:
             if index == self._own:
                 yield self._contribution(span)
-            elif span.lane.codec is RAW and span.lane.dtype is not torch.bool:
-                view = _sized(payloads[index], span.elements * span.lane.dtype.itemsize, index)
-                yield self._widen(span, tensor_over(view, span.lane.dtype))
+            elif span.vector.codec is RAW and span.vector.dtype is not torch.bool:
+                view = _sized(payloads[index], span.elements * span.vector.dtype.itemsize, index)
+                yield self._to_working_dtype(span, tensor_over(view, span.vector.dtype))
             else:
-                yield self._widen(span, self._decode(span, payloads[index], index))
+                yield self._to_working_dtype(span, self._decode(span, payloads[index], index))
 
     def _sampling(self, rows: Iterator[Tensor], samples: dict[int, Any]) -> Iterator[Tensor]:
         for index, row in zip(self._counted, rows, strict=True):
             yield row
-            samples[index] = Magnitudes.sample(row)  # by now the row is in the cache
+            samples[index] = OutlierDetector.sample(row)  # by now the row is in the cache
 
     def _checking(self, rows: Iterator[Tensor]) -> Iterator[Tensor]:
         for index, row in zip(self._counted, rows, strict=True):
@@ -253,23 +253,27 @@ class ChunkOps:
             yield row
 
     def _contribution(self, span: Span) -> Tensor:
-        values = self._widen(span, self._buffers.access.read(span))
-        if span.lane.codec.lossless:
+        values = self._to_working_dtype(span, self._buffers.copier.read(span))
+        if span.vector.codec.lossless:
             return values
         if not all_finite(values):
             raise NonFinite(self._own)
         if self._feedback is None:
             return values
-        return self._feedback.correct(span, values, self._spare(span))
+        return self._feedback.correct(span, values, self._scratch(span))
 
     def _stage(self, span: Span, payload: Payload) -> Tensor:
         """Decode a result into its slot, and return it as the codec gave it."""
-        lane, slot = span.lane, self._slot(span)
-        decoded = self._decode(span, payload, None, slot if lane.coded is lane.dtype else None)
-        if not lane.codec.lossless and not all_finite(decoded):
-            raise BadPayload(None, f"a '{lane.codec.name}' result that decodes to NaN or infinity")
+        vector, slot = span.vector, self._slot(span)
+        decoded = self._decode(
+            span, payload, None, slot if vector.codec_dtype is vector.dtype else None
+        )
+        if not vector.codec.lossless and not all_finite(decoded):
+            raise BadPayload(
+                None, f"a '{vector.codec.name}' result that decodes to NaN or infinity"
+            )
         if decoded is not slot:
-            largest = torch.finfo(lane.dtype).max  # the codec's error must not overflow float16
+            largest = torch.finfo(vector.dtype).max  # the codec's error must not overflow float16
             slot.copy_(decoded.clamp_(-largest, largest))
         return decoded
 
@@ -277,29 +281,33 @@ class ChunkOps:
         self, span: Span, payload: Payload, index: int | None, out: Tensor | None = None
     ) -> Tensor:
         if out is None:
-            out = self._buffers.scratch.take(span.elements, span.lane.coded)
+            out = self._buffers.scratch.take(span.elements, span.vector.codec_dtype)
         try:
-            span.lane.codec.decode(_view(payload, index), out)
+            span.vector.codec.decode(_view(payload, index), out)
         except ValueError as error:
             raise BadPayload(index, str(error)) from None
         if out.dtype is torch.bool and bytes(bytes_of(out)).translate(None, b"\0\1"):
             raise BadPayload(index, "a bool that is neither 0 nor 1")
         return out
 
-    def _widen(self, span: Span, values: Tensor) -> Tensor:
-        return values if values.dtype is span.lane.working else self._spare(span).copy_(values)
+    def _to_working_dtype(self, span: Span, values: Tensor) -> Tensor:
+        return (
+            values
+            if values.dtype is span.vector.working_dtype
+            else self._scratch(span).copy_(values)
+        )
 
-    def _spare(self, span: Span) -> Tensor:
-        return self._buffers.scratch.take(span.elements, span.lane.working)
+    def _scratch(self, span: Span) -> Tensor:
+        return self._buffers.scratch.take(span.elements, span.vector.working_dtype)
 
     def _slot_bytes(self, span: Span) -> memoryview:
-        size = span.lane.dtype.itemsize
-        return self._buffers.staging_bytes[span.lane][span.start * size : span.stop * size]
+        size = span.vector.dtype.itemsize
+        return self._buffers.staging_bytes[span.vector][span.start * size : span.stop * size]
 
     def _slot(self, span: Span) -> Tensor:
         """Where the span's result goes."""
         if self._own is None:
-            return self._buffers.scratch.take(span.elements, span.lane.dtype)
+            return self._buffers.scratch.take(span.elements, span.vector.dtype)
         return self._buffers.slot(span)
 
 

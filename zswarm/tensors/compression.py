@@ -53,12 +53,12 @@ def padded(elements: int, codec: Codec) -> int:
     return -(-elements // codec.block) * codec.block
 
 
-def carrier(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
+def effective_codec(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
     """The codec that really carries a tensor for which `codec` was chosen."""
     if not codec.lossless and not dtype.is_floating_point:
         return RAW
     if codec.name not in BUILT_IN:
-        return _Guarded(codec)
+        return _UserCodec(codec)
     if codec.lossless:
         return codec
     if codec.name == "bf16" and dtype == torch.float64:
@@ -69,7 +69,7 @@ def carrier(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
     return codec if saves else RAW
 
 
-class _Guarded(Codec):
+class _UserCodec(Codec):
     """A user's codec, which may scribble on its input or return memory that it reuses."""
 
     def __init__(self, codec: Codec) -> None:

@@ -16,32 +16,38 @@ from zswarm.wire.schema import Schema
 class ErrorFeedback:
     """The residual of each lossy lane, and the draft of the next one that a pass writes."""
 
-    def __init__(self, schema: Schema, lanes: list[FlatVector]) -> None:
+    def __init__(self, schema: Schema, vectors: list[FlatVector]) -> None:
         self._schema = schema
-        self._residual = {lane: allocate(lane.length, lane.working) for lane in lanes}
-        self._draft: dict[FlatVector, Tensor] = {}
+        self._residual = {
+            vector: allocate(vector.length, vector.working_dtype) for vector in vectors
+        }
+        self._next_residual: dict[FlatVector, Tensor] = {}
 
     def prepare(self) -> None:
-        if not self._draft:
-            self._draft = {lane: allocate(lane.length, lane.working) for lane in self._residual}
+        if not self._next_residual:
+            self._next_residual = {
+                vector: allocate(vector.length, vector.working_dtype) for vector in self._residual
+            }
 
     def release(self) -> None:
-        self._draft = {}
+        self._next_residual = {}
 
     def correct(self, span: Span, values: Tensor, out: Tensor) -> Tensor:
         """Finite values plus their residual, which must not tip them over to infinity."""
         largest = torch.finfo(out.dtype).max
-        residual = self._residual[span.lane][span.start : span.stop]
+        residual = self._residual[span.vector][span.start : span.stop]
         return torch.add(values, residual, out=out).clamp_(-largest, largest)
 
-    def note(self, span: Span, exact: Tensor, decoded: Tensor, factor: float = 1.0) -> None:
-        draft = torch.sub(exact, decoded, out=self._draft[span.lane][span.start : span.stop])
+    def record_error(self, span: Span, exact: Tensor, decoded: Tensor, factor: float = 1.0) -> None:
+        error = torch.sub(
+            exact, decoded, out=self._next_residual[span.vector][span.start : span.stop]
+        )
         if factor != 1:
-            draft.mul_(factor).nan_to_num_()
+            error.mul_(factor).nan_to_num_()
 
-    def adopt(self, spans: Iterable[Span]) -> None:
-        for lane, start, stop in spans:
-            self._residual[lane][start:stop].copy_(self._draft[lane][start:stop])
+    def commit(self, spans: Iterable[Span]) -> None:
+        for vector, start, stop in spans:
+            self._residual[vector][start:stop].copy_(self._next_residual[vector][start:stop])
 
     def export(self) -> list[Tensor]:
         tensors = [torch.zeros(0, device="cpu") for _ in self._schema.entries]
@@ -71,7 +77,7 @@ class ErrorFeedback:
                 )
 
     def _views(self) -> Iterator[tuple[int, Tensor]]:
-        for lane, residual in self._residual.items():
-            for piece in lane.pieces(0, lane.length):
-                shape = self._schema.entries[piece.tensor].shape
-                yield piece.tensor, residual[piece.at : piece.at + piece.stop].view(shape)
+        for vector, residual in self._residual.items():
+            for part in vector.slices(0, vector.length):
+                shape = self._schema.entries[part.tensor].shape
+                yield part.tensor, residual[part.at : part.at + part.stop].view(shape)

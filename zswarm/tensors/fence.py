@@ -13,28 +13,30 @@ class Fence:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._teams: dict[int, int] = {}  # by the threads that are inside
+        self._thread_counts: dict[int, int] = {}  # by the threads that are inside
         self._emptied: threading.Event | None = None  # set up when the gate shuts on somebody
-        self._shut = False
+        self._closed = False
 
     def __enter__(self) -> None:
         with self._lock:
-            if self._shut:
+            if self._closed:
                 raise Superseded("this pass has ended, and another may be using its buffers")
-            self._teams[threading.get_ident()] = openmp.narrow()
+            self._thread_counts[threading.get_ident()] = openmp.make_serial()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            openmp.restore(self._teams.pop(threading.get_ident()))
-            if self._emptied is not None and not self._teams:
+            openmp.restore(self._thread_counts.pop(threading.get_ident()))
+            if self._emptied is not None and not self._thread_counts:
                 self._emptied.set()
 
-    def shut(self) -> None:
+    def close(self) -> None:
         """Refuse new calls, and wait for those that are running."""
         with self._lock:
-            self._shut = True
-            self._teams.pop(threading.get_ident(), None)  # left by Ctrl-C in the midst of entering
-            if not self._teams:
+            self._closed = True
+            self._thread_counts.pop(
+                threading.get_ident(), None
+            )  # left by Ctrl-C in the midst of entering
+            if not self._thread_counts:
                 return
             emptied = self._emptied = self._emptied or threading.Event()
         emptied.wait()

@@ -57,7 +57,7 @@ class HostCopier:
         self._bytes: dict[int, memoryview] = {}
         self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
 
-    def follow_caller(self) -> None:
+    def wait_for_caller_stream(self) -> None:
         """Order our copies after the kernels that the calling thread has queued so far."""
         for device, stream in self._streams.items():
             stream.wait_stream(torch.cuda.current_stream(device))
@@ -70,12 +70,12 @@ class HostCopier:
         first = steps[0]
         if len(steps) == 1 and isinstance(first, _Run) and len(first.views) == 1:
             return first.views[0]
-        out = self._scratch.take(span.elements, span.lane.dtype)
+        out = self._scratch.take(span.elements, span.vector.dtype)
         with self._own_streams():
             for step in steps:
                 if isinstance(step, _Run):
-                    part = out if len(steps) == 1 else out[step.at : step.at + step.elements]
-                    torch.cat(step.views, out=part)
+                    run = out if len(steps) == 1 else out[step.at : step.at + step.elements]
+                    torch.cat(step.views, out=run)
                     continue
                 for box, flat in self._pairs(step, out[step.at :]):
                     flat.copy_(box, non_blocking=box.is_cuda)
@@ -88,8 +88,8 @@ class HostCopier:
         copy_all(self._writes.direct)
         if self._writes.indirect:
             with torch.inference_mode():  # the only mode that may write tensors born in it
-                for piece, source in self._writes.indirect:
-                    self._upload(piece, source)
+                for part, source in self._writes.indirect:
+                    self._upload(part, source)
 
     def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
         """Copy each span's bytes into the tensors, which must be `direct`."""
@@ -97,14 +97,14 @@ class HostCopier:
             if span not in self._targets:
                 self._targets[span] = list(self._plan_targets(span))
         copy_all(
-            (target, source[part])
+            (target, source[within])
             for span, source in sources.items()
-            for target, part in self._targets[span]
+            for target, within in self._targets[span]
         )
 
     def _plan_targets(self, span: Span) -> Iterator[tuple[memoryview, slice]]:
-        size = span.lane.dtype.itemsize
-        for tensor, start, stop, at in span.lane.pieces(span.start, span.stop):
+        size = span.vector.dtype.itemsize
+        for tensor, start, stop, at in span.vector.slices(span.start, span.stop):
             target = self._bytes_of(tensor)[start * size : stop * size]
             yield target, slice(at * size, (at + stop - start) * size)
 
@@ -116,19 +116,19 @@ class HostCopier:
             view = self._bytes[tensor] = bytes_of(flat)
         return view
 
-    def _upload(self, piece: TensorSlice, source: Tensor) -> None:
-        if self._tensors[piece.tensor].is_cuda:
+    def _upload(self, part: TensorSlice, source: Tensor) -> None:
+        if self._tensors[part.tensor].is_cuda:
             source = self._scratch.take(len(source), source.dtype).copy_(source)
         with self._own_streams():
-            for box, flat in self._pairs(piece, source):
+            for box, flat in self._pairs(part, source):
                 box.copy_(flat, non_blocking=box.is_cuda)
 
     def _plan_write(self, staging: Mapping[FlatVector, Tensor]) -> _Writes:
         writes = _Writes([], [])
         sources = (
             (tensor, values[at : at + elements])
-            for lane, values in staging.items()
-            for tensor, _, elements, at in lane.pieces(0, lane.length)
+            for vector, values in staging.items()
+            for tensor, _, elements, at in vector.slices(0, vector.length)
         )
         for tensor, source in sources:
             flat, elements = self._flat[tensor], source.numel()
@@ -143,7 +143,7 @@ class HostCopier:
         return writes
 
     def _plan_read(self, span: Span) -> list[_Run | TensorSlice]:
-        padding = torch.zeros(span.lane.codec.block, dtype=span.lane.dtype, device="cpu")
+        padding = torch.zeros(span.vector.codec.block, dtype=span.vector.dtype, device="cpu")
         steps: list[_Run | TensorSlice] = []
         views: list[Tensor] = []
         end = 0
@@ -154,24 +154,24 @@ class HostCopier:
                 steps.append(_Run(end - elements, elements, views.copy()))
                 views.clear()
 
-        for piece in span.lane.pieces(span.start, span.stop):
-            flat, elements = self._flat[piece.tensor], piece.stop - piece.start
+        for part in span.vector.slices(span.start, span.stop):
+            flat, elements = self._flat[part.tensor], part.stop - part.start
             if flat is None:
                 close_run()
-                steps.append(piece)
+                steps.append(part)
             else:
-                views.append(flat if elements == len(flat) else flat[piece.start : piece.stop])
+                views.append(flat if elements == len(flat) else flat[part.start : part.stop])
             gap = -elements % len(padding)
             if gap:
                 views.append(padding[:gap])
-            end = piece.at + elements + gap
+            end = part.at + elements + gap
         close_run()
         return steps
 
-    def _pairs(self, piece: TensorSlice, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pairs(self, part: TensorSlice, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of the piece's tensor, each with the part of `flat` that corresponds to it."""
         at = 0
-        for box in _boxes(self._tensors[piece.tensor].data, piece.start, piece.stop):
+        for box in _boxes(self._tensors[part.tensor].data, part.start, part.stop):
             yield box, flat[at : at + box.numel()].view(box.shape)
             at += box.numel()
 

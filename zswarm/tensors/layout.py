@@ -10,7 +10,7 @@ import torch
 
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import BUILT_IN, Codec
-from zswarm.tensors.compression import carrier, padded, working_dtype
+from zswarm.tensors.compression import effective_codec, padded, working_dtype
 from zswarm.wire import limits
 from zswarm.wire.schema import Schema
 
@@ -32,8 +32,8 @@ class FlatVector:
     def __init__(self, dtype: torch.dtype, codec: Codec) -> None:
         self.dtype = dtype
         self.codec = codec
-        self.working = working_dtype(dtype) if dtype.is_floating_point else dtype
-        self.coded = dtype if codec.lossless else self.working  # what the codec sees
+        self.working_dtype = working_dtype(dtype) if dtype.is_floating_point else dtype
+        self.codec_dtype = dtype if codec.lossless else self.working_dtype  # what the codec sees
         self.length = 0
         self._offsets: list[int] = []
         self._tensors: list[tuple[int, int]] = []
@@ -44,9 +44,9 @@ class FlatVector:
         self.length += padded(elements, self.codec)
 
     def wire_bytes(self, elements: int) -> int:
-        return self.codec.wire_bytes(elements, self.coded)
+        return self.codec.wire_bytes(elements, self.codec_dtype)
 
-    def pieces(self, start: int, stop: int) -> Iterator[TensorSlice]:
+    def slices(self, start: int, stop: int) -> Iterator[TensorSlice]:
         """What [start, stop) holds, in order. The gaps between pieces are padding."""
         for place in range(bisect_right(self._offsets, start) - 1, len(self._offsets)):
             offset, (tensor, elements) = self._offsets[place], self._tensors[place]
@@ -59,7 +59,7 @@ class FlatVector:
 class Span(NamedTuple):
     """A range of a lane."""
 
-    lane: FlatVector
+    vector: FlatVector
     start: int
     stop: int
 
@@ -68,8 +68,8 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector]:
-    lanes: dict[tuple[str, str], FlatVector] = {}
+def plan_vectors(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector]:
+    vectors: dict[tuple[str, str], FlatVector] = {}
     for index, entry in enumerate(schema.entries):
         elements = entry.elements
         if entry.tie is not None or not elements:
@@ -83,17 +83,17 @@ def plan_lanes(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector]:
         dtype = getattr(torch, entry.dtype, None)
         if dtype is None:
             raise ConfigError(f"{schema.label(entry)} is {entry.dtype}: upgrade torch to use that")
-        codec = carrier(chosen, dtype, elements)
-        if (entry.dtype, codec.name) not in lanes:
-            lanes[entry.dtype, codec.name] = FlatVector(dtype, codec)
-        lanes[entry.dtype, codec.name].append(index, elements)
-    return list(lanes.values())
+        codec = effective_codec(chosen, dtype, elements)
+        if (entry.dtype, codec.name) not in vectors:
+            vectors[entry.dtype, codec.name] = FlatVector(dtype, codec)
+        vectors[entry.dtype, codec.name].append(index, elements)
+    return list(vectors.values())
 
 
 class Chunks:
     """The lanes cut into chunks. No chunk spans two lanes."""
 
-    def __init__(self, lanes: list[FlatVector], chunk_elements: int) -> None:
+    def __init__(self, vectors: list[FlatVector], chunk_elements: int) -> None:
         low, high = MIN_CHUNK_ELEMENTS, limits.MAX_CHUNK_ELEMENTS
         if not low <= chunk_elements <= high or chunk_elements & (chunk_elements - 1):
             raise ConfigError(
@@ -102,19 +102,19 @@ class Chunks:
         self.sizes: list[int] = []
         self._firsts: list[int] = []
         self._steps: list[tuple[FlatVector, int]] = []
-        for lane in lanes:
-            step = chunk_elements // 2 if lane.dtype.itemsize == 8 else chunk_elements
+        for vector in vectors:
+            step = chunk_elements // 2 if vector.dtype.itemsize == 8 else chunk_elements
             self._firsts.append(len(self.sizes))
-            self._steps.append((lane, step))
-            whole, rest = divmod(lane.length, step)
-            self.sizes += [lane.wire_bytes(step)] * whole
+            self._steps.append((vector, step))
+            whole, rest = divmod(vector.length, step)
+            self.sizes += [vector.wire_bytes(step)] * whole
             if rest:
-                self.sizes.append(lane.wire_bytes(rest))
+                self.sizes.append(vector.wire_bytes(rest))
 
     def span(self, chunk: int) -> Span:
         if not 0 <= chunk < len(self.sizes):
             raise IndexError(f"chunk {chunk} of {len(self.sizes)}")
         place = bisect_right(self._firsts, chunk) - 1
-        lane, step = self._steps[place]
+        vector, step = self._steps[place]
         start = (chunk - self._firsts[place]) * step
-        return Span(lane, start, min(start + step, lane.length))
+        return Span(vector, start, min(start + step, vector.length))

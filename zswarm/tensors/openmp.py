@@ -22,17 +22,17 @@ def _find_setter() -> Callable[[int], object] | None:
         return None
 
 
-_set_team = _find_setter()
+_set_num_threads = _find_setter()
 
 
-def narrow() -> int:
+def make_serial() -> int:
     """Make torch serial on this thread. Returns what restore() needs."""
-    team = torch.get_num_threads()
-    if team > 1 and _set_team is not None:
-        _set_team(1)
-    return team
+    threads = torch.get_num_threads()
+    if threads > 1 and _set_num_threads is not None:
+        _set_num_threads(1)
+    return threads
 
 
-def restore(team: int) -> None:
-    if team > 1 and _set_team is not None:
-        _set_team(team)
+def restore(threads: int) -> None:
+    if threads > 1 and _set_num_threads is not None:
+        _set_num_threads(threads)

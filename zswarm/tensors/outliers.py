@@ -14,7 +14,7 @@ _SAMPLE = 256  # values from one chunk
 _EVERY = 8  # the first so many chunks are sampled, and after them one in so many
 
 
-class Magnitudes:
+class OutlierDetector:
     """Samples from any thread; the arithmetic waits until somebody asks."""
 
     def __init__(self, contributors: int) -> None:

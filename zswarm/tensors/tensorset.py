@@ -19,7 +19,12 @@ from zswarm.wire.schema import Schema, TensorSpec, bare_name
 
 REDUCTIONS = ("mean", "trimmed_mean", "centered_clip")
 
-_PROBES = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("shape"), attrgetter("dtype"))
+_PLACEMENT_GETTERS = (
+    Tensor.data_ptr,
+    Tensor.is_contiguous,
+    attrgetter("shape"),
+    attrgetter("dtype"),
+)
 
 
 class TensorSet:
@@ -87,7 +92,7 @@ class TensorSet:
     def _place(self) -> list[list[Any]]:
         # No Python loop, and no call that gives up the GIL: models have thousands of tensors.
         tensors = self._current()
-        found: list[list[Any]] = [list(map(probe, tensors)) for probe in _PROBES]
+        found: list[list[Any]] = [list(map(get, tensors)) for get in _PLACEMENT_GETTERS]
         if not all(found[1]):
             found.append(list(map(Tensor.stride, tensors)))
         return found
@@ -155,10 +160,10 @@ def _describe(names: list[str], tensors: list[Tensor], named: bool) -> Schema:
     entries = []
     first: dict[object, int] = {}
     for index, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
-        flaw = _flaw(tensor)
-        if flaw:
+        problem = _why_unusable(tensor)
+        if problem:
             key = f"'{printable(name, 200)}'" if named else name
-            raise ConfigError(f"tensors[{key}] {flaw}")
+            raise ConfigError(f"tensors[{key}] {problem}")
         shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
         place = (tensor.device, tensor.data_ptr(), shape, tensor.stride(), dtype)
         tie = first.setdefault(place, index) if tensor.numel() and tensor.data_ptr() else index
@@ -166,7 +171,7 @@ def _describe(names: list[str], tensors: list[Tensor], named: bool) -> Schema:
     return Schema(entries, named=named)
 
 
-def _flaw(tensor: object) -> str | None:
+def _why_unusable(tensor: object) -> str | None:
     """Why this cannot be averaged in place, if it cannot."""
     if not isinstance(tensor, Tensor):
         pairs = isinstance(tensor, tuple) and len(tensor) == 2 and isinstance(tensor[0], str)

@@ -14,7 +14,7 @@ from zswarm.tensors.chunk_ops import ChunkOps
 from zswarm.tensors.codecs import RAW
 from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.fence import Fence
-from zswarm.tensors.layout import Chunks, plan_lanes
+from zswarm.tensors.layout import Chunks, plan_vectors
 from zswarm.tensors.memory import is_contiguous_cpu
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
 from zswarm.wire import limits
@@ -43,25 +43,26 @@ class Workspace:
             raise ConfigError(f"tensors do not fit the schema: {difference}")
         self.schema = schema
         self._has_tensors = tensor_set is not None
-        self._lanes = plan_lanes(schema, tensor_set.codecs if tensor_set else {})
-        self.wire_bytes = sum(lane.wire_bytes(lane.length) for lane in self._lanes)
+        self._vectors = plan_vectors(schema, tensor_set.codecs if tensor_set else {})
+        self.wire_bytes = sum(vector.wire_bytes(vector.length) for vector in self._vectors)
         # torch converts float8 one value at a time.
-        self._quick = schema.reduction == "mean" and all(
-            lane.codec is RAW and (lane.dtype.itemsize > 1 or not lane.dtype.is_floating_point)
-            for lane in self._lanes
+        self._can_inline = schema.reduction == "mean" and all(
+            vector.codec is RAW
+            and (vector.dtype.itemsize > 1 or not vector.dtype.is_floating_point)
+            for vector in self._vectors
         )
         tensors = tensor_set.tensors if tensor_set else ()
         self.in_place = (
-            self._quick
+            self._can_inline
             and schema.elements >= 4 * limits.MAX_CHUNK_ELEMENTS * len(tensors)
             and all(map(is_contiguous_cpu, tensors))
         )
-        lossy = [lane for lane in self._lanes if not lane.codec.lossless]
+        lossy = [vector for vector in self._vectors if not vector.codec.lossless]
         wanted = error_feedback and self._has_tensors and lossy
         self._feedback = ErrorFeedback(schema, lossy) if wanted else None
-        self._buffers = Buffers(self._lanes, tensor_set)
+        self._buffers = Buffers(self._vectors, tensor_set)
         self._chunks: dict[int, Chunks] = {}
-        self._gate = Fence()
+        self._fence = Fence()
         self._lock = threading.Lock()
         self._checked = False  # whether check() has run since the last begin()
 
@@ -87,13 +88,13 @@ class Workspace:
             raise ConfigError(f"own is {own}, but this peer is not that contributor")
         with self._lock:
             if chunk_elements not in self._chunks:
-                self._chunks[chunk_elements] = Chunks(self._lanes, chunk_elements)
-            self._gate.shut()
-            self._gate = Fence()
+                self._chunks[chunk_elements] = Chunks(self._vectors, chunk_elements)
+            self._fence.close()
+            self._fence = Fence()
             if own is not None:
                 self._buffers.rebind(quick=self._checked)
                 self._checked = False
-                self._buffers.stage()
+                self._buffers.allocate_staging()
                 if self._feedback is not None:
                     self._feedback.prepare()
             return ChunkOps(
@@ -101,16 +102,16 @@ class Workspace:
                 self._chunks[chunk_elements],
                 self._buffers,
                 self._feedback,
-                self._gate,
+                self._fence,
                 weights=weights,
                 own=own,
-                inline=self._quick and (own is None or self._buffers.access.direct),
+                inline=self._can_inline and (own is None or self._buffers.copier.direct),
             )
 
     def release(self) -> None:
         """End the current pass and free all but the residual. begin() still works afterwards."""
         with self._lock:
-            self._gate.shut()
+            self._fence.close()
             self._buffers.release()
             self._chunks.clear()
             if self._feedback is not None:

@@ -107,7 +107,7 @@ class SharedSender:
         link.send_link_message(Stored(ticket, slot.start, view.nbytes, header))
         return True
 
-    def borrow(self, links: Iterable[Link | None], size: int) -> memoryview | None:
+    def reserve_shared(self, links: Iterable[Link | None], size: int) -> memoryview | None:
         """Room to fill before it is sent, if one of the links leads to this machine.
 
         It is lent again only once every view of it is dead and every reader has released it.

@@ -86,7 +86,7 @@ class RoundExecutor:
         self._retire_staging |= retire_staging
         self._engine.transport.stay_warm(0)
         if (current := self.current) is not None:
-            current.let_go()
+            current.drop_kept_results()
 
     def do(self, work: Work) -> None:
         current = self.current
@@ -140,13 +140,13 @@ class RoundExecutor:
         transport = self._engine.transport
         try:
             if type(work) is Stage:
-                keep = transport.lasts(work.payload, work.chunk * self._chunk_bytes)
+                keep = transport.may_keep(work.payload, work.chunk * self._chunk_bytes)
                 current.store(work.chunk, work.payload, keep=keep)
                 return Staged(work.round, work.chunk)
             if type(work) is Reduce:
                 room = None
-                if current.keeps:  # then this is the I/O thread
-                    room = transport.borrow(self._readers, current.sizes[work.chunk])
+                if current.keeps_results:  # then this is the I/O thread
+                    room = transport.reserve_shared(self._readers, current.sizes[work.chunk])
                 result = current.reduce(work.chunk, work.payloads, room)
                 return Reduced(
                     work.round, work.chunk, result, current.outliers() if work.last else None
