@@ -1,4 +1,4 @@
-"""One try at one IP address: connect, greet, and name the cause if that fails."""
+"""One attempt to connect to one IP address and greet the peer there, with the cause if it fails."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _DIAGNOSE_AFTER = 0.5
 
 @dataclass(frozen=True, slots=True)
 class ConnectFailure:
+    """Why an attempt failed. `reason` is shown to the user, so it includes the remedy."""
+
     reason: str
     refused: bool = False  # nothing listens there, or another peer does
     denied: bool = False
@@ -76,9 +78,10 @@ def _os_failure(code: int | None) -> ConnectFailure:
 
 
 class ConnectAttempt:
-    """Calls `done` once, never from the constructor, with a `ConnectFailure` or with None.
+    """The dialling side of a greeting. `Dial` makes one for each IP address that it tries.
 
-    After None, the listener has proven its id, and `accept` makes the connection a link.
+    It calls `done` once, never from the constructor, with a `ConnectFailure` or with None. After
+    None the listener has proven its id, and the caller must either `accept` or `close`.
     """
 
     def __init__(
@@ -100,6 +103,7 @@ class ConnectAttempt:
         self._connect()
 
     def accept(self) -> Link:
+        """Prove our own id, which ends the greeting, and hand over the link."""
         link, self._link = self._link, None
         assert link is not None
         link.on_broken = ignore_break
@@ -114,7 +118,7 @@ class ConnectAttempt:
             self._link.close()
 
     def timeout_failure(self, seconds: float) -> ConnectFailure:
-        """What to report when time is up."""
+        """What to report if the attempt is still running after `seconds`."""
         if self._link is not None and self._link.connected:
             return ConnectFailure(
                 f"it accepts connections but stayed silent for {seconds:.3g} s; the peer may be "
@@ -166,6 +170,7 @@ class ConnectAttempt:
             self._done(self, None)
 
     def _on_slow(self) -> None:
+        """TCP has connected but ZeroMQ has not: find out early whether another program listens."""
         if self._link is not None and self._link.connected and not self._link.speaks_zmtp:
             self._diagnosis = DialDiagnosis(
                 self._context.reactor, self._target, self._on_early_finding
@@ -194,7 +199,7 @@ class ConnectAttempt:
             self._fail_if_repeated(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
 
     def _fail_if_repeated(self, failure: ConnectFailure) -> None:
-        """A peer that starts or ends just then looks the same, but not twice in a row."""
+        """Try once more first: a peer that is starting or ending fails the same way, but once."""
         if failure is self._unconfirmed:
             self._fail(failure)
         else:

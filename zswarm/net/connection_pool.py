@@ -1,4 +1,12 @@
-"""Which connection leads to which peer: dials on demand, queues meanwhile, closes when idle."""
+"""Keeps the connections to each peer: dials on demand, queues meanwhile, closes idle ones.
+
+For each peer and lane, messages go one of three ways:
+
+    chosen    a link is up: they are sent on it
+    pending   they are queued, while we dial, while we wait for the peer to dial us, or while a
+              link waits for an answer (to `Idle` or `CatchUp`)
+    neither   the next one calls `reach`, which makes the peer pending or leaves it to the relay
+"""
 
 from __future__ import annotations
 
@@ -22,9 +30,9 @@ from zswarm.wire.link import Lane, LinkDown, LinkUp
 from zswarm.wire.member import Member
 
 IDLE_SECONDS = 60.0
-_SWEEPS = 4
+_SWEEPS = 4  # checks for idle links within IDLE_SECONDS
 _CROSSING_SECONDS = limits.MAX_GREETING_SECONDS
-_REQUEST_DIAL_AFTER = 0.5
+_REQUEST_DIAL_AFTER = 0.5  # a dial that takes this long may be hitting a firewall
 _V = TypeVar("_V")
 
 
@@ -41,6 +49,14 @@ class PendingMessages:
 
 
 class ConnectionPool:
+    """Owns every greeted link. `Transport`, `Relay` and `DialBackService` send through it.
+
+    Attributes:
+        links: All open links, by peer. Two peers that dial each other at once get two on a lane.
+        on_adopted, on_removed: Callbacks for each link that comes or goes, for whatever reason.
+        on_lost: Callbacks of (peer, lane, reason) for each `LinkDown` that the pool reports.
+    """
+
     def __init__(
         self,
         context: TransportContext,
@@ -66,10 +82,14 @@ class ConnectionPool:
         context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
 
     def card(self, peer: str) -> Member | None:
+        """The peer's card from the view, or else from its last greeting."""
         return self._directory(peer) or self._cards.get(peer)
 
     def reach(self, peer: str, lane: Lane, *, clients: bool = True) -> bool:
-        """Have a direct link ready or on its way. False if there is no means to get one."""
+        """Have a direct link ready or on its way. False if there is no means to get one.
+
+        With `clients`, waiting for a peer without an address to dial us counts as a means.
+        """
         if peer in self.chosen[lane] or peer in self.pending[lane]:
             return True
         context, card = self._context, self.card(peer)
@@ -87,7 +107,7 @@ class ConnectionPool:
         return True
 
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
-        """Send or queue, after `reach` said yes."""
+        """Send or queue a message. `reach` must have returned True."""
         if (link := self.chosen[lane].get(peer)) is not None:
             link.send(header, payload, size)
         elif (pending := self.pending[lane].get(peer)) is not None:
@@ -100,6 +120,7 @@ class ConnectionPool:
                 self._give_up(peer, lane, "too many messages were waiting for its connection")
 
     def accept(self, attempt: ConnectAttempt) -> Link:
+        """Finish the greeting of a successful dial, and adopt its link."""
         link = attempt.accept()
         _remember(self._last_reached, link.peer, (link.address, link.member.moves))
         self.adopt(link)
@@ -110,7 +131,8 @@ class ConnectionPool:
         link.on_message, link.on_broken = self._on_message, self._broken
         self._drop_links_from_before_move(link.member)
         already_closed, old = not link.open, self.chosen[link.lane].get(link.peer)
-        # Two peers may dial each other at once. Any older link is one that the dialler has lost.
+        # Two peers may dial each other at once, and then both links are good. If ours is much
+        # older, the peer dialled because it has lost that one.
         if old is not None and link.redialled and link.since > old.since + _CROSSING_SECONDS:
             old.fail("the peer lost this connection and dialled again")
         _remember(self._cards, link.peer, link.member)
@@ -124,6 +146,7 @@ class ConnectionPool:
             self._broken(link, CLOSED)
 
     def disconnect(self, peer: str) -> None:
+        """Close the peer's links and drop its queued messages, without a `LinkDown`."""
         for lane in Lane:
             self._end_pending(peer, lane)
         for link in list(self.links.get(peer, ())):
@@ -173,6 +196,7 @@ class ConnectionPool:
     def on_idle(self, link: Link, message: Idle, payload: Payload) -> None:
         if link.routing_id is None:
             raise Malformed("only the dialler closes an idle connection")
+        # If we have sent more than it has received, closing now would lose the rest.
         agreed = message.received == link.sent and not self._is_pending(link)
         link.send_link_message(IdleAnswer(agreed))
         if agreed and link.open:
@@ -199,6 +223,7 @@ class ConnectionPool:
                 self.send(peer, lane, *queued)
 
     def resume(self, peer: str, lane: Lane) -> None:
+        """Start to send on a link that was held back for the sake of relayed messages."""
         pending = self.pending[lane].get(peer)
         if (
             pending is not None
@@ -262,6 +287,7 @@ class ConnectionPool:
                 link.send(*message)
 
     def _is_pending(self, link: Link) -> bool:
+        """Whether messages are queued until this link gets an answer."""
         pending = self.pending[link.lane].get(link.peer)
         return pending is not None and pending.link is link
 
@@ -293,7 +319,7 @@ class ConnectionPool:
         self.report_down(link.peer, link.lane, reason)
 
     def _link_dialled_by(self, peer: str, lane: Lane) -> Link | None:
-        """A link that the peer has dialled on the other lane: it can be asked to dial again."""
+        """A link that the peer dialled on the other lane, on which to send a `DialRequest`."""
         links = self.links.get(peer, ())
         return next((link for link in links if link.routing_id and link.lane is not lane), None)
 
@@ -311,7 +337,7 @@ class ConnectionPool:
         return pending
 
     def _repeat_dial_request(self, peer: str, lane: Lane, reason: str, deadline: float) -> None:
-        """It ignores a summons while it still believes in a link that we have closed."""
+        """The peer ignores a request while it still believes in a link that we have closed."""
         reactor = self._context.reactor
         if reactor.now() >= deadline:
             self._give_up(peer, lane, reason)
@@ -334,12 +360,14 @@ class ConnectionPool:
         self.report_down(peer, lane, reason, refused)
 
     def _dial_failed(self, peer: str, lane: Lane, failures: Failures) -> None:
+        # A refusal proves a death only at an address known to lead to the peer's machine.
         def is_conclusive(address: Address) -> bool:
             reached = str(address) == self._known_address(peer)
             return reached or (self.on_loopback and address.is_loopback)
 
         refused = any(failure.refused and is_conclusive(at) for at, failure in failures.items())
         pending = self.pending[lane][peer]
+        # A dial that fails quickly must still leave the peer its chance to dial us.
         not_yet_asked = pending.timer is not None and pending.timer.fn is not None
         if not_yet_asked and not refused and self._link_dialled_by(peer, lane):
             self._end_pending(peer, lane)
@@ -349,6 +377,7 @@ class ConnectionPool:
             self._give_up(peer, lane, describe(failures), refused)
 
     def _sweep(self) -> None:
+        """Find the links that we dialled and that have carried nothing for `IDLE_SECONDS`."""
         self._context.reactor.call_later(IDLE_SECONDS / _SWEEPS, self._sweep)
         relays = self._context.card().relays
         for link in self.all_links():
@@ -363,6 +392,7 @@ class ConnectionPool:
                 self._close_idle(link, relays)
 
     def _close_idle(self, link: Link, relays: tuple[str, ...]) -> None:
+        """Ask the other end first, so that no message on its way is lost without a `LinkDown`."""
         chosen = self.chosen[link.lane].get(link.peer) is link
         needed = chosen and link.lane is Lane.CONTROL and link.peer in relays
         if needed or not link.open or self._is_pending(link):
@@ -377,6 +407,7 @@ class ConnectionPool:
 
 
 def _remember(table: dict[str, _V], peer: str, value: _V) -> None:
+    """Set an entry. The table stays bounded by forgetting the entry that was set longest ago."""
     table.pop(peer, None)
     table[peer] = value
     if len(table) > limits.MAX_MEMBERS:

@@ -1,4 +1,4 @@
-"""What the parts of one transport share."""
+"""The objects that all parts of one transport share, and its queue of events."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ logger = logging.getLogger("zswarm.net")
 
 @dataclass(slots=True)
 class Counters:
+    """Totals since the start, which `Swarm.stats()` reports."""
+
     bytes_sent: int = 0  # headers and payloads, whether by TCP or by shared memory
     bytes_received: int = 0
     messages_sent: int = 0
@@ -36,6 +38,8 @@ class Counters:
 
 @dataclass(slots=True, eq=False)
 class TransportContext:
+    """Made by `Transport`, and handed to each of its parts."""
+
     reactor: Reactor
     zmq_context: Context
     resolver: Resolver
@@ -51,7 +55,11 @@ class TransportContext:
     _flush_due: bool = False
 
     def emit(self, event: NetworkEvent) -> None:
-        """Deliver an event later, when neither we nor the receiver are halfway through a change."""
+        """Queue an event for delivery in the reactor's next turn.
+
+        Delivered at once, it would let the state machines call back into a part of the transport
+        that is halfway through a change.
+        """
         self.events.append(event)
         if not self._flush_due:
             self._flush_due = True
@@ -68,6 +76,7 @@ class TransportContext:
         self.flush_events()
 
     def malformed(self, sender: str, problem: object) -> None:
+        """Count a message that was dropped as invalid."""
         self.counters.malformed += 1
         count = self.counters.malformed
         if count & (count - 1) == 0:  # ever more rarely, so that a flood fills no log

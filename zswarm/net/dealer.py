@@ -1,4 +1,4 @@
-"""A connection that we dialled."""
+"""A connection that this peer dialled: one DEALER socket."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ _NEVER_MS = 10**9
 
 
 class Dealer(Link):
+    """Made by `ConnectAttempt`. It never reconnects: when its connection ends, it breaks."""
+
     def __init__(self, context: TransportContext, target: Address, lane: Lane) -> None:
-        """Start to connect to an IP address. Raises `ZMQError` or `OSError` without descriptors."""
+        """Start to connect. Raises `ZMQError` or `OSError` if file descriptors have run out."""
         sock = sockets.open_socket(context.zmq_context, zmq.DEALER, ":" in target.host)
         try:
             self._monitor = Monitor(context.reactor, sock, _WATCHED, self._on_event)
@@ -82,6 +84,6 @@ class Dealer(Link):
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.speaks_zmtp = True
         else:
-            while self._drain():  # its last words come first
+            while self._drain():  # deliver what arrived before reporting the end
                 pass
             self.fail(CLOSED)

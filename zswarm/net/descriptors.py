@@ -22,11 +22,14 @@ _TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
 
 @dataclass(frozen=True, slots=True)
 class Descriptor:
+    """A TCP socket that ZeroMQ owns. The inode tells it from a later one with its number."""
+
     number: int
     inode: int
 
     @classmethod
     def of(cls, number: int) -> Descriptor | None:
+        """The socket that has this number now. None if there is none."""
         try:
             status = os.fstat(number)
         except OSError:

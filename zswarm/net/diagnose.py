@@ -1,4 +1,4 @@
-"""Finds out why a dial fails, over a plain socket: ZeroMQ tells neither errno nor mechanism."""
+"""Finds out why a dial fails, by a plain TCP connection. ZeroMQ does not tell the cause."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ HUNG_UP = "hung up"
 
 
 class DialDiagnosis:
-    """Reports an `OSError` if it cannot connect; else `HUNG_UP`, `FOREIGN` or a ZMTP mechanism."""
+    """Connects and reads the start of the other end's ZeroMQ handshake, for `ConnectAttempt`.
+
+    It calls `done` once, never from the constructor: with an `OSError` if it cannot connect,
+    `HUNG_UP` if the other end closes, `FOREIGN` if that is no zswarm peer, or else its security
+    mechanism, "NULL" or "CURVE".
+    """
 
     def __init__(
         self, reactor: Reactor, target: Address, done: Callable[[OSError | str], None]

@@ -1,4 +1,4 @@
-"""Reaches a peer at the first of its addresses that works."""
+"""Tries all of a peer's addresses, with staggered starts, and takes the first that works."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from zswarm.wire import limits
 from zswarm.wire.address import Address, parse_address
 from zswarm.wire.link import Lane
 
-_HEAD_START = 0.25  # that each address gets before the next is tried beside it
+_HEAD_START = 0.25  # seconds that each address gets before the next is tried beside it
 _IPS_PER_NAME = 4
 
 Failures = dict[Address, ConnectFailure]
 
 
 def dialable(texts: Iterable[str | None]) -> list[Address]:
-    """The valid addresses among these, which come from another peer."""
+    """Parse addresses that came from another peer. Drops invalid, repeated and excess ones."""
     found = []
     for text in dict.fromkeys(texts):
         try:
@@ -36,9 +36,12 @@ def describe(failures: Failures) -> str:
 
 
 class Dial:
-    """Calls `won` or `lost`, once, and never from the constructor.
+    """One dial of a peer, which resolves names and runs a `ConnectAttempt` for each IP address.
 
-    `won` must accept or close its attempt. A refusal at `known` shortens the wait for the rest.
+    It calls `on_success` or `on_failure` once, never from the constructor. `on_success` must accept
+    or close its attempt. `expected` is the id that must answer, or None for any. `known` is where
+    the peer was reached before: a refusal there probably means that it has died, so the other
+    addresses get less time.
     """
 
     def __init__(
@@ -122,7 +125,7 @@ class Dial:
         self._advance()
 
     def _record(self, address: Address, failure: ConnectFailure) -> None:
-        """Of a name's IP addresses the first speaks, unless a later one says more than refused."""
+        """Keep one failure for each address: the first, unless a later one is more telling."""
         earlier = self._failures.get(address)
         vague = failure.refused or failure.reason.startswith("cannot connect")
         if earlier is None or failure.denied or (earlier.refused and not vague):

@@ -1,4 +1,8 @@
-"""Greets an address, and has the peer there check ours. Does the same check for others."""
+"""Greets a peer by its address, and checks which of a peer's addresses can be dialled.
+
+A peer cannot know which of its addresses others can reach. So it sends `DialBack` to a peer that it
+has greeted, which dials each of them and answers with `DialledBack`.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ _GRACE = 0.2  # for better addresses, once a worse one has worked
 
 
 class DialBackService:
+    """Both sides of a dial-back. `Transport` hands it `Greet` actions and the two messages."""
+
     def __init__(
         self, context: TransportContext, pool: ConnectionPool, interfaces: InterfaceWatcher
     ) -> None:
@@ -78,7 +84,8 @@ class DialBackService:
             return
         seen = [str(Address(link.host, message.port))] if message.port else []
         same_machine = Address(link.host, 0).is_loopback
-        # A distant peer's loopback is not ours, and a near one's is of use to the fewest.
+        # A remote peer's loopback address would lead to ourselves. A local peer's works, but only
+        # for this machine, so it ranks last.
         candidates = [
             a for a in dialable([*seen, *message.addresses]) if same_machine or not a.is_loopback
         ]
@@ -133,7 +140,11 @@ class DialBackService:
 
 
 class _DialBackCheck:
-    """Dials all of a peer's candidate addresses at once. They come best first."""
+    """Dials all of a peer's candidate addresses at once, and calls `answer` once.
+
+    Candidates come best first. The check ends as soon as the best that has not failed works, or
+    shortly after any works, since an address behind a firewall takes its whole timeout to fail.
+    """
 
     def __init__(
         self,

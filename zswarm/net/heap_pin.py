@@ -1,8 +1,8 @@
-"""Keeps glibc from handing the memory of received frames back between one chunk and the next.
+"""Saves page faults on received chunks, by keeping glibc from shrinking its heap between them.
 
-ZeroMQ allocates each large frame afresh. glibc trims the free top of a heap at once, so every
-page of the next frame faults again. It cannot trim below a block in use: while bulk flows we hold
-on to the highest frame. No setting of the process's allocator changes.
+ZeroMQ allocates each large frame afresh. glibc gives the free top of a heap back at once, so every
+page of the next frame faults again. It cannot shrink a heap below a block in use, so while bulk
+data flows we hold on to the frame with the highest address. No setting of the allocator changes.
 """
 
 from __future__ import annotations
@@ -23,17 +23,19 @@ _HEAP_BITS = 26  # a thread's arena is made of aligned heaps of 64 MiB
 _HEAPS = 4
 _WARM_BYTES = (_HEAPS << _HEAP_BITS) // 2
 _TRIM_FROM_BYTES = 16 * limits.MIB
-_OWN_MAPPING = 56  # where in its page a frame starts that was mapped by itself, outside any heap
+_OWN_MAPPING = 56  # the page offset of a frame that malloc mapped by itself, outside any heap
 
 
 class HeapPin:
+    """Holds one received frame in each of a few heaps. `Transport` shows it every large frame."""
+
     def __init__(self, context: TransportContext) -> None:
         self._idle = IdleTimer(context, IDLE_SECONDS, self.release)
         self._highest: dict[int, tuple[int, zmq.Frame]] = {}
         self._needs_trim = False
 
     def may_keep(self, frame: zmq.Frame, behind: int) -> bool:
-        """Whether the heaps that we keep warm have room for this frame after `behind` bytes."""
+        """Whether the pinned heaps have room to hold this frame on top of `behind` other bytes."""
         fits = len(frame) >= PIN_FROM and behind < _WARM_BYTES
         self._needs_trim |= fits and behind >= _TRIM_FROM_BYTES
         return fits

@@ -15,7 +15,10 @@ from zswarm.wire.member import Member
 
 
 class Identity:
-    """Fresh keys: Ed25519 to sign cards, X25519 to agree on keys with another peer."""
+    """One peer's keys, new for each `Swarm`: Ed25519 to sign cards, X25519 to agree on keys.
+
+    `key` is both public keys, and `peer_id` is its hash. Any thread may use it.
+    """
 
     def __init__(self) -> None:
         self._signing = Ed25519PrivateKey.generate()

@@ -11,7 +11,7 @@ from zswarm.net.reactor import Timer
 class IdleTimer:
     """Calls `on_idle` on the I/O thread, `seconds` after the last `touch`.
 
-    It waits on for as long as another round is expected (`Transport.stay_warm`).
+    The call is put off for as long as another round is expected (`Transport.stay_warm`).
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One connection, of either direction."""
+"""A link: one connection to a peer, whichever end dialled it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ from zswarm.wire.link import Lane
 from zswarm.wire.member import Member
 
 CLOSED = "the connection was closed"
-NO_PAYLOAD = -1  # as a size
+NO_PAYLOAD = -1  # the payload size of a message that has none
 _ZERO_COPY_FROM = 65536  # smaller payloads are quicker to copy
 
 
 class Link(abc.ABC):
-    """Whoever owns the link at the moment sets `on_message` and `on_broken`."""
+    """What `Dealer` and `AcceptedLink` have in common: sending, and reporting a break.
+
+    Its owner sets `on_message` and `on_broken`: `ConnectAttempt` or `Listener` during the greeting,
+    and `ConnectionPool` afterwards.
+    """
 
     member: Member  # known once greeted
     on_message: Callable[[Link, bytes, zmq.Frame | None], None]
@@ -35,9 +39,7 @@ class Link(abc.ABC):
         self.context = context
         self.socket = sock
         self.source = source
-        self.routing_id = (
-            routing_id  # the routing id of an accepted connection; None for a dialled one
-        )
+        self.routing_id = routing_id  # None if we dialled it
         self.open = True
         self.peer = ""
         self.lane = Lane.CONTROL
@@ -45,14 +47,15 @@ class Link(abc.ABC):
         self.host = ""  # the IP address of the other end
         self.inspected = False  # `InterfaceWatcher` has read the IP address of our end
         self.descriptor: Descriptor | None = None
-        self.since = 0.0
+        self.since = 0.0  # when the greeting ended
         self.redialled = False  # the dialler had no link to us on this lane
         self.sent = self.received = 0
-        self.activity, self.quiet_sweeps = 0, 0
+        self.activity, self.quiet_sweeps = 0, 0  # how `ConnectionPool` tells that it is idle
         self.send_tagger: Tagger | None = None
         self.receive_tagger: Tagger | None = None
 
     def establish(self, member: Member, session: Session) -> None:
+        """End the greeting. With a secret, every header from here on carries a tag."""
         self.member, self.peer = member, member.id
         self.since = self.context.reactor.now()
         self.sent = self.received = 0
@@ -70,9 +73,8 @@ class Link(abc.ABC):
         context.reactor.touched.add(self.source)
         try:
             if size >= _ZERO_COPY_FROM:
-                payload = zero_copy_frame(
-                    payload
-                )  # before the first frame: a message is all or nothing
+                # This can fail, so it comes before the first frame: a message is all or nothing.
+                payload = zero_copy_frame(payload)
             if self.routing_id is not None:
                 send(sock, self.routing_id, MORE)
             if payload is None:
@@ -92,9 +94,11 @@ class Link(abc.ABC):
         self.send(encode_link_message(message))
 
     def unwritable(self, full: bool) -> None:
+        """ZeroMQ refused a message, because its queue is `full` or the connection is gone."""
         self.fail("the peer has stopped reading its messages" if full else CLOSED)
 
     def fail(self, reason: str) -> None:
+        """Close, and report that to the owner."""
         if self.open:
             self.close()
             self.on_broken(self, reason)

@@ -1,4 +1,9 @@
-"""The one ROUTER: accepts connections, greets them, and notices when they end."""
+"""Listens on one ROUTER socket: accepts connections, greets them, and notices when they end.
+
+ZeroMQ names a connection in two ways. Messages carry a routing id, while the monitor reports
+accepted and ended connections by file descriptor. The first message, `Hello`, carries both and ties
+them together.
+"""
 
 from __future__ import annotations
 
@@ -39,10 +44,13 @@ _SRCFD = int(zmq.SRCFD)
 
 @dataclass(slots=True, eq=False)
 class _Connection:
+    """An accepted TCP connection, as the monitor reported it."""
+
     descriptor: Descriptor | None
-    # Several only for a moment, when a late `Hello` came by an earlier owner of the descriptor.
+    # Normally one. For a moment there are two, if the `Hello` of an ended connection is read after
+    # its descriptor has gone to this one.
     links: list[AcceptedLink] = field(default_factory=list)
-    sent_hello: bool = False  # its `Hello` has arrived
+    sent_hello: bool = False
 
     def shut_down(self) -> None:
         if self.descriptor is not None:
@@ -50,9 +58,9 @@ class _Connection:
 
 
 class AcceptedLink(Link):
-    """A connection that another peer dialled."""
+    """A link that another peer dialled. All of them share the listener's socket."""
 
-    challenge: tuple[Member, Session] | None = None
+    challenge: tuple[Member, Session] | None = None  # set between our `Welcome` and its `Proof`
 
     def __init__(self, listener: Listener, routing_id: bytes, connection: _Connection) -> None:
         super().__init__(listener.context, listener.socket, listener.source, routing_id)
@@ -66,7 +74,7 @@ class AcceptedLink(Link):
 
     def unwritable(self, full: bool) -> None:
         if self.challenge is None and not self.peer:
-            return  # a refusal, which nobody depends on
+            return  # it was only a `Reject`, which nobody depends on
         if full:
             super().unwritable(full)
         else:
@@ -74,6 +82,12 @@ class AcceptedLink(Link):
 
 
 class Listener:
+    """The accepting side of greetings. `Transport` makes one, unless the peer is a client.
+
+    Each link whose dialler has proven its id goes to `adopt`. Until then a connection is bounded in
+    time, size and number, because anybody may open one.
+    """
+
     def __init__(
         self, context: TransportContext, listen: Address, adopt: Callable[[Link], None]
     ) -> None:
@@ -82,7 +96,7 @@ class Listener:
         self.connections: dict[int, _Connection] = {}
         self._ungreeted: dict[_Connection, Timer] = {}
         self._links: dict[bytes, AcceptedLink] = {}
-        self._released: dict[bytes, None] = {}  # their late messages are no fault
+        self._released: dict[bytes, None] = {}  # closed links, whose late messages are ignored
         self._ended: list[AcceptedLink] = []
         self._ended_at = 0.0
         self._size_check_due = False
@@ -211,17 +225,21 @@ class Listener:
             self.context.reactor.call_later(pause, self._check_handshake_sizes)
 
     def _check_handshake_sizes(self) -> None:
-        """ZeroMQ would buffer a frame of any allowed size from someone without the secret."""
+        """Drop connections that send much before their `Hello`.
+
+        ZeroMQ would buffer a frame of any allowed size, even from someone without the secret.
+        """
         self._size_check_due = False
         for connection in [c for c in self._ungreeted if not c.sent_hello]:
             descriptor = connection.descriptor
             if descriptor is not None and descriptor.bytes_received() > _HANDSHAKE_BYTES:
-                self.context.malformed("a stranger", "an oversized handshake")
+                self.context.malformed("an unknown sender", "an oversized handshake")
                 self._drop(connection)
             else:
                 self._schedule_size_check()
 
     def _set_deadline(self, connection: _Connection, seconds: float) -> None:
+        """Drop the connection after `seconds`, unless `_cancel_deadline` comes first."""
         self._cancel_deadline(connection)
         timer = self.context.reactor.call_later(seconds, lambda: self._drop(connection))
         self._ungreeted[connection] = timer
@@ -238,6 +256,7 @@ class Listener:
             link.fail(CLOSED)
 
     def _on_unknown_sender(self, routing_id: bytes) -> None:
+        """Read a message whose routing id belongs to no link. Only a `Hello` is valid."""
         context = self.context
         frame = recv(self.socket, LAST, False)
         if frame.more:
@@ -247,7 +266,7 @@ class Listener:
         try:
             fd, host = frame.get(_SRCFD), frame.get("Peer-Address").removeprefix("::ffff:")
         except zmq.ZMQError:
-            context.malformed("a stranger", "not ZMTP 3")
+            context.malformed("an unknown sender", "not ZMTP 3")
             return
         # ZeroMQ reports an end before it reuses the descriptor, so this brings us up to date.
         self._monitor.drain()

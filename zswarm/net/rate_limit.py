@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class RateLimit:
-    """A token bucket that holds two seconds' worth."""
+    """A token bucket that holds two seconds' worth. `allows` takes a token if there is one."""
 
     def __init__(self, per_second: float, now: Callable[[], float]) -> None:
         self._rate, self._now = per_second, now

@@ -1,8 +1,9 @@
-"""The one I/O thread of a swarm: ready sockets, calls from other threads, and timers.
+"""The event loop of a swarm's I/O thread: ready sockets, calls from other threads, and timers.
 
-It waits on the sockets' descriptors rather than in `zmq.Poller`, which makes system calls for
-every socket on every turn, ready or not. A ZeroMQ descriptor only signals changes, and any
-operation on the socket may swallow the signal: whoever sends on one adds it to `touched`.
+It waits on the sockets' descriptors rather than in `zmq.Poller`, which makes system calls for every
+socket on every turn, ready or not. A ZeroMQ descriptor only signals changes, and any operation on
+the socket may swallow the signal. So whoever sends on a socket adds its `Source` to `touched`, and
+the loop asks those for input before it sleeps.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _LONGEST_SLEEP = 3600.0
 
 
 class Timer:
+    """A scheduled call. `fn` is None once it has run or has been cancelled."""
+
     __slots__ = ("fn",)
 
     def __init__(self, fn: Callable[[], object]) -> None:
@@ -81,6 +84,13 @@ class _Waker:
 
 
 class Reactor:
+    """Owns the I/O thread. `Engine` makes one for each swarm.
+
+    `call`, `wait` and `stop` are for any thread. Timers and `watch` are for the I/O thread, or for
+    the time before `start`. Each turn runs the queued calls, then the ready sockets, then the due
+    timers. An exception in any of them ends the loop, and goes to `on_crash`.
+    """
+
     now = staticmethod(time.monotonic)
 
     def __init__(self, name: str, on_crash: Callable[[BaseException], None]) -> None:
@@ -146,6 +156,7 @@ class Reactor:
         pending: Callable[[], object] = _nothing,
         writing: bool = False,
     ) -> Source:
+        """Call `drain` whenever `fd` is readable, or writable with `writing`. See `Source`."""
         source = Source(fd, drain, rank, pending)
         events = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
         self._selector.register(fd, events, source)

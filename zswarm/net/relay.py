@@ -1,6 +1,11 @@
-"""Messages to a client travel through a listener that it stays connected to.
+"""Carries messages to a client through a listener that the client stays connected to.
 
-All three parts are here: sealing and sending, forwarding for others, and opening.
+    sender                relay                 client
+      Forward     ->        Forwarded   ->                 sealed: the relay cannot forge it
+                                        <-        Taken    frees room in the relay's queue
+                  <-        Unrelayed   ->                 if the path has broken
+
+Every peer can play each of the three parts.
 """
 
 from __future__ import annotations
@@ -34,7 +39,7 @@ _OVERHEAD = 256  # charged for each message, so that small ones are bounded too
 
 @dataclass(slots=True)
 class _RelayFlow:
-    """What we forward to and from one peer on one lane."""
+    """What we, as a relay, forward to and from one peer on one lane."""
 
     held: int = 0  # bytes that it has not acknowledged
     partners: set[str] = field(default_factory=set)
@@ -45,6 +50,8 @@ def _cost(sealed: bytes, payload: Payload) -> int:
 
 
 class Relay:
+    """Sends, forwards and receives relayed messages. `Transport` uses it if no link can be had."""
+
     def __init__(self, context: TransportContext, pool: ConnectionPool) -> None:
         self._context, self._pool = context, pool
         self._numbers = itertools.count(1)
@@ -54,7 +61,7 @@ class Relay:
         self._received_via: tuple[dict[str, tuple[str, bytes]], ...] = ({}, {})  # its relay and key
         self._last_sent: tuple[dict[str, int], ...] = ({}, {})  # the number that we sent last
         self._catch_ups: dict[tuple[str, Lane], tuple[Link, int]] = {}  # see `CatchUp`
-        self._last_failed: dict[str, str] = {}  # the relay that let us down last
+        self._last_failed: dict[str, str] = {}  # the relay that failed last, which is tried last
         self._flows: tuple[dict[str, _RelayFlow], ...] = ({}, {})
         self._held = 0
         self._unacknowledged: dict[Link, int] = {}
@@ -63,12 +70,14 @@ class Relay:
         pool.on_removed.append(self._on_removed)
 
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
+        """Send through one of the peer's relays, or emit `LinkDown` if none can be reached."""
         card = self._pool.card(peer)
         received_via = self._received_via[lane].get(peer) or self._received_via[1 - lane].get(peer)
         relays = [*(card.relays if card else ()), *(received_via[:1] if received_via else ())]
         key = card.key if card else received_via[1] if received_via else b""
         current, failed = self._send_via[lane].get(peer), self._last_failed.get(peer)
         linked = self._pool.chosen[lane]
+        # Staying with one relay keeps the messages in order.
         relays.sort(key=lambda relay: (relay != current, relay == failed, relay not in linked))
         for relay in relays:
             if relay != peer and self._pool.reach(relay, lane, clients=False):
@@ -90,7 +99,7 @@ class Relay:
         )
 
     def forget(self, peer: str) -> None:
-        """We have dropped the peer: those who depended on it must hear of that."""
+        """The peer was dropped from the swarm: tell those for whom we relayed to it."""
         self._drop_paths(peer)
         for lane in Lane:
             self._on_lost(peer, lane, "it was dropped from the swarm")
@@ -149,12 +158,14 @@ class Relay:
         self._pool.resume(link.peer, link.lane)
 
     def _would_overtake(self, link: Link) -> bool:
+        """Whether our relayed messages may still be on their way. If so, ask with `CatchUp`."""
         number = self._last_sent[link.lane].pop(link.peer, None)
         if number is not None:
             link.send_link_message(CatchUp(number))
         return number is not None
 
     def _confirm_catch_up(self, peer: str, lane: Lane) -> None:
+        """Answer a peer's `CatchUp`, if its last relayed message has arrived by now."""
         if (expected := self._catch_ups.get((peer, lane))) is not None:
             link, number = expected
             envelopes = self._envelopes.get(link.member.key)
@@ -198,6 +209,7 @@ class Relay:
             self._pool.resume(peer, lane)
 
     def _on_lost(self, lost: str, lane: Lane, reason: str) -> None:
+        """A link broke: end the paths on which `lost` was our relay, or we were its relay."""
         for peer in [*self._send_via[lane], *self._received_via[lane]]:
             self._on_path_broken(peer, lane, lost, reason)
         for partner in self._close_flow(lost, lane):

@@ -1,4 +1,4 @@
-"""Host names, and this machine's own addresses."""
+"""Turns host names into IP addresses."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def _without_lookup(host: str) -> list[str] | None:
 
 
 class Resolver:
-    """Looks names up off the I/O thread. Daemon threads, as a look-up cannot be interrupted."""
+    """Looks names up for `Dial` without blocking the I/O thread.
+
+    Each look-up runs on a daemon thread, because it cannot be interrupted.
+    """
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
@@ -45,6 +48,7 @@ class Resolver:
         self._running: set[str] = set()
 
     def lookup(self, host: str, done: Callable[[list[str]], None]) -> None:
+        """Call `done` on the I/O thread with the IP addresses; at once if no look-up is needed."""
         if (known := _without_lookup(host)) is not None:
             done(known)
         else:

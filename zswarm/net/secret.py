@@ -26,7 +26,11 @@ _BLANK = re.compile(r"\A[\s\ufeff\u200b]+|[\s\ufeff\u200b]+\Z")
 
 
 class Secret:
-    """The CURVE keys of a swarm. Every member derives the same ones, and keeps all four private."""
+    """The CURVE keys of a swarm, which `Swarm` derives from a generated key or a passphrase.
+
+    Every member derives the same four keys, and keeps even the two "public" ones to itself. The
+    constructor raises `ConfigError` for a value that is empty or a damaged key.
+    """
 
     def __init__(self, value: str | bytes) -> None:
         if not isinstance(value, str | bytes):
@@ -44,6 +48,7 @@ class Secret:
         return "Secret(<hidden>)"
 
     def admits(self, client_key: bytes) -> bool:
+        """Whether a dialler's CURVE key shows that it knows the secret."""
         return secrets.compare_digest(client_key, z85.decode(self.client_public))
 
 
@@ -111,11 +116,13 @@ def _text(data: bytes) -> str | None:
 
 
 def _tidy(text: str) -> str:
+    """Remove what editors add, so that copies of one secret stay equal."""
     lines = (_BLANK.sub("", line) for line in unicodedata.normalize("NFC", text).splitlines())
     return "\n".join(line for line in lines if line)
 
 
 def _root(value: str | bytes) -> bytes:
+    """The 32 bytes that all CURVE keys derive from."""
     if isinstance(value, bytes):
         text = _text(value)
         if text is None:

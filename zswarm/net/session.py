@@ -23,9 +23,10 @@ def _derive(key: bytes, purpose: bytes) -> bytes:
 
 
 class Session:
-    """The challenge of a greeting. Only the owners of both cards can compute its proofs.
+    """The proofs and keys of one greeting. `ConnectAttempt` and `Listener` each make one.
 
-    The key covers the whole `Hello` and both nonces, so no proof fits another connection.
+    Only the owners of the two cards can compute them. They cover the whole `Hello` and both nonces,
+    so no proof fits another connection. The constructor and `check` raise `Malformed`.
     """
 
     def __init__(
@@ -47,7 +48,10 @@ class Session:
 
 
 class Tagger:
-    """Authenticates the headers of one direction, with their order and their payloads' sizes."""
+    """Authenticates one direction of a link: each header, its position and its payload's size.
+
+    CURVE alone would not do, because all members of a swarm have the same CURVE keys.
+    """
 
     __slots__ = ("_count", "_keyed")
 
@@ -68,9 +72,10 @@ class Tagger:
 
 
 class Envelopes:
-    """Seals relayed messages between us and one peer: hides the header, and binds the payload.
+    """Seals relayed messages between us and one peer, for `Relay`.
 
-    Identities last for one start, so a number that only grows is enough against replay.
+    The header is encrypted. The payload is authenticated but stays readable. Identities last for
+    one start, so a message number that only grows is enough against replay.
     """
 
     def __init__(self, identity: Identity, key: bytes) -> None:

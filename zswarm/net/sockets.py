@@ -1,4 +1,4 @@
-"""ZeroMQ sockets as the transport uses them: bounded, monitored and watched by the reactor."""
+"""Opens ZeroMQ sockets with zswarm's limits, and connects them to the reactor."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 LAST, MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 BATCH = 32  # messages from one socket before the others get their turn
-# Or so many bytes. A busy socket would keep the releases of shared memory waiting on another one,
-# and its payloads would go round the whole segment where a few slots stay in the cache.
+# A batch also ends after so many bytes. Otherwise a busy socket would delay the `Released` messages
+# on another, and the sender would cycle through its whole segment, not through a few cached slots.
 BATCH_BYTES = 1024 * 1024
 MONITOR_RANK = 2  # after both lanes
 
@@ -70,6 +70,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def watch(reactor: Reactor, sock: Socket, drain: Callable[[], bool | None], rank: int) -> Source:
+    """Have the reactor call `drain` when the socket has input. A lower `rank` goes first."""
     fd = option(sock, zmq.FD)
     return reactor.watch(fd, drain, rank=rank, pending=lambda: option(sock, EVENTS) & POLLIN)
 
@@ -85,7 +86,10 @@ def read_payload(sock: Socket) -> zmq.Frame | None:
 
 
 class Monitor:
-    """Reports a socket's connection events. Make it before the socket binds or connects."""
+    """Calls `report(event, descriptor)` as a socket's connections come and go.
+
+    Make it before the socket binds or connects, or the first events are lost.
+    """
 
     def __init__(
         self, reactor: Reactor, sock: Socket, events: int, report: Callable[[int, int], None]

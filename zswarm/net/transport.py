@@ -1,4 +1,4 @@
-"""The network of `zswarm.wire.link`, on ZeroMQ."""
+"""Carries out the network actions of `zswarm.wire.link` on ZeroMQ, and delivers the events."""
 
 from __future__ import annotations
 
@@ -49,11 +49,16 @@ DIAL_SECONDS = 5.0
 _LINK_MESSAGE_START = greeting.MAGIC[:1]
 # ZeroMQ leaves frames up to this size unaligned, inside a read buffer that they keep alive.
 _SMALL_FRAME = 8192
-_BULK_GRACE = 0.05
+_BULK_GRACE = 0.05  # seconds that close() leaves to bulk data before it cuts those connections
 
 
 class Transport:
-    """Make it before the reactor starts. It binds at once."""
+    """One peer's whole network. `Engine` makes it before the reactor starts; it binds at once.
+
+    Its methods are for the I/O thread unless they say otherwise. It calls back on that thread:
+    `card` for our own card, `directory` for another peer's, and `deliver` with each event. The
+    constructor raises `JoinError` if it cannot listen.
+    """
 
     def __init__(
         self,
@@ -124,7 +129,7 @@ class Transport:
         return self._interfaces.addresses
 
     def perform(self, action: NetworkAction) -> None:
-        """Call on the I/O thread. What comes of the action is delivered later."""
+        """Start an action. Its outcome is delivered later, never from within this call."""
         if type(action) is Send:
             header, payload, size = encode(action.message), action.payload, NO_PAYLOAD
             peer, lane = action.peer, action.lane
@@ -150,23 +155,27 @@ class Transport:
             self._dial_back.greet(action)
 
     def reserve_shared(self, peers: Iterable[str], size: int) -> memoryview | None:
-        """Room for a bulk payload that those of `peers` on this machine read where it lies.
+        """A buffer in shared memory for a payload, if one of `peers` is on this machine.
 
-        Call on the I/O thread. Fill it before the first send, and never write it afterwards.
+        Sending it to those peers then needs no copy. Fill it before the first send, and never write
+        it afterwards.
         """
         if size < SHARE_FROM:
             return None
         return self._shared_sender.reserve_shared(map(self._chosen[Lane.BULK].get, peers), size)
 
     def may_keep(self, payload: Payload, behind: int) -> bool:
-        """Whether a received payload may be kept for a round, after `behind` bytes of others."""
+        """Whether a received payload may be held until its round ends, in place of a copy.
+
+        `behind` is how many bytes of that round's results come before it.
+        """
         owner = payload.obj if isinstance(payload, memoryview) else None
         if isinstance(owner, zmq.Frame):
             return self._heap_pin.may_keep(owner, behind)
         return isinstance(owner, RetainedBytes)
 
     def stay_warm(self, seconds: float) -> None:
-        """From now on, keep idle buffers for so long. Call from any thread."""
+        """Keep idle buffers for `seconds` from now, as a round is coming. Call from any thread."""
         self._context.warm_until = self._reactor.now() + seconds
 
     def stats(self) -> dict[str, int]:
@@ -234,11 +243,13 @@ class Transport:
         except Malformed as error:
             context.malformed(link.peer, error)
             return
+        # Queued events are older than this message: its link's `LinkUp` may be among them.
         if context.events:
             context.flush_events()
         if event is not None and not context.closing:
             context.deliver(event)
-        # Now, as a busy socket could put off the reactor's calls until the segment is full.
+        # Release a payload in shared memory now. Left to the reactor's next turn, a busy socket
+        # could put that off until the sender's segment is full.
         del event
         self._shared_reader.release()
 
@@ -250,6 +261,7 @@ class Transport:
             events.remove(event)
 
     def _leave(self, until: float) -> None:
+        """Stop the reactor once no control message waits for a dial, or at `until`."""
         self._context.closing = True
         self._flush_until = until
         waiting = any(pending.queue for pending in self._pool.pending[Lane.CONTROL].values())
@@ -281,6 +293,7 @@ class Transport:
             self._context.zmq_context.destroy(linger=0)
 
     def _disown_sockets(self) -> None:
+        """In a forked child, let go of the parent's sockets without closing its connections."""
         links = (link for links in self._pool.links.values() for link in links)
         descriptors = [link.descriptor for link in links if isinstance(link, Dealer)]
         if (listener := self._listener) is not None:
@@ -293,7 +306,7 @@ class Transport:
 
 
 def _after_fork() -> None:
-    """A child's copies would keep our port and connections open after we end."""
+    """A child's copies of our sockets would keep the port and connections open after we end."""
     for transport in _transports:
         transport._disown_sockets()
 

@@ -1,4 +1,4 @@
-"""The ZAP handler: without one, CURVE admits anybody who knows the server's public key."""
+"""Admits only diallers that know the swarm's secret, by ZeroMQ's authentication protocol (ZAP)."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from zswarm.net.sockets import EVENTS, POLLIN, Socket, option
 
 
 class ZapHandler:
+    """Makes the `Listener`'s socket a CURVE server, and checks the key of each dialler.
+
+    Without a handler, CURVE admits anybody who knows the server's public key.
+    """
+
     def __init__(self, context: TransportContext, secret: Secret, router: Socket) -> None:
         self._reactor, self._secret = context.reactor, secret
         self._socket = context.zmq_context.socket(zmq.REP)

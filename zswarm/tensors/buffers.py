@@ -1,4 +1,4 @@
-"""The memory that the passes of one workspace share, made on first use."""
+"""The staging and scratch memory that an averager reuses from round to round."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ from zswarm.tensors.tensorset import TensorSet
 
 
 class Buffers:
-    """Staging for the result, scratch for chunks, and the way to the user's tensors."""
+    """Owned by a `Workspace`, and used by its current `ChunkOps`. Memory is made on first use.
+
+    Attributes:
+        staging: A copy of each flat vector, where a round's result collects until it is committed.
+        scratch: Short-lived buffers of a chunk's size.
+    """
 
     def __init__(self, vectors: list[FlatVector], tensor_set: TensorSet | None) -> None:
         self._vectors = vectors
@@ -20,6 +25,7 @@ class Buffers:
         self.release()
 
     def release(self) -> None:
+        """Drop all memory. A payload that the network still holds keeps its own part alive."""
         self.scratch = ScratchPool()
         self._pages: dict[FlatVector, Pages] = {}
         self.staging: dict[FlatVector, Tensor] = {}
@@ -41,7 +47,7 @@ class Buffers:
         return slot
 
     def free_slot(self, span: Span) -> None:
-        """The span's result lies elsewhere, so its part of the staging need not cost memory."""
+        """Give back the span's pages of the staging, because its result is kept elsewhere."""
         self._pages[span.vector].discard(span.start, span.stop)
 
     @property
@@ -51,7 +57,10 @@ class Buffers:
         return self._copier
 
     def rebind(self, *, quick: bool = False) -> None:
-        """Make `access` lead to where the user's tensors are now, after this thread's kernels."""
+        """Point `copier` at where the user's tensors are now. See `TensorSet.refresh` for `quick`.
+
+        Its copies will also wait for the CUDA kernels that the calling thread has queued.
+        """
         if self._tensor_set is None:
             return
         self._tensor_set.refresh(quick=quick)

@@ -1,4 +1,4 @@
-"""The arithmetic of one attempt at a round."""
+"""The arithmetic of one attempt at a round: encode, reduce and stage chunks, then commit."""
 
 from __future__ import annotations
 
@@ -26,15 +26,18 @@ _MAX_FEEDBACK_GAIN = 16
 
 
 class ChunkOps:
-    """Encodes, reduces and stages chunks. Only commit() writes to the user's tensors.
+    """One attempt's arithmetic, from `Workspace.begin`. Only `commit` writes the user's tensors.
 
-    Calls for different chunks may run at once. Once the workspace has begun another pass or has
-    been released, they raise Superseded.
+    `RoundExecutor` calls it on the I/O thread if it is `inline`, and otherwise on a pool, where
+    calls for different chunks may run at once. Once the workspace has begun another attempt or has
+    been released, they raise `Superseded`. Bad data raises `NonFinite` or `BadPayload`, which name
+    the contributor.
 
     Attributes:
         sizes: The estimated wire bytes of each chunk, the same on all peers.
         inline: Whether all calls are quick enough for the I/O thread.
-        keeps: Whether results can stay where they lie until the commit, which saves a copy.
+        keeps_results: Whether results can stay where they arrived until the commit, which saves
+            copying them into the staging.
     """
 
     def __init__(
@@ -51,13 +54,14 @@ class ChunkOps:
     ) -> None:
         self.sizes = chunks.sizes
         self.inline = inline
-        self.keeps_results = inline and own is not None  # so every lane is raw
+        self.keeps_results = inline and own is not None  # `inline` implies no compression
         self._schema = schema
         self._chunks = chunks
         self._buffers = buffers
         self._feedback = feedback
         self._fence = fence
         self._own = own
+        # The contributors whose values count, and their weights, scaled so that no sum overflows.
         self._counted = [index for index, weight in enumerate(weights) if weight > 0]
         heaviest = max(weights)
         self._weights = [float(weights[index] / heaviest) for index in self._counted]
@@ -69,7 +73,10 @@ class ChunkOps:
         self._kept: dict[Span, memoryview] = {}  # results that lie outside the staging
 
     def encode(self, chunk: int) -> Payload:
-        """Our contribution. Lossless codecs leave it to the reducer to find NaN, saving a pass."""
+        """Our contribution to a chunk, as a payload. It may be a view of the user's memory.
+
+        With a lossless codec it is not checked for NaN here, as the reducer finds that anyway.
+        """
         span = self._chunks.span(chunk)
         codec = span.vector.codec
         with self._fence:
@@ -87,7 +94,8 @@ class ChunkOps:
     ) -> Payload:
         """Combine the contributors' payloads, stage the result and return its one encoding.
 
-        If the pass `keeps`, `room` may give `sizes[chunk]` bytes to use in place of the staging.
+        `payloads` is in member order; our own entry is not read. With `keeps_results`, `room` may
+        give a buffer of `sizes[chunk]` bytes to hold the result in place of the staging.
         """
         span = self._chunks.span(chunk)
         vector = span.vector
@@ -125,7 +133,9 @@ class ChunkOps:
         with self._fence:
             if self._own is None:
                 return
-            kept = self._kept  # before the count, which let_go() clears first
+            # Read before the count. drop_kept_results() on another thread clears the count first,
+            # so a full count proves that these are still all the kept results.
+            kept = self._kept
             if len(self._staged) < len(self.sizes):
                 raise RuntimeError(f"commit() with {len(self._staged)} of {len(self.sizes)} chunks")
             self.drop_kept_results()
@@ -137,7 +147,7 @@ class ChunkOps:
                 raise
 
     def drop_kept_results(self) -> None:
-        """Give back the results that were kept. Without them there can be no commit."""
+        """Free the results that were kept outside the staging. No commit is possible afterwards."""
         if self._kept:
             self._staged.clear()
             self._kept = {}
@@ -169,13 +179,17 @@ class ChunkOps:
             spans = map(self._chunks.span, range(len(self.sizes)))
             copier.write_spans({span: kept.get(span) or self._slot_bytes(span) for span in spans})
         else:
-            for span, view in kept.items():  # a tensor has moved since the pass began
+            for span, view in kept.items():  # a tensor has moved since the attempt began
                 self._slot_bytes(span)[:] = view
             copier.write(self._buffers.staging)
         if self._feedback is not None:
             self._feedback.commit(self._residual_spans)
 
     def _fill(self, span: Span, payloads: Sequence[Payload | None], out: Tensor) -> None:
+        """Write the reduced values of a lossless chunk into `out`.
+
+        Integers and bools have no mean, so they take the first counted contributor's values.
+        """
         vector = span.vector
         if not vector.dtype.is_floating_point:
             rows = self._rows(span, payloads)
@@ -253,6 +267,7 @@ class ChunkOps:
             yield row
 
     def _contribution(self, span: Span) -> Tensor:
+        """Our own values in the working dtype, with error feedback added."""
         values = self._to_working_dtype(span, self._buffers.copier.read(span))
         if span.vector.codec.lossless:
             return values

@@ -1,4 +1,7 @@
-"""How a chunk of values becomes bytes. docs/compression.md states each codec's error."""
+"""The `Codec` interface, and the built-in codecs that turn a chunk of values into bytes.
+
+docs/compression.md states each codec's format and error.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +39,43 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, values: Tensor) -> Any:
-        """Return bytes, or anything else with the buffer protocol."""
+        """Encode one chunk.
+
+        Args:
+            values: The chunk, whose length is a multiple of `block`. A user's codec gets a copy.
+
+        Returns:
+            Bytes, or anything else with the buffer protocol, of at most 16 MiB.
+
+        Raises:
+            Exception: Any error fails this peer's `step()` with a `RoundError`, whose cause it
+                is. The tensors stay untouched.
+        """
 
     @abstractmethod
     def decode(self, payload: memoryview, out: Tensor) -> None:
-        """Fill `out`, with the same bits on any machine, or raise ValueError for bad bytes."""
+        """Decode one chunk. The same payload must give the same bits on every machine.
+
+        Args:
+            payload: What `encode` returned on some peer. It came over the network, so check it.
+            out: The tensor to fill, with the length and dtype that `encode` was given.
+
+        Raises:
+            ValueError: The payload is invalid. The peer that sent it is blamed, as it is for any
+                other exception from a user's codec.
+        """
 
     def wire_bytes(self, elements: int, dtype: torch.dtype) -> int:
-        """The expected size of an encoding, by which chunks are shared out among reducers."""
+        """Estimate the size of an encoding, by which chunks are shared out among reducers.
+
+        Args:
+            elements: The number of values.
+            dtype: Their dtype, as `encode` gets them.
+
+        Returns:
+            A number of bytes. It need not be exact, but must be the same on all peers. The default
+            is the size without compression.
+        """
         return elements * dtype.itemsize
 
     def __repr__(self) -> str:
@@ -56,7 +88,7 @@ def expect_length(payload: memoryview, nbytes: int) -> None:
 
 
 class Raw(Codec):
-    """The values' own bytes."""
+    """No compression: the values' own bytes."""
 
     name = "none"
     lossless = True
@@ -70,7 +102,7 @@ class Raw(Codec):
 
 
 class Lz4(Codec):
-    """An lz4 block if that is worth it, else the raw bytes. The length tells which."""
+    """An lz4 block if that saves a tenth, else the raw bytes. The length tells which."""
 
     name = "lz4"
     lossless = True
@@ -82,7 +114,7 @@ class Lz4(Codec):
     def encode(self, values: Tensor) -> bytes | memoryview:
         raw = bytes_of(values)
         step = len(raw) // self._PROBES
-        if step > 2 * self._PROBE_BYTES:
+        if step > 2 * self._PROBE_BYTES:  # try a sample first, as dense floats never shrink
             starts = range(0, self._PROBES * step, step)
             if self._shrink(b"".join(raw[at : at + self._PROBE_BYTES] for at in starts)) is None:
                 return raw
@@ -213,6 +245,8 @@ class _Integers(Codec):
 
 
 class Int8(_Integers):
+    """One byte for each value."""
+
     name = "int8"
     bits = 8
 
@@ -224,7 +258,7 @@ class Int8(_Integers):
 
 
 class Int4(_Integers):
-    """A byte is 16 * high + low, from the second and the first half of the chunk."""
+    """Two values in a byte, as 16 * high + low, from the second and first half of the chunk."""
 
     name = "int4"
     bits = 4

@@ -1,4 +1,4 @@
-"""From the user's `compression` argument to the codec that carries each tensor."""
+"""Turns the user's `compression` argument into the codec that carries each tensor."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MAX_BLOCK = 2**13  # the smallest chunk, which is one of 8-byte values
 
 
 def as_codec(choice: object, argument: str = "compression") -> Codec:
-    """The codec that a name or an object stands for."""
+    """The codec that a name or an object stands for. Its `ConfigError` names `argument`."""
     if isinstance(choice, str) and choice in BUILT_IN:
         return BUILT_IN[choice]
     if not isinstance(choice, Codec):
@@ -50,11 +50,16 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def padded(elements: int, codec: Codec) -> int:
+    """`elements`, rounded up to whole blocks of the codec."""
     return -(-elements // codec.block) * codec.block
 
 
 def effective_codec(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
-    """The codec that really carries a tensor for which `codec` was chosen."""
+    """The codec that really carries a tensor for which `codec` was chosen.
+
+    Integers and bools are never rounded. A built-in lossy codec is skipped where it would save
+    nothing, as for a tensor much smaller than a block.
+    """
     if not codec.lossless and not dtype.is_floating_point:
         return RAW
     if codec.name not in BUILT_IN:
@@ -70,7 +75,7 @@ def effective_codec(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
 
 
 class _UserCodec(Codec):
-    """A user's codec, which may scribble on its input or return memory that it reuses."""
+    """Wraps a user's codec, which may overwrite its input or return memory that it reuses."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec = codec

@@ -14,7 +14,11 @@ from zswarm.wire.schema import Schema
 
 
 class ErrorFeedback:
-    """The residual of each lossy lane, and the draft of the next one that a pass writes."""
+    """The residual, or accumulated encoding error, of each lossy flat vector of a `Workspace`.
+
+    `ChunkOps` records an attempt's errors in a second buffer, and only `commit` makes them the
+    residual. So an attempt that fails changes nothing. Calls for different spans may run at once.
+    """
 
     def __init__(self, schema: Schema, vectors: list[FlatVector]) -> None:
         self._schema = schema
@@ -24,6 +28,7 @@ class ErrorFeedback:
         self._next_residual: dict[FlatVector, Tensor] = {}
 
     def prepare(self) -> None:
+        """Allocate the second buffer, before an attempt."""
         if not self._next_residual:
             self._next_residual = {
                 vector: allocate(vector.length, vector.working_dtype) for vector in self._residual
@@ -39,6 +44,7 @@ class ErrorFeedback:
         return torch.add(values, residual, out=out).clamp_(-largest, largest)
 
     def record_error(self, span: Span, exact: Tensor, decoded: Tensor, factor: float = 1.0) -> None:
+        """Set the span's next residual to `factor` times what the codec lost."""
         error = torch.sub(
             exact, decoded, out=self._next_residual[span.vector][span.start : span.stop]
         )
@@ -50,12 +56,14 @@ class ErrorFeedback:
             self._residual[vector][start:stop].copy_(self._next_residual[vector][start:stop])
 
     def export(self) -> list[Tensor]:
+        """A copy of the residual, with one tensor for each of the schema's."""
         tensors = [torch.zeros(0, device="cpu") for _ in self._schema.entries]
         for index, view in self._views():
             tensors[index] = view.clone()
         return tensors
 
     def load(self, tensors: Sequence[Tensor] | None) -> None:
+        """Restore what `export` gave, or clear the residual. A `ConfigError` changes nothing."""
         if tensors is not None:
             self._check(tensors)
         for index, view in self._views():

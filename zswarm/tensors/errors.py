@@ -1,4 +1,4 @@
-"""What a pass reports about a member's data. Importing this does not import torch."""
+"""The errors that `ChunkOps` raises. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -23,4 +23,4 @@ class BadPayload(Exception):
 
 
 class Superseded(RoundError):
-    """A call came for a pass that a newer one, or release(), has ended. It changed nothing."""
+    """A call came for an attempt that a newer one, or `release()`, has ended. It did nothing."""

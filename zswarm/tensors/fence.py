@@ -1,4 +1,4 @@
-"""Fences the calls of an abandoned pass off from the buffers that the next one reuses."""
+"""Keeps late calls of an abandoned attempt away from the buffers that the next one reuses."""
 
 from __future__ import annotations
 
@@ -9,18 +9,22 @@ from zswarm.tensors.errors import Superseded
 
 
 class Fence:
-    """A context manager that any number of threads may be in. Torch is serial inside."""
+    """Every call of one `ChunkOps` runs inside `with fence:`, on any number of threads at once.
+
+    `Workspace` closes the fence before it hands the buffers to another attempt. Entering then
+    raises `Superseded`. Inside, torch uses only the calling thread: see `openmp.py`.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._thread_counts: dict[int, int] = {}  # by the threads that are inside
-        self._emptied: threading.Event | None = None  # set up when the gate shuts on somebody
+        self._thread_counts: dict[int, int] = {}  # torch's, of each thread that is inside
+        self._emptied: threading.Event | None = None  # made only if close() has to wait
         self._closed = False
 
     def __enter__(self) -> None:
         with self._lock:
             if self._closed:
-                raise Superseded("this pass has ended, and another may be using its buffers")
+                raise Superseded("this attempt has ended, and another may be using its buffers")
             self._thread_counts[threading.get_ident()] = openmp.make_serial()
 
     def __exit__(self, *_: object) -> None:
@@ -33,9 +37,8 @@ class Fence:
         """Refuse new calls, and wait for those that are running."""
         with self._lock:
             self._closed = True
-            self._thread_counts.pop(
-                threading.get_ident(), None
-            )  # left by Ctrl-C in the midst of entering
+            # Ctrl-C in the midst of `__enter__` can leave this very thread's entry behind.
+            self._thread_counts.pop(threading.get_ident(), None)
             if not self._thread_counts:
                 return
             emptied = self._emptied = self._emptied or threading.Event()

@@ -18,7 +18,7 @@ _UPLOAD_ELEMENTS = 2**20
 
 
 class _Run(NamedTuple):
-    """Neighbours in contiguous CPU memory, which one call of torch moves together."""
+    """Consecutive views of contiguous CPU tensors, which one `torch.cat` gathers."""
 
     at: int
     elements: int
@@ -26,18 +26,22 @@ class _Run(NamedTuple):
 
 
 class _Writes(NamedTuple):
-    """How the staging reaches the tensors. Pairs are (target, source)."""
+    """The copies that take the staging into the tensors, planned once."""
 
-    direct: list[tuple[memoryview, memoryview]]
-    indirect: list[tuple[TensorSlice, Tensor]]
+    direct: list[tuple[memoryview, memoryview]]  # (target, source)
+    indirect: list[tuple[TensorSlice, Tensor]]  # strided, or on a device
 
 
 class HostCopier:
-    """Reads and writes a TensorSet, for as long as its binding stays the same.
+    """Reads chunks from a `TensorSet` and writes results to it, for `ChunkOps`.
 
-    Contiguous CPU tensors are reached through flat views that are made once. Strided tensors and
-    those on other devices are copied piece by piece, and no view of them is kept, so memory that
-    the user frees on a device is really freed.
+    It holds for one `binding`: `Buffers` makes a new one when a tensor's memory has moved. Reads
+    may run on several threads at once. `direct` says that all tensors are contiguous and on the
+    CPU.
+
+    Such tensors are reached through flat views that are made once. Strided tensors and those on
+    other devices are copied slice by slice, and no view of them is kept, so memory that the user
+    frees on a device is really freed.
     """
 
     def __init__(self, tensor_set: TensorSet, scratch: ScratchPool) -> None:
@@ -83,7 +87,8 @@ class HostCopier:
 
     def write(self, staging: Mapping[FlatVector, Tensor]) -> None:
         """Copy the staging, which must be the same every time, into the tensors."""
-        if self._writes is None:  # all that can go wrong on the host does so here, before a write
+        # Plan everything first, so that an error comes before any tensor has been changed.
+        if self._writes is None:
             self._writes = self._plan_write(staging)
         copy_all(self._writes.direct)
         if self._writes.indirect:
@@ -93,7 +98,7 @@ class HostCopier:
 
     def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
         """Copy each span's bytes into the tensors, which must be `direct`."""
-        for span in sources:  # all that can go wrong does so here, before a write
+        for span in sources:  # plan everything first, as in `write`
             if span not in self._targets:
                 self._targets[span] = list(self._plan_targets(span))
         copy_all(
@@ -169,14 +174,14 @@ class HostCopier:
         return steps
 
     def _pairs(self, part: TensorSlice, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of the piece's tensor, each with the part of `flat` that corresponds to it."""
+        """Views of the slice's tensor, each with the part of `flat` that corresponds to it."""
         at = 0
         for box in _boxes(self._tensors[part.tensor].data, part.start, part.stop):
             yield box, flat[at : at + box.numel()].view(box.shape)
             at += box.numel()
 
     def _own_streams(self) -> contextlib.AbstractContextManager[object]:
-        """Copies inside do not queue behind training, and have ended on leaving."""
+        """Run copies on our own CUDA streams, not behind training, and wait for them on leaving."""
         if not self._streams:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()

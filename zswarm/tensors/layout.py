@@ -1,4 +1,8 @@
-"""Where each tensor lies in the chunks of a round. All peers derive the same from the schema."""
+"""Where each tensor lies in the chunks of a round. All peers derive the same from the schema.
+
+The tensors of one dtype and codec form a `FlatVector`. `Chunks` cuts each vector into chunks. The
+range of its vector that a chunk covers is a `Span`, and it holds one or more `TensorSlice`s.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ MIN_CHUNK_ELEMENTS = 2**14
 
 
 class TensorSlice(NamedTuple):
-    """Elements [start, stop) of one tensor, which lie from `at` on in a range of a lane."""
+    """Elements [start, stop) of tensor number `tensor`, which lie at offset `at` of a span."""
 
     tensor: int
     start: int
@@ -27,7 +31,10 @@ class TensorSlice(NamedTuple):
 
 
 class FlatVector:
-    """The tensors of one dtype and codec as one flat vector, each padded to the codec's block."""
+    """The tensors of one dtype and codec laid end to end, each padded to the codec's block.
+
+    It only maps positions, and holds no values.
+    """
 
     def __init__(self, dtype: torch.dtype, codec: Codec) -> None:
         self.dtype = dtype
@@ -47,7 +54,7 @@ class FlatVector:
         return self.codec.wire_bytes(elements, self.codec_dtype)
 
     def slices(self, start: int, stop: int) -> Iterator[TensorSlice]:
-        """What [start, stop) holds, in order. The gaps between pieces are padding."""
+        """What [start, stop) holds, in order. The gaps between the slices are padding."""
         for place in range(bisect_right(self._offsets, start) - 1, len(self._offsets)):
             offset, (tensor, elements) = self._offsets[place], self._tensors[place]
             if offset >= stop:
@@ -57,7 +64,7 @@ class FlatVector:
 
 
 class Span(NamedTuple):
-    """A range of a lane."""
+    """Elements [start, stop) of a flat vector."""
 
     vector: FlatVector
     start: int
@@ -69,6 +76,10 @@ class Span(NamedTuple):
 
 
 def plan_vectors(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector]:
+    """Sort the schema's tensors into flat vectors. Tied and empty tensors are left out.
+
+    `codecs` has the user's own, by name. Raises `ConfigError` if one is missing.
+    """
     vectors: dict[tuple[str, str], FlatVector] = {}
     for index, entry in enumerate(schema.entries):
         elements = entry.elements
@@ -91,7 +102,10 @@ def plan_vectors(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector
 
 
 class Chunks:
-    """The lanes cut into chunks. No chunk spans two lanes."""
+    """The flat vectors cut into numbered chunks. `sizes` has each one's estimated wire bytes.
+
+    No chunk spans two vectors. A chunk of 8-byte values has half of `chunk_elements`.
+    """
 
     def __init__(self, vectors: list[FlatVector], chunk_elements: int) -> None:
         low, high = MIN_CHUNK_ELEMENTS, limits.MAX_CHUNK_ELEMENTS

@@ -1,4 +1,4 @@
-"""Host memory: large buffers, reused scratch, and tensors over other people's bytes."""
+"""Allocates, frees and copies host memory, and views it as bytes or as tensors."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def allocate(elements: int, dtype: torch.dtype) -> Tensor:
 
 
 class Pages:
-    """Like allocate(), but parts can go back to the system by themselves."""
+    """A tensor like that of `allocate`, parts of which can be given back to the system."""
 
     def __init__(self, elements: int, dtype: torch.dtype) -> None:
         nbytes = elements * dtype.itemsize
@@ -83,11 +83,11 @@ def bytes_of(tensor: Tensor) -> memoryview:
 def copy_all(pairs: Iterable[tuple[memoryview, memoryview]]) -> None:
     """Copy (target, source) pairs of bytes whose targets are distinct.
 
-    Neighbours on both sides move in one call: libc writes a block that outgrows the cache past
-    the cache, at up to twice the speed.
+    Large pairs are copied without the GIL. Those that are adjacent on both sides are merged into
+    one call, because libc copies a block larger than the cache up to twice as fast.
     """
     runs: list[list[int]] = []  # target address, source address, length
-    alive = []
+    alive = []  # the runs hold only addresses, so this keeps their memory from being freed
     for target, source in pairs:
         size = len(target)
         if size < GIL_BYTES or size != len(source) or target.readonly:
@@ -114,7 +114,7 @@ class _WritableView:
 
 
 def tensor_over(payload: memoryview, dtype: torch.dtype) -> Tensor:
-    """A tensor that must only be read. It shares the payload's memory if that is aligned."""
+    """The payload as a tensor that must only be read. A large, aligned one is not copied."""
     if len(payload) < SMALL_BYTES:
         return torch.frombuffer(bytearray(payload), dtype=dtype)
     shared: Any = payload

@@ -26,7 +26,7 @@ _set_num_threads = _find_setter()
 
 
 def make_serial() -> int:
-    """Make torch serial on this thread. Returns what restore() needs."""
+    """Make torch use only this thread, and return the thread count that `restore` needs."""
     threads = torch.get_num_threads()
     if threads > 1 and _set_num_threads is not None:
         _set_num_threads(1)

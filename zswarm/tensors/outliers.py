@@ -15,7 +15,10 @@ _EVERY = 8  # the first so many chunks are sampled, and after them one in so man
 
 
 class OutlierDetector:
-    """Samples from any thread; the arithmetic waits until somebody asks."""
+    """Compares contributors by samples of the chunks that one `ChunkOps` reduces.
+
+    Any thread may add samples. They are only compared when `outliers` is called.
+    """
 
     def __init__(self, contributors: int) -> None:
         self._enough = contributors >= 3
@@ -23,6 +26,7 @@ class OutlierDetector:
         self._chunks: list[dict[int, np.ndarray[Any, Any]]] = []
 
     def wants_chunk(self) -> bool:
+        """Whether to sample the next chunk. Each call counts as one chunk."""
         seen = next(self._seen)
         return self._enough and (seen < _EVERY or seen % _EVERY == 0)
 
@@ -36,6 +40,7 @@ class OutlierDetector:
         self._chunks.append(samples)
 
     def outliers(self) -> dict[int, float]:
+        """Contributors over ten times the median magnitude, by index, each with its ratio."""
         chunks = self._chunks.copy()
         if not chunks:
             return {}

@@ -1,4 +1,7 @@
-"""Combines the contributors' values of one chunk. All of it is float32, or all float64."""
+"""The mean and the robust reductions, which combine the contributors' values of one chunk.
+
+A *row* is one contributor's values. Rows and `out` are all float32, or all float64.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _RADIUS = 1.5  # times the median distance from the centre
 
 
 def all_finite(values: Tensor) -> bool:
-    """A sum is twenty times as fast as isfinite(), and only its overflow needs a second look."""
+    """Check by a sum, which is twenty times as fast as isfinite() unless it overflows."""
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 

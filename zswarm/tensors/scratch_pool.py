@@ -17,10 +17,10 @@ _SPARE_BYTES = 16 * 1024 * 1024  # about the most that a pool keeps while nobody
 
 
 class ScratchPool:
-    """Lends chunk-sized tensors. Memory is lent again only once nothing refers to it.
+    """Lends tensors to any thread. Memory is lent again only once nothing refers to it.
 
     So a payload stays intact for as long as the network holds it, and yet a round touches a few
-    warm buffers instead of faulting in fresh pages for each chunk.
+    warm buffers instead of faulting in fresh pages for each chunk. `pinned` is for CUDA copies.
     """
 
     def __init__(self, *, pinned: bool = False) -> None:
@@ -28,6 +28,7 @@ class ScratchPool:
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
 
     def take(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """A flat CPU tensor with undefined values. It comes back when it is garbage-collected."""
         nbytes = elements * dtype.itemsize
         if nbytes < SMALL_BYTES and not self._pinned:
             return torch.empty(elements, dtype=dtype, device="cpu")

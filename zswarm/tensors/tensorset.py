@@ -1,4 +1,4 @@
-"""The user's tensors: checked, put in order and described by a schema."""
+"""Checks the user's tensors, puts them in order and describes them by a schema."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ _PLACEMENT_GETTERS = (
 
 
 class TensorSet:
-    """The tensors of one averager.
+    """The tensors of one averager. The constructor raises `ConfigError` for unusable ones.
+
+    It has no lock of its own: its users hold the averager's `TensorLock`.
 
     Attributes:
         given: A list or a dict, in the user's order.
@@ -90,6 +92,7 @@ class TensorSet:
         return self.given.values() if isinstance(self.given, dict) else self.given
 
     def _place(self) -> list[list[Any]]:
+        """Where and how the tensors lie in memory, for comparing with an earlier result."""
         # No Python loop, and no call that gives up the GIL: models have thousands of tensors.
         tensors = self._current()
         found: list[list[Any]] = [list(map(get, tensors)) for get in _PLACEMENT_GETTERS]
@@ -157,6 +160,7 @@ def _in_order(given: list[Tensor] | dict[str, Tensor]) -> tuple[list[str], list[
 
 
 def _describe(names: list[str], tensors: list[Tensor], named: bool) -> Schema:
+    """The schema of these tensors, without codecs. Tensors that are the same memory are tied."""
     entries = []
     first: dict[object, int] = {}
     for index, (name, tensor) in enumerate(zip(names, tensors, strict=True)):

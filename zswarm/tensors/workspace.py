@@ -24,9 +24,11 @@ __all__ = ["ChunkOps", "Workspace"]
 
 
 class Workspace:
-    """Begins passes, one at a time, and owns the buffers that they reuse.
+    """Owns an averager's buffers, and begins a `ChunkOps` for each attempt, one at a time.
 
-    Without a `tensor_set` it serves an auxiliary reducer, and holds no more than a few chunks.
+    `Averager` makes it, and `RoundExecutor` begins the attempts; `check`, `begin` and `release` are
+    safe on any thread. Without a `tensor_set` it serves an auxiliary reducer, and holds no more
+    than a few chunks.
 
     Attributes:
         wire_bytes: The estimated size of all chunks of one contribution.
@@ -45,7 +47,8 @@ class Workspace:
         self._has_tensors = tensor_set is not None
         self._vectors = plan_vectors(schema, tensor_set.codecs if tensor_set else {})
         self.wire_bytes = sum(vector.wire_bytes(vector.length) for vector in self._vectors)
-        # torch converts float8 one value at a time.
+        # Only a plain mean without compression is quick enough for the I/O thread. float8 is not,
+        # as torch converts it one value at a time.
         self._can_inline = schema.reduction == "mean" and all(
             vector.codec is RAW
             and (vector.dtype.itemsize > 1 or not vector.dtype.is_floating_point)
@@ -77,10 +80,10 @@ class Workspace:
                 self._checked = True
 
     def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> ChunkOps:
-        """End the previous pass, waiting for its running calls, and start another.
+        """End the previous attempt, waiting for its running calls, and start another.
 
-        `weights` has an entry for each contributor in member order. `own` is our place there,
-        or None if we only reduce.
+        `weights` has an entry for each contributor in member order. `own` is our place there, or
+        None if we only reduce.
         """
         if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
             raise ConfigError("weights must be finite and not negative, and one must be positive")
@@ -89,7 +92,7 @@ class Workspace:
         with self._lock:
             if chunk_elements not in self._chunks:
                 self._chunks[chunk_elements] = Chunks(self._vectors, chunk_elements)
-            self._fence.close()
+            self._fence.close()  # first: calls of the last attempt may still use the buffers
             self._fence = Fence()
             if own is not None:
                 self._buffers.rebind(quick=self._checked)
@@ -109,7 +112,7 @@ class Workspace:
             )
 
     def release(self) -> None:
-        """End the current pass and free all but the residual. begin() still works afterwards."""
+        """End the current attempt and free all but the residual. `begin` still works afterwards."""
         with self._lock:
             self._fence.close()
             self._buffers.release()

@@ -1,4 +1,4 @@
-"""Network addresses, as people type them."""
+"""Parses network addresses as people type them, with errors that say what to write instead."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _INVISIBLE = dict.fromkeys((0xFEFF, 0x200B))  # left behind by editors and chat 
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a port. `str()` gives the form that cards and ZeroMQ use, `tcp://host:port`."""
+
     host: str  # a name in lower case, or an IP address without brackets
     port: int
 
@@ -51,10 +53,10 @@ class Address:
 
 
 def parse_address(text: object, *, argument: str, listening: bool = False) -> Address:
-    """Read one address. For `listening`, the host or the port may be left out.
+    """Read one address, or raise a `ConfigError` that names `argument`.
 
-    A missing host is all interfaces, a missing port is a free one, and nothing at all is a free
-    port on loopback.
+    With `listening`, parts may be left out: a missing host is all interfaces, a missing port is a
+    free one, and nothing at all is a free port on loopback.
     """
     if listening and text is None:
         text = ""

@@ -1,4 +1,4 @@
-"""What all messages are built from."""
+"""The base classes of messages, and the bounded types of their fields."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_peer_id(value: object) -> bool:
 
 
 class Malformed(Exception):
-    """Another peer erred. The message is dropped and counted; it never reaches a caller."""
+    """Another peer sent something invalid. It is dropped and counted, and no user sees this."""
 
 
 class Part(Struct, frozen=True, array_like=True, gc=False):
@@ -40,4 +40,8 @@ class Part(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    """A message, tagged with its class name. Trailing fields that we do not know are ignored."""
+    """What one state machine sends another. On the wire: its class name, then its fields.
+
+    Fields go by position, and trailing ones that we do not know are ignored. So a field may be
+    renamed, or appended with a default. Any other change needs a new `PROTOCOL_VERSION`.
+    """

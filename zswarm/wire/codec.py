@@ -1,4 +1,4 @@
-"""Turns messages into bytes and back. Decoding checks every type and bound."""
+"""Encodes messages as bytes, and decodes them with a check of every type and bound."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes | memoryview) -> Message:
+    """Raises `Malformed` for anything but a valid message of `MESSAGES`."""
     if len(data) > limits.MAX_HEADER_BYTES:
         raise Malformed(f"a message of {len(data)} bytes, over {limits.MAX_HEADER_BYTES}")
     try:

@@ -1,8 +1,11 @@
-"""Notes: what the two ends of a connection say to each other, below the protocols.
+"""Link messages: what the two ends of a connection tell each other, below the state machines.
 
-A note is `MAGIC`, the protocol version as two big-endian bytes, and a msgpack body. Those first
-eight bytes stay the same in every version, so that any two peers can name each other's. No
-encoded message starts like a note.
+They cover the greeting, idle connections, dial-backs, relaying and shared memory. The *dialler*
+opened the connection, and the *listener* accepted it.
+
+A link message is `MAGIC`, the protocol version as two big-endian bytes, and a msgpack body. Those
+first eight bytes stay the same in every version, so that any two peers can name each other's. No
+encoded `Message` starts like that.
 """
 
 from __future__ import annotations
@@ -27,6 +30,8 @@ Endpoints = Annotated[tuple[Endpoint, ...], Meta(max_length=limits.MAX_DIAL_ADDR
 
 
 class OtherVersion(Malformed):
+    """The other end speaks another version of the protocol."""
+
     def __init__(self, version: int) -> None:
         super().__init__(
             f"it speaks zswarm protocol version {version}, and this peer version "
@@ -35,66 +40,77 @@ class OtherVersion(Malformed):
 
 
 class LinkMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    """Fields go by position, and trailing ones that we do not know are ignored."""
+    """Handled inside `zswarm.net`. Its fields follow the same rules as those of a `Message`."""
 
 
 class Hello(LinkMessage, frozen=True):
-    """The dialler's first words."""
+    """From the dialler, as the first message on a connection."""
 
     lane: Lane
     card: Member
     expected: PeerId | None  # None: whoever listens there
-    dialled: Endpoint
+    dialled: Endpoint  # the address that the dialler used
     nonce: Digest
 
 
 class Welcome(LinkMessage, frozen=True):
+    """From the listener, in answer to `Hello`. It proves that the listener owns its card."""
+
     card: Member
     nonce: Digest
     proof: Digest
 
 
 class Proof(LinkMessage, frozen=True):
-    """Ends the greeting. Messages may follow at once."""
+    """From the dialler, in answer to `Welcome`. It ends the greeting, and messages may follow."""
 
     proof: Digest
 
 
 class Reject(LinkMessage, frozen=True):
+    """From the listener, in place of `Welcome`."""
+
     reason: Text
-    other_peer: bool = False
+    other_peer: bool = False  # the listener is not the peer that was expected
 
 
 class Idle(LinkMessage, frozen=True):
-    """The dialler would close. It sends nothing until it has the answer."""
+    """From the dialler, to close an unused connection. It sends no more until it has the answer."""
 
     received: Count  # if the other end has sent more, something is still on its way
 
 
 class IdleAnswer(LinkMessage, frozen=True):
+    """From the listener. It agrees to close unless something that it sent is still on its way."""
+
     agreed: bool
 
 
 class DialRequest(LinkMessage, frozen=True):
-    """I cannot dial you: please dial me on this lane."""
+    """From a peer that cannot dial the receiver, on the other lane: asks to be dialled on this."""
 
     lane: Lane
 
 
 class DialBack(LinkMessage, frozen=True):
-    """Please try these addresses of mine, and this port on the host that you see me come from."""
+    """From a peer that joins or has changed its address: asks which of its addresses work.
+
+    The receiver also tries `port` on the IP address that the connection comes from.
+    """
 
     addresses: Endpoints
     port: Annotated[int, Meta(ge=1, le=65535)] | None
 
 
 class DialledBack(LinkMessage, frozen=True):
+    """The answer to `DialBack`: the addresses that worked, best first, or why none did."""
+
     reachable: Endpoints | None  # None: too busy to try
     problem: Text = ""
 
 
 class Forward(LinkMessage, frozen=True):
-    """To a relay: please pass this on, with the payload."""
+    """From a sender to a relay: a sealed message for `target`, to pass on with the payload."""
 
     target: PeerId
     number: Count
@@ -102,7 +118,7 @@ class Forward(LinkMessage, frozen=True):
 
 
 class Forwarded(LinkMessage, frozen=True):
-    """From a relay."""
+    """From a relay to the target of a `Forward`."""
 
     key: Annotated[bytes, Meta(min_length=64, max_length=64)]  # the sender's, and so its id
     number: Count
@@ -110,45 +126,50 @@ class Forwarded(LinkMessage, frozen=True):
 
 
 class Taken(LinkMessage, frozen=True):
-    """To a relay: this many more of the bytes that it forwarded have arrived."""
+    """From the target to its relay, every 64 KiB or more: so many forwarded bytes have arrived."""
 
     size: Count
 
 
 class Unrelayed(LinkMessage, frozen=True):
-    """From a relay: messages to or from this peer may have been lost."""
+    """From a relay whose path to `peer` broke or is full: messages may have been lost."""
 
     peer: PeerId
     reason: Text
 
 
 class CatchUp(LinkMessage, frozen=True):
-    """Tell me once my relayed messages up to this number are in: I would not overtake them."""
+    """On a new direct link, from a peer that has been sending through a relay.
+
+    It holds back its direct messages, which would overtake those, until it gets `CaughtUp`.
+    """
 
     number: Count
 
 
 class CaughtUp(LinkMessage, frozen=True):
-    pass
+    """The answer to `CatchUp`, once the relayed message with that number has arrived."""
 
 
 class SegmentOffer(LinkMessage, frozen=True):
-    """If you can open this segment, payloads may travel through it. It replaces any earlier one."""
+    """On a bulk link: offers the sender's segment of shared memory, in place of any earlier one."""
 
     handle: Annotated[str, Meta(max_length=64)]
     network: Annotated[str, Meta(max_length=64)]  # the sender's network namespace
 
 
 class SegmentAnswer(LinkMessage, frozen=True):
+    """The answer to `SegmentOffer`. Only a peer on the same machine can open the segment."""
+
     opened: bool
 
 
 class SegmentGone(LinkMessage, frozen=True):
-    """No more payloads will come through the segment offered last."""
+    """From a segment's owner, when it retires it: no more payloads will come through it."""
 
 
 class Stored(LinkMessage, frozen=True):
-    """A message whose payload lies in the sender's segment."""
+    """From a segment's owner, in place of a message with a large payload: where that lies."""
 
     ticket: Count
     offset: Count
@@ -157,7 +178,7 @@ class Stored(LinkMessage, frozen=True):
 
 
 class Released(LinkMessage, frozen=True):
-    """These payloads will not be read again."""
+    """From a reader to the segment's owner, once it will not read these payloads again."""
 
     tickets: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_SEGMENT_SLOTS)]
 
@@ -177,12 +198,13 @@ def encode_link_message(message: LinkMessage) -> bytes:
 
 
 def decode_link_message(data: bytes, limit: int = limits.MAX_LINK_MESSAGE_BYTES) -> LinkMessage:
+    """Raises `OtherVersion` if the version differs, and `Malformed` for any other fault."""
     if not data.startswith(PREAMBLE):
         if data.startswith(MAGIC) and len(data) >= len(PREAMBLE):
             raise OtherVersion(int.from_bytes(data[len(MAGIC) : len(PREAMBLE)], "big"))
-        raise Malformed("not a zswarm note")
+        raise Malformed("not a zswarm link message")
     if len(data) > limit:
-        raise Malformed(f"a note of {len(data)} bytes, over {limit}")
+        raise Malformed(f"a link message of {len(data)} bytes, over {limit}")
     try:
         return _decoder.decode(data[len(PREAMBLE) :])
     except DECODE_ERRORS as error:

@@ -31,7 +31,7 @@ MAX_CHUNK_ELEMENTS = 2048 * KIB
 MAX_WINDOW_BYTES = 256 * MIB  # chunks that wait at one reducer
 
 MAX_LINK_MESSAGE_BYTES = MAX_HEADER_BYTES + KIB  # a message inside a relay's envelope
-MAX_GREETING_BYTES = 256 * KIB  # one note before the sender is known
+MAX_GREETING_BYTES = 256 * KIB  # one link message before the sender is known
 MAX_CONNECTIONS = 16384  # accepted by one listener
 MAX_UNGREETED = 1024  # of those, the ones that have not finished their greeting
 MAX_GREETING_SECONDS = 10.0  # and how long each may take

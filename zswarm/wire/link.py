@@ -1,7 +1,7 @@
-"""What the state machines ask of a network, and what it tells them. ZeroMQ or simulated.
+"""The interface between the state machines and the network: actions to it, events from it.
 
-Delivery is at most once, and in order within one connection. Whenever a message may have been
-lost, `LinkDown` follows. Lanes are separate connections, so they overtake each other.
+`zswarm.net` implements it on ZeroMQ, and the simulator in memory. Delivery is at most once, and in
+order within one connection. Whenever a message may have been lost, `LinkDown` follows.
 """
 
 from __future__ import annotations
@@ -14,13 +14,18 @@ from zswarm.wire.member import Member
 
 
 class Lane(enum.IntEnum):
+    """Two peers have a connection for each lane, so that a ping never queues behind a chunk.
+
+    Messages on different lanes may overtake each other.
+    """
+
     CONTROL = 0
     BULK = 1
 
 
 @dataclass(slots=True)
 class Send:
-    """Use a connection of either direction; else dial; else go through the peer's relays."""
+    """Action: send on a connection of either direction; else dial; else use the peer's relays."""
 
     peer: str
     message: Message
@@ -30,7 +35,7 @@ class Send:
 
 @dataclass(slots=True)
 class Connect:
-    """Dial now, unless a connection exists or the peer is a client."""
+    """Action: dial now, unless a connection exists or the peer is a client."""
 
     peer: str
     lane: Lane
@@ -38,14 +43,14 @@ class Connect:
 
 @dataclass(slots=True)
 class Disconnect:
-    """Close the peer's connections and free all that is queued for it. No `LinkDown` follows."""
+    """Action: close the peer's connections and drop what is queued. No `LinkDown` follows."""
 
     peer: str
 
 
 @dataclass(slots=True)
 class Greet:
-    """Find out who listens at an address. Exactly one `Greeted` or `GreetFailed` follows."""
+    """Action: find out who listens at an address. One `Greeted` or `GreetFailed` follows."""
 
     address: str
     dial_back: bool = False  # also ask it to check our own addresses
@@ -53,6 +58,8 @@ class Greet:
 
 @dataclass(slots=True)
 class Received:
+    """Event: a message has arrived, and is within the bounds of its type."""
+
     peer: str  # proven by the greeting
     message: Message
     payload: Payload = None
@@ -60,13 +67,15 @@ class Received:
 
 @dataclass(slots=True)
 class LinkUp:
+    """Event: a connection has been greeted, whichever end dialled it."""
+
     member: Member
     lane: Lane
 
 
 @dataclass(slots=True)
 class LinkDown:
-    """A connection broke or a dial failed. Closing an idle connection is not reported."""
+    """Event: a connection broke or a dial failed. Closing an idle connection is not reported."""
 
     peer: str
     lane: Lane
@@ -76,6 +85,8 @@ class LinkDown:
 
 @dataclass(slots=True)
 class Greeted:
+    """Event: `member` listens at the address of a `Greet`. It may be this peer itself."""
+
     address: str
     member: Member
     # After a dial-back: our addresses that work, best first. Empty if none does.
@@ -85,6 +96,8 @@ class Greeted:
 
 @dataclass(slots=True)
 class GreetFailed:
+    """Event: no peer could be greeted at the address of a `Greet`."""
+
     address: str
     reason: str  # the cause and its remedy
     denied: bool = False  # the secrets differ, or only one side has one

@@ -1,4 +1,4 @@
-"""What a peer says about itself."""
+"""A peer's card: the signed record of its id, name, addresses and averagers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,13 @@ Role = Literal["peer", "node", "observer"]
 
 
 class Mode(enum.Enum):
-    """An averager's part in a round."""
+    """An averager's part in a round.
+
+    Attributes:
+        NODE: Contributes its tensors, and reduces a share of everyone's.
+        CLIENT: Contributes, but reduces nothing, because others cannot dial it.
+        AUX: Reduces, but has nothing to contribute.
+    """
 
     NODE = "node"
     CLIENT = "client"
@@ -43,8 +49,9 @@ class Member(Part, frozen=True):
     address: Endpoint | None = None  # None for a client
     incarnation: Count = 0
     role: Role = "peer"
+    # Further addresses of a listener, and the listeners through which a client is reached.
     alternates: Annotated[tuple[Endpoint, ...], Meta(max_length=MAX_ALTERNATES)] = ()
-    relays: Annotated[tuple[PeerId, ...], Meta(max_length=4)] = ()  # listeners that a client holds
+    relays: Annotated[tuple[PeerId, ...], Meta(max_length=4)] = ()
     offers: Annotated[tuple[AveragerInfo, ...], Meta(max_length=limits.MAX_OFFERS)] = ()
     signature: Annotated[bytes, Meta(max_length=64)] = b""
     # How often its machine has lost an IP address that its connections used. A connection that was

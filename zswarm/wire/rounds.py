@@ -1,4 +1,14 @@
-"""Messages of matchmaking, scatter-reduce and commit."""
+"""Messages of matchmaking, scatter-reduce and commit.
+
+    seeker        Join, Leave     ->  host
+                  Waiting, Begin  <-
+    contributor   Chunk           ->  reducer
+                  Result          <-
+    member        Status, Ready   <-> leader      or all members, after a failure
+                  Abort           ->  all members
+
+A member's *rank* is its index in `Begin.members`.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +57,7 @@ class GroupRequest(Part, frozen=True):
     """What one call of step() asks of a group."""
 
     schema: Token = ""
-    key: Name = ""
+    key: Name = ""  # only seekers with the same key are grouped
     auxiliary: bool = False
     helper: bool = False
     weight: Amount = 1.0
@@ -57,16 +67,16 @@ class GroupRequest(Part, frozen=True):
     min_contributors: Size = 0
     patience: Seconds = 5.0  # what is left of matchmaking_time
     expect: Peers | None = None  # wait for these, and not for every averager
-    exact: bool = False
+    exact: bool = False  # group with nobody outside `expect`
     elements: Count = 0
     wire_bytes: Count = 0
     in_place: bool = False  # most chunks leave straight from the tensors, without a copy
     bandwidth: Amount = 0.0  # bytes a second; 0 if unknown
     narrowest: Amount = 0.0  # the same, if all its paths were like the slowest
-    declared: bool = False
+    declared: bool = False  # the user gave `bandwidth`; it was not measured
     round_trip: Seconds = 0.0
     avoid: Peers = ()  # they stalled a round of ours
-    excuse: Peers = ()  # they walked out of this step, so need not be waited for
+    excuse: Peers = ()  # they left this step, so need not be waited for
     rounds: Count = 0  # committed so far
     last_round: Token = ""
     cell: Annotated[int, Meta(ge=-1, le=64)] = -1  # the grid's dimension, in a large swarm
@@ -74,7 +84,11 @@ class GroupRequest(Part, frozen=True):
 
 
 class Join(Message, frozen=True):
-    """Please find me a group. Repeated until one begins; a higher ticket replaces a lower."""
+    """From a seeker to the host, in `step()`: asks for a group.
+
+    It is repeated until a round begins. `ticket` numbers the seeker's searches, and a higher one
+    replaces a lower.
+    """
 
     prefix: Name
     ticket: Count
@@ -82,12 +96,14 @@ class Join(Message, frozen=True):
 
 
 class Leave(Message, frozen=True):
+    """From a seeker to the host, when it stops waiting or turns to another host."""
+
     prefix: Name
     ticket: Count
 
 
 class Waiting(Message, frozen=True):
-    """Why there is no group yet."""
+    """From the host to a seeker, while there is no group: the reason."""
 
     prefix: Name
     ticket: Count
@@ -96,6 +112,8 @@ class Waiting(Message, frozen=True):
 
 
 class GroupMember(Part, frozen=True):
+    """One member of a round. `share` is the fraction of the chunks that it reduces."""
+
     peer: PeerId
     ticket: Count
     mode: Mode
@@ -104,7 +122,10 @@ class GroupMember(Part, frozen=True):
 
 
 class Begin(Message, frozen=True):
-    """The plan of a round. The first member leads it. The payload holds the gathered values."""
+    """From the host to each member of a new group: the plan of the round.
+
+    The first member leads the round. The payload holds the members' gathered values.
+    """
 
     prefix: Name
     round: Token
@@ -114,18 +135,18 @@ class Begin(Message, frozen=True):
     window: Annotated[int, Meta(ge=1, le=4096)]  # chunks of one contributor at one reducer
     chunk_seconds: Annotated[float, Meta(ge=0, le=600)]  # for one on the slowest link
     bulk: bool  # False for a payload so small that it shares the control connection
-    rounds: Count
+    rounds: Count  # how many the most advanced member will have committed after this one
 
 
 class Chunk(Message, frozen=True):
-    """A contribution. At weight 0 it has no payload, and only asks for the result."""
+    """From a contributor to a chunk's reducer. At weight 0 it has no payload, and only asks."""
 
     round: Token
     index: Count
 
 
 class Result(Message, frozen=True):
-    """A reduced chunk. It is also the credit for one more `Chunk`."""
+    """From a reducer to each contributor: a reduced chunk, and the credit for one more `Chunk`."""
 
     round: Token
     index: Count
@@ -133,7 +154,7 @@ class Result(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    """A sign of life between a member and the leader."""
+    """Between each member and the leader until they are ready, as a sign of life and progress."""
 
     round: Token
     held: bool  # the sender holds the whole result
@@ -141,7 +162,10 @@ class Status(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    """Everyone holds the result. Lists who knows that, and whom each of those has dropped."""
+    """From a member that knows that everyone holds the result, and so will not abort.
+
+    `table` lists the ranks known to be ready, each with the ranks that it has given up on.
+    """
 
     round: Token
     table: Table
@@ -150,6 +174,11 @@ class Ready(Message, frozen=True):
 
 
 class Abort(Message, frozen=True):
+    """From a member that is not ready to all others: the round ends without a result.
+
+    `rank` is the member that caused it, if that is known.
+    """
+
     round: Token
     cause: Cause
     rank: Rank | None
@@ -163,10 +192,12 @@ _gathers = msgspec.msgpack.Decoder(Annotated[tuple[Gather, ...], _Group])
 
 
 def pack_gathers(gathers: list[bytes]) -> bytes | None:
+    """The payload of a `Begin`: the members' gathered values, or None if all are empty."""
     return msgspec.msgpack.encode(gathers) if any(gathers) else None
 
 
 def unpack_gathers(payload: Payload, count: int) -> tuple[bytes, ...]:
+    """The `count` values in the payload of a `Begin`. Raises `Malformed`."""
     if payload is None:
         return (b"",) * count
     try:

@@ -1,4 +1,4 @@
-"""Messages that carry the values of send() and request()."""
+"""Messages that carry the values of `Swarm.send()` and `Swarm.request()`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Kind = Literal["send", "request", "reply"]
 
 
 class ValuePart(Message, frozen=True):
-    """Part of an encoded value, which is the payload."""
+    """From a value's sender, as far as its credit allows. The payload is part of the value."""
 
     letter: Count  # the sender's number for this value
     kind: Kind
@@ -24,14 +24,14 @@ class ValuePart(Message, frozen=True):
 
 
 class Credit(Message, frozen=True):
-    """The receiver has taken this much of a letter, so as much again may be sent."""
+    """From a value's receiver, as parts arrive and when it is handled: makes room for more."""
 
     letter: Count
     taken: Count
 
 
 class Refusal(Message, frozen=True):
-    """A letter was not taken, or its handler failed."""
+    """From a value's receiver: it did not accept the value, or its handler failed."""
 
     letter: Count
     reason: Text

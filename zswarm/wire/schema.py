@@ -1,4 +1,4 @@
-"""What a peer averages, described without torch: shapes, dtypes, codecs and the reduction."""
+"""Describes what a peer averages, without torch: shapes, dtypes, codecs and the reduction."""
 
 from __future__ import annotations
 
@@ -106,6 +106,7 @@ class Schema:
 
     @classmethod
     def decode(cls, data: bytes | memoryview) -> Schema:
+        """Read another peer's schema. Raises `Malformed`."""
         if len(data) > limits.MAX_PAYLOAD_BYTES:
             raise Malformed(f"a schema of {len(data)} bytes")
         try:

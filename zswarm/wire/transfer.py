@@ -54,7 +54,10 @@ class Manifest(Part, frozen=True):
 
 
 class Inquire(Message, frozen=True):
-    """Could you give this state? The ticket goes on to name the lease, if one follows."""
+    """From a joiner to each candidate donor: could it give this state?
+
+    The ticket goes on to name the lease, if one follows.
+    """
 
     ticket: Count
     prefix: Name
@@ -62,12 +65,17 @@ class Inquire(Message, frozen=True):
 
 
 class Holding(Message, frozen=True):
+    """From a donor, in answer to `Inquire`: it could, and its state has this version."""
+
     ticket: Count
     version: Version
 
 
 class Decline(Message, frozen=True):
-    """No, or no longer. With `why="schema"` the payload is the donor's encoded schema."""
+    """From a donor, in answer to any request, or when it ends a lease.
+
+    With `why="schema"` the payload is the donor's encoded schema.
+    """
 
     ticket: Count
     why: Why
@@ -75,7 +83,7 @@ class Decline(Message, frozen=True):
 
 
 class Borrow(Message, frozen=True):
-    """Asks for a lease on a snapshot of the current state."""
+    """From a joiner to a donor that it has chosen: asks for a lease on a snapshot of its state."""
 
     ticket: Count
     prefix: Name
@@ -83,13 +91,15 @@ class Borrow(Message, frozen=True):
 
 
 class Preparing(Message, frozen=True):
-    """The lease exists; its snapshot is still being made."""
+    """From a donor, in answer to `Borrow`: the lease exists, but its snapshot is not made yet."""
 
     ticket: Count
     ttl: Seconds  # the lease ends after this much silence from the joiner
 
 
 class Grant(Message, frozen=True):
+    """From a donor, once the snapshot of a lease is made: the joiner may pull."""
+
     ticket: Count
     ttl: Seconds
     version: Version
@@ -98,13 +108,15 @@ class Grant(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
+    """From a joiner that holds a lease: asks for these chunks."""
+
     ticket: Count
     indices: Annotated[tuple[Count, ...], Meta(max_length=MAX_PULL_CHUNKS)]
     pack: bool  # the link is slow enough for lz4 to pay
 
 
 class StateChunk(Message, frozen=True):
-    """The payload is one chunk of the snapshot."""
+    """From a donor, for each index of a `Pull`. The payload is that chunk of the snapshot."""
 
     ticket: Count
     index: Count
@@ -113,16 +125,20 @@ class StateChunk(Message, frozen=True):
 
 
 class Renew(Message, frozen=True):
+    """From a joiner, regularly, so that its lease does not expire."""
+
     ticket: Count
 
 
 class Release(Message, frozen=True):
+    """From a joiner that has finished or given up: ends the lease."""
+
     ticket: Count
     drain: bool = False  # chunks are still on their way: say when they are through
 
 
 class Drained(Message, frozen=True):
-    """Follows the last chunk of a released lease on the bulk lane."""
+    """From a donor, if a `Release` asked for it. It follows the last chunk on the bulk lane."""
 
     ticket: Count
 

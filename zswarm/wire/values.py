@@ -1,7 +1,8 @@
-"""Users' values as bytes: msgpack types, tuples, numpy arrays and torch tensors.
+"""Encodes users' values as bytes: msgpack types, tuples, numpy arrays and torch tensors.
 
-An encoding is the length of a msgpack tree, the tree, and then the raw bytes of its arrays in
-the order of their appearance. What msgpack lacks is a list that starts with a marker.
+An encoding is the length of a msgpack tree, the tree, and then the raw bytes of its arrays in the
+order of their appearance. A tuple, array or tensor, for which msgpack has no type, is a list that
+starts with a marker. Nothing is ever pickled.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ def encode_value(value: Any) -> bytes:
 
 
 def decode_value(data: bytes | bytearray | memoryview) -> Any:
-    """Decode another peer's bytes. Arrays and tensors are writable and own their memory."""
+    """Decode another peer's bytes, or raise `Malformed`. Arrays and tensors own their memory."""
     view = memoryview(data).cast("B")
     if not _LENGTH.size < len(view) <= limits.MAX_VALUE_BYTES:
         raise Malformed(f"a value of {len(view)} bytes")
@@ -72,12 +73,16 @@ def decode_value(data: bytes | bytearray | memoryview) -> Any:
 
 
 class _Unsendable(Exception):
+    """A part of a value cannot be encoded. `path` collects where it is, for the error."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.path: list[str] = []  # innermost first
 
 
 class _Writer:
+    """Encodes one value: its tree into `packer`, and the bytes of its arrays into `blobs`."""
+
     def __init__(self) -> None:
         self.packer = msgpack.Packer(autoreset=False, buf_size=256)
         self.blobs: list[np.ndarray[Any, Any]] = []
@@ -174,7 +179,11 @@ class _Writer:
 
 
 class _Reader:
-    """Walks the tree itself, so that no declared length is allocated before it is counted."""
+    """Decodes one value.
+
+    It walks the tree itself, where msgpack would allocate a declared length before we could check
+    it.
+    """
 
     def __init__(self, tree: memoryview, blobs: memoryview) -> None:
         self.tree = tree

@@ -1,10 +1,18 @@
-"""Between peers of one machine, large payloads go through shared memory and the rest by TCP.
+"""Sends and receives large payloads through shared memory, between peers of one machine.
 
-The sender copies a payload into its one segment, once however many peers get it. A slot is
-reused only after each of them has released it. A link that ends while it holds slots may lead to
-a frozen reader, so those slots stay as they are and the sender moves on to a new segment.
+    sender                  reader
+      SegmentOffer   ->                      on each new bulk link, and for each new segment
+                     <-     SegmentAnswer    whether it could open the segment
+      Stored         ->                      a message, and where its payload lies
+                     <-     Released         nothing refers to that payload any more
+      SegmentGone    ->                      the segment is retired
 
-A payload that is made in borrowed room needs no copy, and its readers may keep it for a while.
+The sender copies a payload into its one segment, once however many peers get it. A slot is reused
+only after each of them has released it. A link that ends while it holds slots may lead to a frozen
+reader, so those slots stay as they are and the sender moves on to a new segment.
+
+A payload that is made in a buffer from `reserve_shared` needs no copy, and its readers may keep it
+until their round ends.
 """
 
 from __future__ import annotations
@@ -38,7 +46,7 @@ _ALIGNMENT = 16
 
 
 def _network_namespace() -> str:
-    """Names our network namespace: peers in different ones are meant to be different machines."""
+    """Peers in different network namespaces stand for different machines, and must use TCP."""
     try:
         return os.readlink("/proc/thread-self/ns/net")
     except OSError:
@@ -52,7 +60,7 @@ def _reserved_slot(view: memoryview) -> Slot | None:
 
 @dataclass(slots=True)
 class _RemoteReader:
-    """The other end of a bulk link, which may be on this machine."""
+    """What the sender knows of the other end of a bulk link, which may be on this machine."""
 
     same_machine: bool = False  # it has opened one of our segments
     mapped: Segment | None = None
@@ -61,13 +69,15 @@ class _RemoteReader:
 
 
 class SharedSender:
+    """The sending side. `Transport` offers it each large payload before falling back on TCP."""
+
     def __init__(self, context: TransportContext, pool: ConnectionPool, enabled: bool) -> None:
         self._context = context
         self._readers: dict[Link, _RemoteReader] = {}
         self._segment: Segment | None = None
         self._retired: list[Segment] = []
         self._tickets = itertools.count()
-        # The payload stored last, its slot, and the moment.
+        # The payload stored last, its slot and the moment: more readers of it need no new copy.
         self._latest: tuple[Payload, Slot, tuple[int, int]] | None = None
         self._idle = IdleTimer(context, IDLE_SECONDS, self._on_idle)
         if enabled and shareable():
@@ -87,7 +97,8 @@ class SharedSender:
         if segment is None or not link.open:
             return False
         counters, latest = self._context.counters, self._latest
-        # A caller may change a payload only once it has heard that its peer has it.
+        # A caller may change a payload only after hearing that its peer has it. So within one turn,
+        # with nothing received in between, the same object still holds the same bytes.
         moment = self._context.reactor.turn, counters.messages_received
         reserved = _reserved_slot(view)
         if reserved is not None and reserved.segment is segment:
@@ -108,9 +119,9 @@ class SharedSender:
         return True
 
     def reserve_shared(self, links: Iterable[Link | None], size: int) -> memoryview | None:
-        """Room to fill before it is sent, if one of the links leads to this machine.
+        """A buffer to fill and then send, if one of the links leads to this machine.
 
-        It is lent again only once every view of it is dead and every reader has released it.
+        Its slot is reused only once every view of it is dead and every reader has released it.
         """
         for link in links:
             if link is not None and (reader := self._readers.get(link)) and reader.same_machine:
@@ -162,6 +173,7 @@ class SharedSender:
             self._close_unused()
 
     def _offer(self, link: Link, reader: _RemoteReader) -> Segment | None:
+        """Return the current segment, after offering it to this reader if it is new to it."""
         if self._segment is None:
             try:
                 self._segment = Segment()
@@ -197,6 +209,7 @@ class SharedSender:
         self._close_unused()
 
     def _retire(self) -> None:
+        """Store nothing more in the current segment. It is closed once it has no users."""
         segment, self._segment, self._latest = self._segment, None, None
         if segment is not None:
             segment.trim()
@@ -213,6 +226,12 @@ class SharedSender:
 
 
 class SharedReader:
+    """The receiving side. It hands out payloads as views of the sender's segment.
+
+    A payload is released when its last view is garbage-collected. That can happen on any thread, so
+    `_on_dropped` only queues it, and the I/O thread tells the sender.
+    """
+
     def __init__(self, context: TransportContext, pool: ConnectionPool, enabled: bool) -> None:
         self._context, self._enabled = context, enabled
         self._mapped: dict[Link, NDArray[np.uint8]] = {}
@@ -271,7 +290,7 @@ class SharedReader:
         self.release()
 
     def release(self) -> None:
-        """Tell the senders of the payloads that have died."""
+        """Send `Released` for the payloads that nothing refers to any more."""
         tickets: dict[Link, list[int]] = {}
         while self._dropped:
             link, ticket = self._dropped.popleft()

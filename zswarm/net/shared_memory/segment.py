@@ -1,6 +1,8 @@
-"""A segment that we write payloads into, and which parts of it are in use.
+"""A segment of shared memory that we write payloads into, and the allocation of its slots.
 
-Its start is for payloads in passing. The rest is the shelf, for those that readers may keep.
+It has two regions. The first is for *transient* payloads, which readers release as soon as they
+have handled them. The second is for *retained* ones, which readers may keep until their round ends.
+Being apart, those cannot use up the room that keeps a round moving.
 """
 
 from __future__ import annotations
@@ -26,20 +28,26 @@ RETAINED_BYTES = 512 * limits.MIB
 
 @dataclass(slots=True, eq=False)
 class Slot:
+    """The bytes [start, end) of a segment, which hold one payload."""
+
     segment: Segment
     start: int
     end: int
-    readers: int = 0  # a loan counts as one
+    readers: int = 0  # our own reservation counts as one
 
 
 class RetainedBytes(np.ndarray[Any, np.dtype[np.uint8]]):
-    """Bytes on a shelf, ours or another peer's."""
+    """Marks an array as lying in the retained region of a segment, ours or another peer's."""
 
     slot: Slot | None = None  # if ours
 
 
 class Segment:
-    """Pages cost memory only once written. Slots are taken from the start, so few pages are."""
+    """The memory of a `SharedSender`. The constructor raises `OSError` if it cannot be had.
+
+    A page costs memory only once it is written, and slots are taken from the start, so most of a
+    segment costs nothing.
+    """
 
     def __init__(self) -> None:
         size = limits.MAX_SEGMENT_BYTES + RETAINED_BYTES
@@ -51,7 +59,7 @@ class Segment:
         except OSError:
             os.close(self._fd)
             raise
-        self.users = 0  # loans; unanswered offers and unreleased payloads, on links that are up
+        self.users = 0  # reservations, and open links' unanswered offers and unreleased payloads
         self._transient: list[tuple[int, int]] = []
         self._retained: list[tuple[int, int]] = []
 
@@ -63,7 +71,10 @@ class Segment:
         return slot
 
     def reserve_retained(self, size: int) -> RetainedBytes | None:
-        """Room on the shelf, if it has any. Half of a reader's slots stay free for the rest."""
+        """A slot in the retained region, if there is room.
+
+        Retained payloads get at most half of the slots that a reader may hold.
+        """
         if len(self._retained) >= limits.MAX_SEGMENT_SLOTS // 2:
             return None
         slot = self._take(self._retained, limits.MAX_SEGMENT_BYTES, len(self._memory), size)
@@ -89,7 +100,7 @@ class Segment:
     def close(self) -> None:
         """Slots that were never freed keep their bytes for as long as a reader maps them."""
         self.trim()
-        with contextlib.suppress(BufferError):  # then the mapping ends with the last loan
+        with contextlib.suppress(BufferError):  # then the mapping ends with its last view
             self._memory.close()
         del self._memory
         os.close(self._fd)

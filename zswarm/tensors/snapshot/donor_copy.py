@@ -31,7 +31,7 @@ class SnapshotAbandoned(Exception):
 
 
 def chunk_bytes_for(size: int) -> int:
-    """Small states get small chunks, so that they too are striped and resumed."""
+    """The chunk size for a state. A small one gets small chunks, to be shared among donors too."""
     chunk = max(min(size // 64, MIB), MIN_CHUNK_BYTES, -(-size // MAX_CHUNKS))
     if chunk > MAX_CHUNK_BYTES:
         raise ConfigError(f"a state of {size} bytes is over {MAX_CHUNKS * MAX_CHUNK_BYTES}")
@@ -39,9 +39,11 @@ def chunk_bytes_for(size: int) -> int:
 
 
 class Snapshot:
-    """Nobody maps it, so it can be truncated under any reader: they get short reads, no SIGBUS.
+    """The bytes of one state, which `DonorDriver` fills once and then reads on any thread.
 
-    The descriptor closes with the last reference, and so never under a thread that uses it.
+    Joiners on this machine open it by `handle`. Nobody maps it, so it can be truncated under any
+    reader: they get short reads, and no SIGBUS. The descriptor closes with the last reference, and
+    so never under a thread that uses it.
     """
 
     def __init__(self, size: int) -> None:
@@ -57,7 +59,11 @@ class Snapshot:
             self._file.close()
 
     def fill(self, layout: SnapshotLayout, wanted: Callable[[], bool]) -> Future[Manifest]:
-        """Copy the state. Another thread hashes behind the copy, and may finish after it."""
+        """Copy the state, whose lock the caller holds, and return the future of its manifest.
+
+        Another thread hashes behind the copy, so the lock need not be held for that. Raises
+        `SnapshotAbandoned` as soon as `wanted()` is false.
+        """
         written: queue.SimpleQueue[int] = queue.SimpleQueue()
         hasher = ThreadPoolExecutor(1, "zswarm-hash")
         manifest = hasher.submit(self._hash, written)

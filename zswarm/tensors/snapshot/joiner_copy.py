@@ -22,7 +22,11 @@ from zswarm.wire.transfer import Manifest
 
 
 class SnapshotCopy:
-    """Address space for the whole snapshot. Memory is committed only where a chunk is written."""
+    """Where `JoinerDriver` collects a download. Several threads may store chunks at once.
+
+    It reserves address space for the whole snapshot, which costs memory only where a chunk has been
+    written.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -75,7 +79,7 @@ class SnapshotCopy:
         return np.frombuffer(self._memory, np.uint8, length, start)
 
     def _region(self, start: int, length: int) -> Bytes:
-        """Bytes whose pages go back to the system with their last view, whatever else lives on."""
+        """Bytes whose pages are freed with their last view, even while other regions live on."""
         region = self._bytes(start, length)
         if length >= mmap.PAGESIZE:
             freeing = weakref.finalize(region, _free, self._memory, start, start + length)

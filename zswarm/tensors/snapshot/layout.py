@@ -41,7 +41,7 @@ def aligned(size: int) -> int:
 
 
 class SnapshotLayout:
-    """A state as it will be written. It refers to the live tensors, so it needs their lock."""
+    """A state as `Snapshot.fill` will write it. Hold the tensors' lock while using it."""
 
     def __init__(self, schema: Schema, tensors: Sequence[Tensor], metadata: Any) -> None:
         found = [(tuple(t.shape), str(t.dtype).removeprefix("torch.")) for t in tensors]
@@ -64,7 +64,10 @@ class SnapshotLayout:
 
 
 def encode_outline(metadata: Any, large: list[Array]) -> bytes:
-    """Append the large arrays to `large`. Raises ConfigError if the metadata cannot travel."""
+    """Encode the metadata, with stubs for its large arrays, which are appended to `large`.
+
+    Raises `ConfigError` if the metadata cannot be sent.
+    """
     try:
         return encode_value(_strip(metadata, large, 0))
     except ConfigError as error:
