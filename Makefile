@@ -1,11 +1,26 @@
 # Each target does its own set-up, in a .venv* folder here. ARGS goes to the command that it runs.
 PYTHON ?= python3
 HIVEMIND := .venv-hivemind
+QUICK_TESTS := tests/wire tests/protocol tests/tensors tests/net tests/testing
 
-.PHONY: demo test test-lowest dist-check bench clean
+.PHONY: demo check lint test-quick test test-lowest dist-check bench clean
 
 demo: .venv-dev/installed
 	.venv-dev/bin/zswarm demo $(ARGS)
+
+# Side by side, since mypy uses only one core.
+check: .venv-dev/installed-check
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going lint test-quick
+
+lint: .venv-dev/installed-check
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+test-quick: .venv-dev/installed-check
+	.venv-dev/bin/pytest --quiet --numprocesses 2 --dist worksteal -m 'not slow and not netns' \
+		$(QUICK_TESTS) $(ARGS)
 
 test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
@@ -32,6 +47,11 @@ clean:
 
 .venv-dev/installed-bench: .venv-dev/installed
 	.venv-dev/bin/python -m pip install --quiet --editable '.[dev,bench]'
+	touch $@
+
+# mypy reads the frameworks that zswarm.integrations imports, which come with the examples.
+.venv-dev/installed-check: .venv-dev/installed
+	.venv-dev/bin/python -m pip install --quiet --editable '.[dev,examples,test]'
 	touch $@
 
 .venv-tox/installed:
