@@ -131,7 +131,7 @@ class _Driver:
             case events.StoreChunk(number, index, payload):
                 return [events.ChunkStored(number, index, payload == _BYTES)]
             case ValueArrived():
-                return [ValueHandled(action.peer, action.letter)]
+                return [ValueHandled(action.peer, action.value_id)]
         return []
 
 

@@ -90,7 +90,7 @@ class Peer:
         return event
 
     def numbers(self, count):
-        return [self.expect(Received).message.letter for _ in range(count)]
+        return [self.expect(Received).message.value_id for _ in range(count)]
 
     def seen(self, kind):
         """The events of this kind so far that nobody has expected."""

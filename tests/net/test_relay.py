@@ -32,7 +32,7 @@ def test_clients_exchange_more_than_a_relay_holds_at_once(start, monkeypatch, se
             a.send(b, number, bytes([number]) * 2**20, Lane.BULK)
         for number in range(batch, batch + 3):
             event = b.expect(Received)
-            assert (event.peer, event.message.letter) == (a.id, number)
+            assert (event.peer, event.message.value_id) == (a.id, number)
             assert event.payload.tobytes() == bytes([number]) * 2**20
         b.send(a, batch)
         assert a.expect(Received) == Received(b.id, Credit(batch, 0))

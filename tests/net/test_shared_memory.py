@@ -72,7 +72,7 @@ def test_large_payloads_go_through_memory_aligned_and_in_order(pair):
     for number, size in enumerate(sizes):
         event = b.expect(Received)
         arrived = np.frombuffer(event.payload, np.uint8)
-        assert event.message.letter == number
+        assert event.message.value_id == number
         assert np.array_equal(arrived, chunk(number, size))
         assert arrived.ctypes.data % 16 == 0
     large = sum(size for size in sizes if size >= 2**16)

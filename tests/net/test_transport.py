@@ -87,7 +87,7 @@ def test_last_words_arrive_before_the_link_goes_down(start, leaver):
         burst(leaving, staying, 200)
         leaving.close(flush=10)
     assert staying.expect(LinkDown).peer == leaving.id
-    assert [event.message.letter for event in staying.passed] == list(range(200))
+    assert [event.message.value_id for event in staying.passed] == list(range(200))
 
 
 def test_close_lets_a_dial_in_progress_finish(start):

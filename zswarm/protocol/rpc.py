@@ -32,7 +32,7 @@ _STALE_TIMEOUTS = 30  # peer timeouts without a credit or a part; only a relay l
 
 @dataclass(slots=True)
 class SendValue:
-    letter: int
+    value_id: int
     peer: str
     kind: Kind
     topic: str
@@ -44,7 +44,7 @@ class SendValue:
 class CancelSend:
     """Nobody waits for this value any more."""
 
-    letter: int
+    value_id: int
 
 
 @dataclass(slots=True)
@@ -52,14 +52,14 @@ class ValueHandled:
     """The handler of a `ValueArrived` has finished, with this error if any."""
 
     peer: str
-    letter: int
+    value_id: int
     error: str = ""
 
 
 @dataclass(slots=True)
 class ValueArrived:
     peer: str
-    letter: int
+    value_id: int
     kind: Kind
     topic: str
     data: bytearray
@@ -69,7 +69,7 @@ class ValueArrived:
 class SendFinished:
     """A value was handled, answered or lost."""
 
-    letter: int
+    value_id: int
     reply: bytearray | None = None
     error: str = ""
 
@@ -125,9 +125,9 @@ class Rpc(StateMachine):
             # A value that is all sent may only be waiting for a slow handler. A reply has none.
             if outbox.progress_at < stale and (outbox.queue or replies):
                 self._fail_all(peer, "it has stopped taking messages")
-        for (peer, letter), incoming in list(self._incoming.items()):
+        for (peer, value_id), incoming in list(self._incoming.items()):
             if incoming.progress_at < stale:
-                self._refuse(peer, letter, "the rest never arrived")
+                self._refuse(peer, value_id, "the rest never arrived")
 
     def peer_lost(self, peer: str, reason: str) -> None:
         self._fail_all(peer, f"it is gone: {reason}")
@@ -139,17 +139,17 @@ class Rpc(StateMachine):
         for replies in (False, True):
             self._outboxes.pop((peer, replies), None)
         for value in [value for value in self._unfinished.values() if value.peer == peer]:
-            self._finish(value.letter, error=reason)
+            self._finish(value.value_id, error=reason)
         for key in [key for key in self._incoming if key[0] == peer]:
             self._release(*key)
 
     # Sending
 
     def _on_send(self, value: SendValue) -> None:
-        self._unfinished[value.letter] = value
+        self._unfinished[value.value_id] = value
         view = self.ctx.view
         if value.peer in view.dead or (value.peer not in view.live and value.kind != "reply"):
-            self._finish(value.letter, error="it is not in the swarm; see swarm.peers()")
+            self._finish(value.value_id, error="it is not in the swarm; see swarm.peers()")
             return
         key = (value.peer, value.kind == "reply")
         outbox = self._outboxes.setdefault(key, _Outbox(self.ctx.now))
@@ -164,17 +164,22 @@ class Rpc(StateMachine):
         while outbox.queue and room > 0:
             outgoing = outbox.queue[0]
             value = outgoing.value
-            if value.letter not in outbox.in_flight:
+            if value.value_id not in outbox.in_flight:
                 # Lanes overtake each other, and only sends promise an order.
                 if len(outbox.in_flight) >= _WINDOW_VALUES or (
                     value.kind == "send"
                     and any(other.lane != outgoing.lane for other in outbox.in_flight.values())
                 ):
                     break
-                outbox.in_flight[value.letter] = outgoing
+                outbox.in_flight[value.value_id] = outgoing
             data = memoryview(value.data)[outgoing.sent : outgoing.sent + _PART_BYTES]
             part = ValuePart(
-                value.letter, value.kind, value.topic, value.answers, len(value.data), outgoing.sent
+                value.value_id,
+                value.kind,
+                value.topic,
+                value.answers,
+                len(value.data),
+                outgoing.sent,
             )
             self.ctx.send(value.peer, part, data, outgoing.lane)
             outgoing.sent += len(data)
@@ -185,41 +190,41 @@ class Rpc(StateMachine):
             del self._outboxes[key]
 
     def _on_credit(self, sender: str, credit: Credit, _: Payload) -> None:
-        value = self._unfinished.get(credit.letter)
+        value = self._unfinished.get(credit.value_id)
         if value is None or value.peer != sender:
             return
         key = (sender, value.kind == "reply")
         outbox = self._outboxes.get(key)
-        if outbox is None or (outgoing := outbox.in_flight.get(credit.letter)) is None:
+        if outbox is None or (outgoing := outbox.in_flight.get(credit.value_id)) is None:
             return
         outgoing.taken = max(outgoing.taken, min(credit.taken, outgoing.sent))
         outbox.progress_at = self.ctx.now
         if outgoing.taken == len(value.data):
-            del outbox.in_flight[value.letter]
+            del outbox.in_flight[value.value_id]
             if value.kind != "request":
-                self._finish(value.letter)
+                self._finish(value.value_id)
         if key in self._outboxes:
             self._send_parts(key)
 
     def _on_refusal(self, sender: str, refusal: Refusal, _: Payload) -> None:
-        if (value := self._unfinished.get(refusal.letter)) is not None and value.peer == sender:
-            self._finish(refusal.letter, error=refusal.reason)
+        if (value := self._unfinished.get(refusal.value_id)) is not None and value.peer == sender:
+            self._finish(refusal.value_id, error=refusal.reason)
 
     def _on_cancel(self, command: CancelSend) -> None:
-        value = self._unfinished.get(command.letter)
+        value = self._unfinished.get(command.value_id)
         if value is None:
             return
-        self._finish(value.letter, error="withdrawn")
+        self._finish(value.value_id, error="withdrawn")
         if len(value.data) > _PART_BYTES:  # a part out of place makes the receiver drop the rest
-            part = ValuePart(value.letter, value.kind, value.topic, 0, 0, len(value.data))
+            part = ValuePart(value.value_id, value.kind, value.topic, 0, 0, len(value.data))
             self.ctx.send(value.peer, part, b"", Lane.BULK)
 
-    def _finish(self, number: int, reply: bytearray | None = None, error: str = "") -> None:
-        value = self._unfinished.pop(number)
-        self.ctx.emit(SendFinished(number, reply, error))
+    def _finish(self, value_id: int, reply: bytearray | None = None, error: str = "") -> None:
+        value = self._unfinished.pop(value_id)
+        self.ctx.emit(SendFinished(value_id, reply, error))
         key = (value.peer, value.kind == "reply")
         if (outbox := self._outboxes.get(key)) is not None:
-            outbox.in_flight.pop(number, None)
+            outbox.in_flight.pop(value_id, None)
             if error or reply is not None:
                 outbox.queue = deque(o for o in outbox.queue if o.value is not value)
             self._send_parts(key)
@@ -230,39 +235,39 @@ class Rpc(StateMachine):
         if payload is None:
             raise Malformed("a part without its bytes")
         data = memoryview(payload).cast("B")
-        key = (sender, part.letter)
-        if part.letter in self._held.get(sender, ()) and key not in self._incoming:
+        key = (sender, part.value_id)
+        if part.value_id in self._held.get(sender, ()) and key not in self._incoming:
             return  # the handler already has it
         incoming = self._incoming.get(key) or _IncomingValue(part, bytearray(), self.ctx.now)
         size = len(incoming.data) + len(data)
         if part.offset != len(incoming.data) or size > incoming.first.size:
-            self._refuse(sender, part.letter, "part of the value was lost on the way")
+            self._refuse(sender, part.value_id, "part of the value was lost on the way")
             return
         held = self._held.setdefault(sender, {})
         if self._held_bytes + len(data) > limits.MAX_INBOX_BYTES or (
-            part.letter not in held and len(held) >= limits.MAX_INBOX_VALUES
+            part.value_id not in held and len(held) >= limits.MAX_INBOX_VALUES
         ):
-            self._refuse(sender, part.letter, "its inbox is full; send less at a time")
+            self._refuse(sender, part.value_id, "its inbox is full; send less at a time")
             return
         # Memory grows by the bytes that arrive, never by the size that was announced.
         incoming.data += data
         incoming.progress_at = self.ctx.now
-        held[part.letter] = size
+        held[part.value_id] = size
         self._held_bytes += len(data)
         first = incoming.first
         if size < first.size:
             self._incoming[key] = incoming
-            self.ctx.send(sender, Credit(part.letter, size))
+            self.ctx.send(sender, Credit(part.value_id, size))
             if part.offset == 0 and sender != self.ctx.me:
                 self.ctx.emit(Connect(sender, Lane.BULK))
             return
         self._incoming.pop(key, None)
         if first.kind != "reply":
             self.ctx.emit(
-                ValueArrived(sender, first.letter, first.kind, first.topic, incoming.data)
+                ValueArrived(sender, first.value_id, first.kind, first.topic, incoming.data)
             )
             return
-        self._on_handled(ValueHandled(sender, first.letter))
+        self._on_handled(ValueHandled(sender, first.value_id))
         asked = self._unfinished.get(first.answers)
         if asked is not None and asked.peer == sender and asked.kind == "request":
             self._finish(first.answers, reply=incoming.data)
@@ -270,18 +275,18 @@ class Rpc(StateMachine):
     def _on_handled(self, done: ValueHandled) -> None:
         """The last credit waits for the handler, so a slow one holds the sender back."""
         if done.error:
-            self._refuse(done.peer, done.letter, done.error)
+            self._refuse(done.peer, done.value_id, done.error)
         else:
-            self.ctx.send(done.peer, Credit(done.letter, self._release(done.peer, done.letter)))
+            self.ctx.send(done.peer, Credit(done.value_id, self._release(done.peer, done.value_id)))
 
-    def _refuse(self, peer: str, letter: int, reason: str) -> None:
-        self._release(peer, letter)
-        self.ctx.send(peer, Refusal(letter, reason[: limits.MAX_TEXT]))
+    def _refuse(self, peer: str, value_id: int, reason: str) -> None:
+        self._release(peer, value_id)
+        self.ctx.send(peer, Refusal(value_id, reason[: limits.MAX_TEXT]))
 
-    def _release(self, peer: str, letter: int) -> int:
-        self._incoming.pop((peer, letter), None)
+    def _release(self, peer: str, value_id: int) -> int:
+        self._incoming.pop((peer, value_id), None)
         held = self._held.get(peer, {})
-        size = held.pop(letter, 0)
+        size = held.pop(value_id, 0)
         self._held_bytes -= size
         if not held:
             self._held.pop(peer, None)

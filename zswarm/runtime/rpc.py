@@ -144,7 +144,7 @@ class RpcService:
 
     def _on_finished(self, settled: SendFinished) -> None:
         with self._lock:
-            sent = self._pending.pop(settled.letter, None)
+            sent = self._pending.pop(settled.value_id, None)
             if sent is None:
                 return
             self._backlog[sent.peer] -= sent.cost
@@ -163,7 +163,7 @@ class RpcService:
     def _on_arrived(self, arrived: ValueArrived) -> None:
         if arrived.topic not in self.handlers:
             error = f"it has no handler for this topic; call swarm.on({arrived.topic!r}, ...) there"
-            self._engine.dispatch(ValueHandled(arrived.peer, arrived.letter, error))
+            self._engine.dispatch(ValueHandled(arrived.peer, arrived.value_id, error))
         elif arrived.kind == "request":
             # zswarm's own topics must be answered even if the user's handlers fill their pool.
             start = self._engine.spawn if arrived.topic in OWN_TOPICS else self._engine.serve
@@ -186,7 +186,7 @@ class RpcService:
             self._handle(arrived)
 
     def _handle(self, arrived: ValueArrived) -> None:
-        self._engine.post(ValueHandled(arrived.peer, arrived.letter, self._run_handler(arrived)))
+        self._engine.post(ValueHandled(arrived.peer, arrived.value_id, self._run_handler(arrived)))
 
     def _run_handler(self, arrived: ValueArrived) -> str:
         """Run the topic's handler, and send any reply. Returns the error for the sender, or ""."""
@@ -208,7 +208,7 @@ class RpcService:
         try:
             reply = handler(arrived.peer, value)
             if arrived.kind == "request":
-                self._post(arrived.peer, "reply", arrived.topic, _encode(reply), arrived.letter)
+                self._post(arrived.peer, "reply", arrived.topic, _encode(reply), arrived.value_id)
         except BaseException as error:  # even SystemExit: the caller must hear of it
             logger.debug("the handler for %r raised", arrived.topic, exc_info=True)
             text = f"its handler raised {type(error).__name__}"

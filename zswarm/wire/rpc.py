@@ -15,10 +15,10 @@ Kind = Literal["send", "request", "reply"]
 class ValuePart(Message, frozen=True):
     """From a value's sender, as far as its credit allows. The payload is part of the value."""
 
-    letter: Count  # the sender's number for this value
+    value_id: Count  # the sender's number for this value
     kind: Kind
     topic: Name
-    answers: Count  # in a reply, the letter of the request
+    answers: Count  # in a reply, the id of the request
     size: Annotated[int, Meta(ge=0, le=limits.MAX_VALUE_BYTES)]
     offset: Count
 
@@ -26,14 +26,14 @@ class ValuePart(Message, frozen=True):
 class Credit(Message, frozen=True):
     """From a value's receiver, as parts arrive and when it is handled: makes room for more."""
 
-    letter: Count
+    value_id: Count
     taken: Count
 
 
 class Refusal(Message, frozen=True):
     """From a value's receiver: it did not accept the value, or its handler failed."""
 
-    letter: Count
+    value_id: Count
     reason: Text
 
 
