@@ -2,14 +2,15 @@ import sys
 
 import pytest
 
-from bench.soak import Soak
-from bench.soak_ledger import Fault, Ledger
-from bench.soak_peer import changed, inputs, not_the_mean
+from bench.soak.averaging import AveragingSoak
+from bench.soak.averaging_checks import AveragingChecks
+from bench.soak.averaging_peer import changed, inputs, not_the_mean
+from bench.soak.checks import Fault
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its peers")
 def test_a_short_soak_breaks_no_promise():
-    summary = Soak(seed=1, gap=0.4, peer_timeout=1.0).run(seconds=4).summary()
+    summary = AveragingSoak(seed=1, gap=0.4, peer_timeout=1.0).run(seconds=4).summary()
     assert summary["violations"] == []
     assert summary["faults"] >= 1
     assert summary["rounds"] >= 1
@@ -41,12 +42,12 @@ def failure(peer, began, wrong=()):
 
 
 def judge(events, faults=(), samples=()):
-    ledger = Ledger()
+    checks = AveragingChecks()
     for event in [{"kind": "joined", "peer": peer, "id": peer} for peer in "ab"] + events:
-        ledger.add(event)
-    ledger.faults, ledger.samples = list(faults), list(samples)
-    ledger.close(until=100.0)
-    return "\n".join(ledger.violations)
+        checks.add(event)
+    checks.faults, checks.samples = list(faults), list(samples)
+    checks.close(until=100.0)
+    return "\n".join(checks.violations)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def judge(events, faults=(), samples=()):
         (failure("b", 10.0, wrong=["half"]), "a failed step of b changed"),
     ],
 )
-def test_the_ledger_rejects_members_that_disagree(other, verdict):
+def test_the_checks_reject_members_that_disagree(other, verdict):
     assert judge([commit("a"), commit("b")]) == ""
     assert verdict in judge([commit("a"), other])
 
@@ -72,6 +73,6 @@ def test_only_a_fault_during_the_round_excuses_a_member():
     assert "b did not" in judge([commit("a"), failure("b", 12.0)], [Fault("kill", "b", 20.0)])
 
 
-def test_the_ledger_rejects_a_leak():
+def test_the_checks_reject_a_leak():
     samples = [{"memory": 10**8, "threads": 9, "descriptors": 40 + i} for i in range(60)]
     assert judge([commit("a"), commit("b")], samples=samples).startswith("descriptors grew")

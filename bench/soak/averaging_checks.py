@@ -1,33 +1,16 @@
-"""Compares what the soak's peers report with each other, and with the faults that they suffered."""
+"""Compares what the averagers report with each other, and with the faults that they suffered."""
 
 from __future__ import annotations
 
-import math
-import statistics
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any
 
-Event = dict[str, Any]
-
-# How far the median of the last quarter may lie above that of the second. The first warms up.
-_GROWTH = {"memory": 8 * 2**20, "threads": 2, "descriptors": 12}
-_FEWEST_SAMPLES = 40
+from bench.soak.checks import Checks, Event, Fault
 
 
-@dataclass
-class Fault:
-    kind: str
-    peer: str
-    at: float
-    until: float = math.inf
-
-
-class Ledger:
+class AveragingChecks(Checks):
     def __init__(self) -> None:
-        self.violations: list[str] = []
-        self.faults: list[Fault] = []
-        self.samples: list[dict[str, int]] = []
+        super().__init__()
         self.commits: list[Event] = []
         self._failures: list[Event] = []
         self._ids: dict[str, str] = {}
@@ -39,8 +22,6 @@ class Ledger:
         self._latest[peer] = event.get("began", self._latest[peer])
         if kind == "joined":
             self._ids[peer] = event["id"]
-        elif kind == "crashed":
-            self.violations.append(f"{peer} crashed: {event['error']}")
         elif kind == "failed":
             self._failures.append(event)
             if event["wrong"]:
@@ -72,9 +53,7 @@ class Ledger:
                 for other in (names.get(member[0], member[0]) for member in event["members"]):
                     if other not in reports and not self._disturbed(other, event):
                         self.violations.append(f"{peer} committed {round_id}, and {other} did not")
-        for name, (before, after) in self._levels().items():
-            if after - before > _GROWTH[name]:
-                self.violations.append(f"{name} grew from {before} to {after}")
+        self.check_for_leaks()
         if not self.commits:
             self.violations.append("no round was committed")
 
@@ -88,25 +67,10 @@ class Ledger:
             for fault in faults
         )
 
-    def _levels(self) -> dict[str, tuple[int, int]]:
-        if len(self.samples) < _FEWEST_SAMPLES:
-            return {}
-        quarter = len(self.samples) // 4
-        early, late = self.samples[quarter : 2 * quarter], self.samples[-quarter:]
-        return {
-            name: (
-                statistics.median_low(sample[name] for sample in early),
-                statistics.median_low(sample[name] for sample in late),
-            )
-            for name in _GROWTH
-        }
-
-    def summary(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, Any]:
         retried = [event for event in self.commits if event["setbacks"]]
         calm = [e["ended"] - e["began"] for e in self.commits if not self._disturbed(e["peer"], e)]
         return {
-            "faults": len(self.faults),
-            "faults by kind": dict(Counter(fault.kind for fault in self.faults)),
             "faults that broke a round": sum(
                 any(_broke(fault, event) for event in retried) for fault in self.faults
             ),
@@ -120,12 +84,10 @@ class Ledger:
                 Counter(e["error"].partition(":")[0] for e in self._failures if not e["hasty"])
             ),
             "longest step of an undisturbed peer, seconds": round(max(calm, default=0), 2),
-            **{f"{name}, second and last quarter": pair for name, pair in self._levels().items()},
-            "violations": self.violations,
         }
 
     def details(self) -> dict[str, Any]:
-        return {"samples": self.samples, "failures": [e for e in self._failures if not e["hasty"]]}
+        return super().details() | {"failures": [e for e in self._failures if not e["hasty"]]}
 
 
 def _broke(fault: Fault, step: Event) -> bool:

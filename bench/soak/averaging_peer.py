@@ -1,14 +1,10 @@
-"""One process of the soak. It steps on every beat, checks its own tensors, and reports."""
+"""One averager of the soak. It steps on every beat, checks its own tensors, and reports."""
 
 from __future__ import annotations
 
-import json
-import os
 import random
-import socket
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from bench.soak.reports import Reporter
 from zswarm import Averager, NoGroupError, RoundError, Swarm
 
 BEAT = 0.5  # seconds between rounds, on the machine's monotonic clock
@@ -57,21 +54,16 @@ def next_beat(now: float) -> float:
     return (now // BEAT + 1) * BEAT
 
 
-class Stepper:
+class AveragingPeer:
     def __init__(self, reports: str, name: str, mode: str, seed: int, **options: Any) -> None:
         self._name, self._mode, self._rng = name, mode, random.Random(seed)
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.connect(reports)
+        self._reporter = Reporter(reports, name)
         self._tensors = {name: tensor.clone() for name, tensor in inputs(0).items()}
         self._round_seconds = 0.02
         threading.Thread(target=self._run, args=[options], daemon=True).start()
 
-    def _report(self, kind: str, **fields: Any) -> None:
-        event = {"kind": kind, "peer": self._name, "at": time.monotonic(), **fields}
-        self._socket.send(json.dumps(event).encode())
-
     def _run(self, options: dict[str, Any]) -> None:
-        try:
+        with self._reporter.reporting_a_crash():
             swarm = Swarm(name=self._name, client_mode=self._mode == "client", **options)
             averager = Averager(
                 swarm,
@@ -81,12 +73,9 @@ class Stepper:
                 compression=lambda name, size: _TENSORS[name][2],
                 auxiliary=self._mode == "aux",
             )
-            self._report("joined", id=swarm.peer_id, address=swarm.address)
+            self._reporter.send("joined", id=swarm.peer_id, address=swarm.address)
             while True:
                 self._step(averager)
-        except BaseException:
-            self._report("crashed", error=traceback.format_exc())
-            os._exit(1)
 
     def _step(self, averager: Averager) -> None:
         rng = self._rng
@@ -103,7 +92,7 @@ class Stepper:
         except (NoGroupError, RoundError) as error:
             text = f"{type(error).__name__}: {error}"
             wrong = changed(self._tensors, seed)
-            self._report("failed", began=began, error=text, hasty=hasty, wrong=wrong)
+            self._reporter.send("failed", began=began, error=text, hasty=hasty, wrong=wrong)
             return
         ended = time.monotonic()
         if result.seconds < BEAT / 2:
@@ -114,7 +103,7 @@ class Stepper:
         digest = xxhash.xxh3_64()
         for tensor in self._tensors.values():
             digest.update(tensor.view(torch.uint8).numpy().data)
-        self._report(
+        self._reporter.send(
             "committed",
             began=began,
             ended=ended,
