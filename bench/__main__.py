@@ -48,12 +48,25 @@ _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
 
 
+def _check_checkout(context: click.Context, option: click.Parameter, path: Path | None) -> Any:
+    """Without this check, the workers would fall back on this checkout and compare it to itself."""
+    if path is not None and not (path / "zswarm" / "__init__.py").is_file():
+        raise click.BadParameter(f"{path} holds no package zswarm")
+    return path
+
+
 @click.command(epilog=_EPILOG, context_settings={"max_content_width": 100})
 @click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
 @click.option("--systems", type=_Several(click.Choice(SYSTEMS)), help="Compare only these.")
 @click.option("--peers", type=_Several(click.IntRange(min=2)), help="Group sizes.")
 @click.option("--rounds", type=_COUNT, help="Timed rounds for each figure.")
 @click.option("--floats", type=_COUNT, help="The payload, in place of the scenario's own.")
+@click.option(
+    "--baseline",
+    type=_PATH,
+    callback=_check_checkout,
+    help="Another checkout of zswarm, for `training` and `diloco` to measure in turns.",
+)
 @click.option("--congestion-control", default="cubic", show_default=True, help="On shaped links.")
 @click.option("--json", "json_file", type=_PATH, help="Write all samples to this file.")
 @click.option("--plots", type=_PATH, help="Write a picture for each scenario to this folder.")
@@ -107,6 +120,7 @@ def _measure(
         chosen_peers=options["peers"] or (),
         chosen_rounds=options["rounds"],
         chosen_floats=options["floats"],
+        baseline=options["baseline"],
         congestion_control=options["congestion_control"],
         profile_folder=options["profile"],
         py_spy_options=options["py_spy"],

@@ -52,17 +52,24 @@ class Run:
     chosen_peers: Sequence[int] = ()
     chosen_rounds: int | None = None
     chosen_floats: int | None = None
+    baseline: Path | None = None  # another checkout, whose zswarm is the system "baseline"
     congestion_control: str = "cubic"
     profile_folder: Path | None = None
     py_spy_options: str = ""
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
-    _launchers: dict[str, Launcher] = field(default_factory=dict)
+    _launchers: dict[tuple[str, Path | None], Launcher] = field(default_factory=dict)
     _profiles: int = 0
 
     def systems(self, *default: str, on_request: Sequence[str] = ()) -> list[str]:
         wanted = self.chosen_systems or default
         usable = [system for system in (*default, *on_request) if system in wanted]
         return [system for system in usable if system != "hivemind" or find_hivemind()]
+
+    def turns(self, system: str) -> list[str]:
+        """Beside a baseline zswarm goes first and last, so that a drift in speed hits both."""
+        if system == "zswarm" and self.baseline is not None:
+            return ["zswarm", "baseline", "baseline", "zswarm"]
+        return [system]
 
     def peers(self, *default: int) -> Sequence[int]:
         return self.chosen_peers or default
@@ -96,9 +103,10 @@ class Run:
             if host is None or (found := find_hivemind()) is None:
                 raise Unavailable("hivemind needs its own environment and a network namespace")
             python, imports = found, (*_IMPORTS, "hivemind")
-        if python not in self._launchers:
-            self._launchers[python] = Launcher(python, imports)
-        return self._launchers[python].spawn(actor, host, **arguments)
+        checkout = self.baseline if system == "baseline" else None
+        if (python, checkout) not in self._launchers:
+            self._launchers[python, checkout] = Launcher(python, imports, checkout)
+        return self._launchers[python, checkout].spawn(actor, host, **arguments)
 
     @contextlib.contextmanager
     def profiling(self, worker: Worker) -> Iterator[None]:

@@ -68,14 +68,23 @@ class Worker:
 
 
 class Launcher:
-    """Forks workers from a process that has done the slow imports."""
+    """Forks workers from a process that has done the slow imports.
 
-    def __init__(self, python: str = sys.executable, imports: Sequence[str] = ("torch",)) -> None:
+    With `checkout`, the workers take zswarm from that folder. All else still comes from this one.
+    """
+
+    def __init__(
+        self,
+        python: str = sys.executable,
+        imports: Sequence[str] = ("torch",),
+        checkout: Path | None = None,
+    ) -> None:
+        arguments = [str(checkout.resolve()) if checkout else "", *imports]
         self._requests, theirs = socket.socketpair()
         threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-m", "bench.worker", str(theirs.fileno()), *imports],
+                [python, "-m", "bench.worker", str(theirs.fileno()), *arguments],
                 cwd=Path(__file__).parent.parent,
                 env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **threads},
                 stdout=2,  # standard output is for the tables

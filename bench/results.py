@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,12 @@ class Table:
 
     def find(self, label: str) -> Figure | None:
         return next((figure for figure in self.figures if figure.label == label), None)
+
+    def add(self, label: str, samples: Iterable[float], unit: str) -> None:
+        """Add samples to the figure with this label, which is made if it is new."""
+        if (figure := self.find(label)) is None:
+            self.figures.append(figure := Figure(label, unit=unit))
+        figure.samples += samples
 
     def ratio(self, top: str, bottom: str, **bound: float) -> None:
         """Judge a ratio of medians by `at_most` or `at_least`, if both figures were measured."""

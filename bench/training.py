@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bench.harness import Run, scenario
 from bench.netlab import Host
 from bench.processes import call_all, close_all
-from bench.results import Figure, Table, Target
+from bench.results import Table, Target
 
 Batches = list[dict[str, float]]  # one peer's: see Trainer.train
 
-_LABELS = {"zswarm": "zswarm", "gloo": "DDP on gloo", "hivemind": "hivemind"}
+_LABELS = {
+    "zswarm": "zswarm",
+    "baseline": "baseline",
+    "gloo": "DDP on gloo",
+    "hivemind": "hivemind",
+}
 _BATCH, _BATCHES_A_STEP, _WINDOWS = 8, 2, 3
 
 
@@ -25,8 +32,8 @@ def training(run: Run) -> Iterator[Table]:
     edges = [2 + index * window for index in range(_WINDOWS + 1)]  # after two steps of warm-up
     for peers in run.peers(2):
         target = peers * _BATCH * _BATCHES_A_STEP
-        table, weights, sizes, seconds = Table("", []), 0, [], {}
-        for system in run.systems("zswarm", "gloo", "hivemind"):
+        table, weights, sizes, seconds = Table("", []), 0, {}, {}
+        for system in itertools.chain(*map(run.turns, run.systems("zswarm", "gloo", "hivemind"))):
             with run.loopback() as host:
                 options = {"target_batch_size": target}
                 weights, logs = _train(run, system, [host] * peers, _BATCH, edges[-1], options)
@@ -35,13 +42,17 @@ def training(run: Run) -> Iterator[Table]:
             rates = [
                 (counts[i + 1] - counts[i]) / (times[i + 1] - times[i]) for i in range(_WINDOWS)
             ]
-            table.figures.append(Figure(_LABELS[system], rates, "samples/s"))
-            sizes.append(f"{_LABELS[system]} {(counts[-1] - counts[0]) / window / _WINDOWS:.1f}")
+            label = _LABELS[system]
+            table.add(label, rates, "samples/s")
+            sizes[label] = f"{label} {(counts[-1] - counts[0]) / window / _WINDOWS:.1f}"
             seconds[system] = times[-1] - times[0]
-            if system == "zswarm":
-                table.figures.append(Figure("zswarm's step() that only accumulates", _idle(logs)))
+            if system in ("zswarm", "baseline"):
+                table.add(f"{label}'s step() that only accumulates", _idle(logs), "s")
         table.title = f"{_model(weights)}, global batch {target}, {peers} peers, TCP"
-        table.note = f"Samples that went into a global step, on average: {', '.join(sizes)}."
+        table.note = (
+            f"Samples that went into a global step, on average: {', '.join(sizes.values())}."
+        )
+        table.ratio("zswarm", "baseline", at_least=1.0)
         table.ratio("zswarm", "hivemind", at_least=2.0)
         table.ratio("zswarm", "DDP on gloo", at_least=0.8)
         if {"zswarm", "hivemind"} <= seconds.keys():  # which may overshoot the global batch
@@ -59,15 +70,18 @@ def diloco(run: Run) -> Iterator[Table]:
         "plain": {},
     }
     for peers in run.peers(2):
-        table, weights, periods = Table("", []), 0, []
-        for label, options in methods.items():
+        table, weights, periods = Table("", []), 0, defaultdict(list)
+        for (method, options), system in itertools.product(methods.items(), run.turns("zswarm")):
             with run.lab() as lab:
                 hosts = [lab.host(rate=100, delay=0.025) for _ in range(peers)]
                 options = {"sync_every": sync_every, **options}
-                weights, logs = _train(run, "zswarm", hosts, batch, steps, options)
+                weights, logs = _train(run, system, hosts, batch, steps, options)
             shares, seconds = zip(*(_blocked(log) for log in logs), strict=True)
-            table.figures.append(Figure(label, list(shares), "%"))
-            periods.append(f"{max(seconds) / (steps - 1):.1f} s {label}")
+            label = method if system == "zswarm" else f"{method}, baseline"
+            table.add(label, shares, "%")
+            periods[label].append(max(seconds) / (steps - 1))
+        period = {label: statistics.mean(seconds) for label, seconds in periods.items()}
+        took = " and ".join(f"{seconds:.1f} s {label}" for label, seconds in period.items())
         table.title = (
             f"Time blocked: {_model(weights)}, a sync every {sync_every} steps, {peers} peers, "
             "TCP with a secret at 100 Mbit/s, 100 ms round trip"
@@ -75,10 +89,13 @@ def diloco(run: Run) -> Iterator[Table]:
         table.note = (
             "Blocked is all time in step() but the wrapped optimizer's own. Streaming has 4 "
             f"fragments in int4, each behind {sync_every // 4} local steps; plain has one, "
-            f"uncompressed. A global step took {' and '.join(periods)}."
+            f"uncompressed. A global step took {took}."
         )
         worst = max(table.figures[0].samples)
         table.targets.append(Target("streaming, the most blocked peer", worst, 5.0, unit="%"))
+        for method in methods if run.baseline else ():
+            ratio = period[method] / period[f"{method}, baseline"]
+            table.targets.append(Target(f"{method} / baseline, in time a global step", ratio, 1.0))
         yield table
 
 
@@ -91,7 +108,8 @@ def _train(
     options: dict[str, Any],
 ) -> tuple[int, list[Batches]]:
     """Returns the number of weights and each peer's batches, if all end with one model."""
-    actor, workers = f"bench.training_peers:{system.capitalize()}Trainer", []
+    kind = "Zswarm" if system == "baseline" else system.capitalize()
+    actor, workers = f"bench.training_peers:{kind}Trainer", []
     try:
         for rank, host in enumerate(hosts):
             ip = host.address if host else "127.0.0.1"

@@ -58,6 +58,9 @@ def fork_workers(requests: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    for module in sys.argv[2:]:
+    descriptor, checkout, *modules = sys.argv[1:]
+    if checkout:  # PYTHONPATH would not do: the working directory, with its zswarm, comes first
+        sys.path.insert(0, checkout)
+    for module in modules:
         importlib.import_module(module)
-    fork_workers(socket.socket(fileno=int(sys.argv[1])))
+    fork_workers(socket.socket(fileno=int(descriptor)))

@@ -81,4 +81,6 @@ class TrainingChecks(Checks):
         }
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"timeline": [(f.at, f.kind, f.peer, f.other) for f in self.faults]}
+        return super().details() | {
+            "timeline": [(f.at, f.kind, f.peer, f.other) for f in self.faults]
+        }

@@ -75,3 +75,15 @@ def test_the_check_finds_one_wrong_value_and_a_stale_turn(damage):
 )
 def test_the_best_split_matches_cases_worked_by_hand(rates, seconds):
     assert best_time(1_000_000, rates) == pytest.approx(seconds)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
+def test_only_the_baseline_takes_zswarm_from_the_other_checkout(tmp_path):
+    (tmp_path / "zswarm").mkdir()
+    for module in ("__init__", "averager", "swarm"):
+        (tmp_path / "zswarm" / f"{module}.py").write_text("class OnlyHere:\n    close = int\n")
+    with contextlib.closing(Run(baseline=tmp_path)) as run:
+        assert run.turns("zswarm") == ["zswarm", "baseline", "baseline", "zswarm"]
+        assert run.spawn("baseline", "zswarm:OnlyHere", None).call("close") == 0
+        with pytest.raises(WorkerError, match="no attribute 'OnlyHere'"):
+            run.spawn("zswarm", "zswarm:OnlyHere", None).finish()
