@@ -238,6 +238,23 @@ def test_rules_replace_the_size_and_the_patience_for_one_step(swarms, team):
         member.step(timeout=0.1)
 
 
+def test_without_regroup_a_failed_round_is_an_error(swarms, team):
+    broken, *healthy = members = team(swarms[:3])
+    broken.tensor[0] = torch.nan
+    rules = GroupRules(expect=[member.id for member in members], regroup=False)
+    for future in [member.start(rules=rules) for member in members]:
+        with pytest.raises(RoundError):
+            outcomes([future])
+    assert all(member.untouched for member in healthy)
+
+
+def test_matchmaking_timeout_ends_the_search_for_a_member_that_never_comes(swarms, team):
+    waiting, absent = team(swarms[:2])
+    rules = GroupRules(expect=[waiting.id, absent.id], exact=True, matchmaking_timeout=0.05)
+    with pytest.raises(NoGroupError):
+        outcomes([waiting.start(rules=rules, timeout=3600)])
+
+
 def test_an_exact_group_takes_nobody_else_and_does_not_regroup(swarms, team):
     *chosen, outsider = team(swarms[:4])
     waiting = outsider.start()

@@ -200,6 +200,9 @@ class Averager:
             if rules is None
             else _with_rules(self._request, rules, self.swarm.peer_id)
         )
+        given = rules or GroupRules()
+        seek_for = arguments.timeout("rules.matchmaking_timeout", given.matchmaking_timeout)
+        regroup = arguments.flag("rules.regroup", given.regroup)
         self.swarm.engine.check()
         pending = StepCall(started, background=not wait)
         try:
@@ -210,9 +213,8 @@ class Averager:
             if timeout is not None:
                 timeout = max(0.0, timeout - (time.monotonic() - started))
             request = replace(request, weight=weight, gather=gathered, rounds=self._driver.rounds)
-            call = StartStep(
-                self.prefix, request, timeout, lenient=rules is not None or request.helper
-            )
+            lenient = rules is not None or request.helper
+            call = StartStep(self.prefix, request, timeout, lenient, seek_for, regroup)
             if wait:
                 return wait_interruptibly(self._driver.start(call, pending))
             return self._driver.start(call, pending)

@@ -21,6 +21,9 @@ class GroupRules:
         matchmaking_time: Replaces the averager's `matchmaking_time` for this step.
         exact: The contributors must be `expect`, no more and no fewer. If one of them is dead or
             fails, the step raises and does not regroup.
+        matchmaking_timeout: Raise `NoGroupError` if no group has formed in this time. Unlike the
+            step's `timeout`, it does not limit the round.
+        regroup: With False, a round that fails raises `RoundError`, and no other group is sought.
     """
 
     key: str = ""
@@ -29,6 +32,8 @@ class GroupRules:
     min_size: int | None = None
     matchmaking_time: float | None = None
     exact: bool = False
+    matchmaking_timeout: float | None = None
+    regroup: bool = True
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import concurrent.futures
 import copy
 import threading
-import time
 
 import torch
 from torch import nn
 
 import zswarm
-from zswarm.optim.standing import Phase
+from tests.waiting import until
+from zswarm.wire.training import Phase
 
 # With this much patience a group waits for every batch, so peers advance in lockstep.
 LOCKSTEP = 60.0
@@ -61,13 +61,6 @@ def assert_same(*models, atol=0.0):
         torch.testing.assert_close(dict(other), dict(states[0]), rtol=0, atol=atol)
 
 
-def until(condition, seconds=30.0):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
-
-
 def background(work):
     future = concurrent.futures.Future()
 
@@ -95,8 +88,35 @@ class Trainer:
         self._batches = 0
 
     @property
-    def seat(self):
-        return self.opt._rank.conductor.seat
+    def run(self):
+        """The coordinator's state. Other threads change it, so read one attribute at a time."""
+        return self.opt._driver.dispatcher.coordinator.run
+
+    @property
+    def tasks(self):
+        return self.opt._driver.tasks
+
+    @property
+    def history(self):
+        return self.opt._replica.history
+
+    def _ask(self, question):
+        dispatcher = self.opt._driver.dispatcher
+        with dispatcher.lock:
+            return question(dispatcher.coordinator)
+
+    @property
+    def phase(self):
+        return self._ask(lambda coordinator: coordinator.phase())
+
+    @property
+    def progress(self):
+        return self._ask(lambda coordinator: coordinator.run.progress(coordinator.phase()))
+
+    @property
+    def waiting_for(self):
+        wait = self._ask(lambda coordinator: coordinator.waiting_for())
+        return wait.text if wait else ""
 
     def step(self, data=None):
         if data is None:
@@ -142,15 +162,15 @@ class Yard:
 
 
 def acquainted(*peers):
-    """Wait until each has the others' latest standing."""
+    """Wait until each has the others' latest progress."""
 
     def current(seen, other):
-        own = other.seat.board.own
+        own = other.progress
         return seen and (seen.tip, seen.phase, seen.samples) == (own.tip, own.phase, own.samples)
 
     until(
         lambda: all(
-            current(peer.seat.others().get(other.id), other)
+            current(peer.run.others.get(other.id), other)
             for peer in peers
             for other in peers
             if other is not peer
@@ -159,7 +179,7 @@ def acquainted(*peers):
 
 
 def stepped_out(peer):
-    until(lambda: peer.seat.phase is Phase.OUT)
+    until(lambda: peer.phase is Phase.ABSENT)
 
 
 def lockstep(peers, batches=None):
@@ -178,6 +198,6 @@ def converge(*peers):
         for peer in peers:
             peer.opt.zero_grad()
             peer.opt.step(batch_size=0)
-        return len({peer.seat.replica.history for peer in peers}) == 1
+        return len({peer.history for peer in peers}) == 1
 
     until(level)

@@ -67,8 +67,8 @@ def company(swarm, name):
 
 
 def fail_one_shard(opt):
-    """Rank 1's round fails once, after the roll call and beside rank 0's round, which commits."""
-    averager = opt._rank.lanes.lane(0, False)
+    """Rank 1's round fails once, after the jobs have met. Rank 0's round commits."""
+    averager = opt._driver.tasks.averagers.averager(0, lossless=False)
 
     def fail(**_):
         del averager.step

@@ -20,11 +20,12 @@ from tests.optim.kit import (
     sgd,
     together,
     train_to,
-    until,
     values,
 )
+from tests.waiting import until
 from zswarm import ConfigError
-from zswarm.optim.outer import interval, split
+from zswarm.optim.algorithms.diloco import split
+from zswarm.protocol.training.step_due import LocalSteps
 
 
 def agreed(peer):
@@ -108,7 +109,7 @@ def test_local_steps_during_a_round_are_kept(yard):
     progress = {name: value - sent[name] for name, value in values(early.model).items()}
     for step in range(4):
         late.step(batch(50 + step, 4))
-    until(lambda: early.seat.backlog and late.seat.backlog)
+    until(lambda: early.run.backlog and late.run.backlog)
     converge(early, late)
     reference.sync()
     anchor = values(reference.anchor)
@@ -122,7 +123,7 @@ def test_training_blocks_once_the_overlap_is_used_up(yard):
     early.step()
     early.step()
     third = background(early.step)
-    until(lambda: early.opt._rank.conductor._deputy.yielding)
+    until(lambda: early.run.in_call and early.run.model.local_steps == 3)
     assert not third.done()
     late.step()
     late.step()
@@ -140,7 +141,7 @@ def test_a_slow_peer_holds_up_nobody_and_adds_what_it_has(yard):
     assert fast.opt.last_round.weights == {fast.id: 20, slow.id: 0}
     assert slow.opt.local_epoch == 0
     slow.step()
-    assert slow.opt.local_epoch == 3 and slow.opt._rank.last_load.metadata["local_epoch"] == 0
+    assert slow.opt.local_epoch == 3 and slow.tasks.last_load.metadata["local_epoch"] == 0
     assert_same(fast.model, agreed(slow))
     assert not torch.equal(fast.model[0].weight, slow.model[0].weight)
 
@@ -225,4 +226,4 @@ def test_fragments_cover_the_model_in_order_and_none_is_empty(sizes):
 
 def test_equal_tensors_give_equal_fragments_and_intervals_add_up():
     assert list(map(len, split([5] * 12, 3))) == [4, 4, 4]
-    assert [interval(10, 3, fragment) for fragment in range(3)] == [3, 3, 4]
+    assert [LocalSteps(10, 3, 0).interval(fragment) for fragment in range(3)] == [3, 3, 4]

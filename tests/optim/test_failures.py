@@ -25,12 +25,17 @@ from tests.optim.kit import (
     sgd,
     together,
     train_to,
-    until,
     values,
 )
+from tests.waiting import until
 from zswarm import NoDonorError, NonFiniteError, OutcomeUnknownError, RoundError
-from zswarm.optim import checkpoint, meeting, seat, status, summary, vigil
-from zswarm.optim.standing import Phase
+from zswarm.optim.driver import reporter
+from zswarm.optim.driver.averagers import RunAveragers
+from zswarm.optim.state import checkpoint
+from zswarm.protocol import steps
+from zswarm.protocol.training.events import RoundEnded
+from zswarm.wire import training
+from zswarm.wire.training import Phase
 
 NESTED = b"\x91" * 20_000 + b"\0"
 
@@ -38,12 +43,15 @@ NESTED = b"\x91" * 20_000 + b"\0"
 def fail_rounds(monkeypatch, choose):
     """`choose(peer_id)` returns an error to raise in place of that peer's round, or None."""
 
-    def watch(place, *arguments):
-        if error := choose(place.swarm.peer_id):
-            raise error
-        return vigil.watch_round(place, *arguments)
+    start = RunAveragers.start
 
-    monkeypatch.setattr(meeting, "watch_round", watch)
+    def start_or_fail(averagers, task, ended):
+        if error := choose(averagers._swarm.peer_id):
+            ended(RoundEnded(error=error))
+        else:
+            start(averagers, task, ended)
+
+    monkeypatch.setattr(RunAveragers, "start", start_or_fail)
 
 
 def test_after_an_aborted_round_each_sample_counts_once(yard, monkeypatch):
@@ -70,18 +78,19 @@ def test_a_gradient_whose_outcome_is_unknown_is_discarded(yard, monkeypatch):
     assert_same(reference, peer.model)
 
 
-def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard, monkeypatch):
+def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard):
     peers = yard.peers(2, target_batch_size=4, patience=LOCKSTEP)
     missed = []
 
-    def watch(place, *arguments):
-        result = vigil.watch_round(place, *arguments)
-        if place is peers[1].seat and not missed:
-            missed.append(result)
-            raise OutcomeUnknownError("cut off")
-        return result
+    report = peers[1].tasks.report
 
-    monkeypatch.setattr(meeting, "watch_round", watch)
+    def miss_one(event):
+        if isinstance(event, RoundEnded) and event.group and not missed:
+            missed.append(event)
+            event = RoundEnded(error=OutcomeUnknownError("cut off"))
+        report(event)
+
+    peers[1].tasks.report = miss_one
     lockstep(peers)
     converge(*peers)
     assert missed and {peer.opt.total_samples for peer in peers} == {8}
@@ -91,7 +100,7 @@ def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard, monk
 def test_a_frozen_peer_is_named_within_seconds_then_dropped_and_heals_when_thawed(
     yard, caplog, monkeypatch
 ):
-    monkeypatch.setattr(seat, "WARN_AFTER", 0.0)
+    monkeypatch.setattr(reporter, "WARN_AFTER", 0.0)
     options = {"target_batch_size": 4, "patience": 0.0}
     running, frozen = (yard.peer(swarm=yard.swarm(peer_timeout=2.0), **options) for _ in "ab")
     acquainted(running, frozen)
@@ -110,9 +119,9 @@ def test_a_frozen_peer_is_named_within_seconds_then_dropped_and_heals_when_thawe
 @pytest.mark.parametrize("options", [{"target_batch_size": 8}, {"sync_every": 1}])
 def test_an_interrupt_inside_a_global_step_does_not_pass_for_the_runs_state(yard, options):
     healthy, interrupted = yard.peers(2, patience=LOCKSTEP, **options)
-    method = interrupted.seat.method
+    method = interrupted.opt.algorithm
 
-    def break_off(update):
+    def break_off(*_):
         del method.apply
         interrupted.model[0].weight.add_(1.0)
         raise KeyboardInterrupt
@@ -155,20 +164,15 @@ def test_only_a_robust_reduction_learns_beside_a_peer_with_huge_wrong_gradients(
     assert list(peers[1].opt.last_round.outliers) == [peers[0].id]
 
 
-def test_a_malformed_standing_is_ignored(yard):
+def test_a_malformed_progress_record_is_ignored(yard):
     peer = yard.peer(target_batch_size=4)
-    nested = msgspec.msgpack.encode(["", "", "out", {"x": 0}])[:-1] + NESTED
+    nested = msgspec.msgpack.encode(["", "", "absent", {"x": 0}])[:-1] + NESTED
     for value in (b"\x93junk", {"step": 10**9}, None, nested):
         other = yard.swarm()
         other.store("zswarm/run/run", value, subkey=other.peer_id)
     until(lambda: len(peer.swarm.get("zswarm/run/run")) == 5)
     peer.train_to(2)
     assert peer.opt.last_round.weights == {peer.id: 4}
-
-
-def test_a_deeply_nested_summary_reads_as_an_empty_one():
-    fields = summary.Summary(samples=1).encode()
-    assert summary.decode(bytes([fields[0] + 1]) + fields[1:] + NESTED) == summary.Summary()
 
 
 @pytest.mark.parametrize(
@@ -180,8 +184,9 @@ def test_a_deeply_nested_summary_reads_as_an_empty_one():
 )
 def test_one_members_odd_hyperparameters_are_not_adopted(yard, count, hyper):
     peers = yard.peers(count, inner=adam, target_batch_size=4 * count, patience=LOCKSTEP)
-    odd = min(peers, key=lambda peer: peer.id).seat
-    odd.site.obey(stage=lambda *given: replace(odd.method.stage(*given), hyper=hyper))
+    odd = min(peers, key=lambda peer: peer.id).opt.algorithm
+    stage = odd.stage
+    odd.stage = lambda *given: replace(stage(*given), hyper=hyper)
     before = {**peers[0].opt.param_groups[0], "params": None}
     lockstep(peers)
     assert all({**peer.opt.param_groups[0], "params": None} == before for peer in peers)
@@ -190,8 +195,9 @@ def test_one_members_odd_hyperparameters_are_not_adopted(yard, count, hyper):
 
 def test_a_member_that_claims_an_endless_pace_raises_nothing(yard):
     peer, odd = yard.peers(2, target_batch_size=4, timeout=30, patience=0.0)
-    odd.seat.board.amend(pace=1e9, shards=(odd.id,))
-    until(lambda: peer.seat.others()[odd.id].shards)
+    claim = training.encode(replace(odd.progress, pace=1e9, shards=(odd.id,)))
+    odd.swarm.store(training.progress_key("run"), claim, subkey=odd.id)
+    until(lambda: peer.run.others[odd.id].shards)
     peer.step()
     assert peer.opt.local_epoch == 1
 
@@ -219,8 +225,8 @@ def test_a_refused_dashboard_record_does_not_end_the_publishing(yard, monkeypatc
         refusals.append(None)
         raise zswarm.ZswarmError("the swarm's records are full")
 
-    monkeypatch.setattr(status, "INTERVAL", 0.01)
-    monkeypatch.setattr(status.Status, "publish", refuse)
+    monkeypatch.setattr(reporter, "INTERVAL", 0.01)
+    monkeypatch.setattr(reporter.Reporter, "_store", refuse)
     yard.peer(target_batch_size=4)
     until(lambda: len(refusals) > 1)
 
@@ -247,11 +253,17 @@ def test_clients_alone_train_and_join_through_an_auxiliary_peer(yard):
 
 
 def test_a_long_wait_for_a_patient_group_is_not_cut_short(yard, monkeypatch):
-    monkeypatch.setattr(vigil, "SEEK_LIMIT", 0.05)
+    monkeypatch.setattr(steps, "MATCHMAKING_SECONDS", 0.05)
     *early, late = yard.peers(3, target_batch_size=8, patience=LOCKSTEP)
     stepping = background(lambda: lockstep(early))
-    until(lambda: early[0].seat.status.doing)  # half a second in
-    assert Phase.CALLING in (early[0].seat.phase, early[1].seat.phase)
+    until(
+        lambda: (
+            (early[0].swarm.get(training.STATUS_KEY) or {})
+            .get(f"{early[0].id}/run", {})
+            .get("waiting")
+        )
+    )
+    assert Phase.CALLING in (early[0].phase, early[1].phase)
     late.step()
     stepping.result(30)
     assert late.opt.total_samples == 12
@@ -262,7 +274,7 @@ def footprint():
     tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
     dense = [t.untyped_storage() for t in tensors if t.layout is torch.strided]
     storages = {storage.data_ptr(): storage.nbytes() for storage in dense}
-    ours = [t for t in threading.enumerate() if t.name in ("zswarm-deputy", "zswarm-herald")]
+    ours = [t for t in threading.enumerate() if t.name in ("zswarm-background", "zswarm-reporter")]
     return sum(storages.values()), len(ours)
 
 

@@ -22,12 +22,13 @@ from tests.optim.kit import (
     stepped_out,
     together,
     train_to,
-    until,
     values,
 )
+from tests.waiting import until
 from zswarm import NoDonorError, NoGroupError, SchemaMismatchError, ZswarmError, ZswarmTimeout
-from zswarm.optim import caller, seat
-from zswarm.optim.standing import Phase
+from zswarm.optim.driver import reporter, run_driver
+from zswarm.protocol.training import round_request
+from zswarm.wire.training import Phase
 
 
 def cosine(optimizer):
@@ -88,7 +89,7 @@ def test_a_slow_peer_joins_from_the_background_and_drops_its_stale_batch(yard, c
     acquainted(fast, slow)
     fast.train_to(1)
     assert fast.opt.last_round.weights == {fast.id: 8, slow.id: 4}
-    loaded = slow.opt._rank.last_load
+    loaded = slow.tasks.last_load
     for epoch in (3, 4, 5):
         assert "smaller batches" not in caplog.text
         fast.train_to(epoch)
@@ -98,15 +99,15 @@ def test_a_slow_peer_joins_from_the_background_and_drops_its_stale_batch(yard, c
         assert slow.opt.local_epoch == epoch
         assert_same(fast.model, slow.model)
     assert "smaller batches" in caplog.text
-    assert slow.opt._rank.last_load is loaded
+    assert slow.tasks.last_load is loaded
 
 
 def test_a_peer_whose_backlog_is_full_steps_out_and_catches_up_by_itself(yard, monkeypatch):
-    monkeypatch.setattr(seat, "BACKLOG_ROUNDS", 3)
+    monkeypatch.setattr(run_driver, "BACKLOG_ROUNDS", 3)
     fast, idle = yard.peers(2, inner=adam, target_batch_size=4, patience=0.0)
     fast.train_to(6)
     assert list(fast.opt.last_round.weights) == [fast.id]
-    assert not idle.seat.backlog
+    assert not idle.run.backlog
     idle.step()
     assert idle.opt.local_epoch == 6
     acquainted(fast, idle)
@@ -126,7 +127,7 @@ def test_a_step_that_only_accumulates_needs_no_io_thread(yard, options):
         background(lambda: [peer.step() for _ in range(20)]).result(30)
     finally:
         thaw.set()
-    assert peer.seat.board.own.samples == 80
+    assert peer.progress.samples == 80
 
 
 def test_a_step_that_only_accumulates_does_not_wait_for_a_peer_that_never_answers(yard):
@@ -136,10 +137,10 @@ def test_a_step_that_only_accumulates_does_not_wait_for_a_peer_that_never_answer
     try:
         for _ in range(20):
             peer.step()
-        assert frozen.id in peer.seat.others()  # so nothing waited for its death either
+        assert frozen.id in peer.run.others  # so nothing waited for its death either
     finally:
         thaw.set()
-    assert peer.seat.board.own.samples == 80
+    assert peer.progress.samples == 80
 
 
 class SlowDownload:
@@ -165,7 +166,7 @@ def test_a_download_that_outlasts_global_steps_is_completed_by_replay(yard, opti
     download.release.set()
     assert download.future.result(30).metadata == {"local_epoch": 0}
     assert joiner.opt.local_epoch == 5
-    assert joiner.seat.replica.history == first.seat.replica.history
+    assert joiner.history == first.history
     joiner.train_to(6)
     converge(first, joiner)
     assert first.opt.last_round.weights[joiner.id] > 0
@@ -177,12 +178,12 @@ def test_a_download_that_outlasts_global_steps_is_completed_by_replay(yard, opti
 
 
 def test_past_the_backlogs_bound_the_run_pauses_for_the_joiner(yard, monkeypatch):
-    monkeypatch.setattr(seat, "BACKLOG_ROUNDS", 2)
+    monkeypatch.setattr(run_driver, "BACKLOG_ROUNDS", 2)
     first, joiner = yard.peers(2, inner=adam, target_batch_size=4, patience=0.0)
     download = SlowDownload(joiner)
     acquainted(first, joiner)
     training = background(lambda: first.train_to(3))
-    until(lambda: "paused until peer-1" in (first.seat.status.doing or ("", ""))[1])
+    until(lambda: "paused until peer-1" in first.waiting_for)
     assert first.opt.local_epoch == 2
     download.release.set()
     assert download.future.result(30).metadata == {"local_epoch": 0}
@@ -192,13 +193,13 @@ def test_past_the_backlogs_bound_the_run_pauses_for_the_joiner(yard, monkeypatch
 
 
 def test_the_pause_is_bounded_and_happens_once(yard, monkeypatch):
-    monkeypatch.setattr(seat, "BACKLOG_ROUNDS", 2)
-    monkeypatch.setattr(caller, "MAX_PAUSE", 0.2)
+    monkeypatch.setattr(run_driver, "BACKLOG_ROUNDS", 2)
+    monkeypatch.setattr(round_request, "MAX_PAUSE", 0.2)
     first, joiner = yard.peers(2, target_batch_size=4, patience=0.0)
     download = SlowDownload(joiner)
     acquainted(first, joiner)
     first.train_to(3)
-    monkeypatch.setattr(caller, "MAX_PAUSE", 600.0)
+    monkeypatch.setattr(round_request, "MAX_PAUSE", 600.0)
     background(lambda: first.train_to(12)).result(30)
     download.release.set()
     download.future.result(30)
@@ -207,7 +208,7 @@ def test_the_pause_is_bounded_and_happens_once(yard, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"target_batch_size": 4}, {"sync_every": 2}])
-def test_when_two_chains_meet_the_one_with_more_samples_wins(yard, options):
+def test_when_two_histories_meet_the_one_with_more_samples_wins(yard, options):
     ahead, behind = (yard.peer(swarm=yard.swarm(alone=True), **options) for _ in range(2))
     ahead.train_to(5)
     behind.train_to(3)
@@ -252,7 +253,7 @@ def test_a_script_that_loads_an_old_checkpoint_after_joining_harms_nobody(yard, 
     restarted.step()
     assert_same(*(peer.opt.state_dict()["state"] for peer in (first, restarted)))
     assert (restarted.opt.local_epoch, restarted.opt.scheduler.last_epoch) == (9, 9)
-    assert restarted.seat.board.own.samples == 0
+    assert restarted.progress.samples == 0
     first.step()
     assert_same(weights, restarted.model, first.model)
 
@@ -274,7 +275,7 @@ def test_a_donor_does_not_pass_off_replaced_weights_as_the_runs(yard):
     joiner = yard.peer(network(2), target_batch_size=400)
     assert_same(network(2), joiner.model)
     stepping = background(joiner.step)
-    until(lambda: joiner.seat.phase is Phase.FOLLOWING)
+    until(lambda: joiner.phase is Phase.CATCHING_UP)
     first.step()
     stepping.result(30)
     assert_same(network(77), first.model, joiner.model)
@@ -313,7 +314,7 @@ def test_a_misfit_that_started_apart_cannot_bring_down_a_run(yard, caplog):
     swarm = yard.swarm(alone=True)
     misfit = yard.peer(swarm=swarm, target_batch_size=400)
     swarm.connect([run.swarm.address])
-    until(lambda: "goes on without peer-1" in caplog.text and misfit.seat.board.view().strangers)
+    until(lambda: "goes on without peer-1" in caplog.text and misfit.run.mismatched)
     with pytest.raises(SchemaMismatchError, match="target_batch_size is 400 here, 8 there"):
         misfit.step()
     run.train_to(3)
@@ -348,7 +349,7 @@ def test_different_frozen_parameters_are_refused_unless_the_check_is_off(yard):
 
 
 def test_below_min_group_size_step_explains_itself_and_can_be_retried(yard, caplog, monkeypatch):
-    monkeypatch.setattr(seat, "WARN_AFTER", 0.0)
+    monkeypatch.setattr(reporter, "WARN_AFTER", 0.0)
     options = {"target_batch_size": 4, "min_group_size": 2, "timeout": 1.0, "patience": 0.0}
     first = yard.peer(network(), **options)
     yard.swarm(name="by\nstander")
@@ -357,7 +358,7 @@ def test_below_min_group_size_step_explains_itself_and_can_be_retried(yard, capl
     assert "by\\nstander" in str(raised.value) and "not in this run" in str(raised.value)
     assert "2 peers needed, 1 ready" in caplog.text
     assert_same(network(), first.model)
-    first.seat.options.timeout = None
+    first.run.settings.timeout = None
     second = yard.peer(**{**options, "timeout": None})
     acquainted(first, second)
     first.step(batch(1, 4))
@@ -388,15 +389,15 @@ def test_a_retried_step_counts_its_batch_once(yard, options):
         for _ in range(3):
             with pytest.raises(NoGroupError):
                 peer.opt.step()
-    assert peer.seat.board.own.samples == 8
+    assert peer.progress.samples == 8
 
 
 def test_callers_go_back_to_waiting_when_their_company_leaves(yard):
     *staying, leaving = yard.peers(3, target_batch_size=4, min_group_size=3, patience=LOCKSTEP)
     stepping = background(lambda: lockstep(staying))
-    until(lambda: any(peer.seat.phase is Phase.CALLING for peer in staying))
+    until(lambda: any(peer.phase is Phase.CALLING for peer in staying))
     leaving.opt.close()
-    until(lambda: all(peer.seat.phase is Phase.READY for peer in staying))
+    until(lambda: all(peer.phase is Phase.READY for peer in staying))
     yard.peer(target_batch_size=4, min_group_size=3, patience=LOCKSTEP).step()
     stepping.result(30)
     assert {peer.opt.local_epoch for peer in staying} == {1}
@@ -416,7 +417,7 @@ def test_a_run_that_shares_no_state_cannot_be_joined_until_it_does(yard):
 def test_timeout_bounds_the_constructors_download(yard):
     first = yard.peer(target_batch_size=4)
     model = network(3)
-    with first.seat.replica.lock, pytest.raises(ZswarmTimeout):
+    with first.opt._replica.lock, pytest.raises(ZswarmTimeout):
         yard.peer(model, target_batch_size=4, timeout=0.3)
     assert_same(network(3), model)
     first.train_to(2)
@@ -431,7 +432,7 @@ def test_a_lone_peer_has_nobody_to_load_from(yard):
 def test_the_run_goes_on_when_a_peer_that_it_waits_for_leaves(yard, what):
     staying, leaving = yard.peers(2, target_batch_size=4, patience=LOCKSTEP)
     stepping = background(staying.step)
-    until(lambda: staying.seat.phase is Phase.CALLING)
+    until(lambda: staying.phase is Phase.CALLING)
     getattr(leaving, what).close()
     stepping.result(10)
     assert staying.opt.last_round.weights == {staying.id: 4}
@@ -442,10 +443,10 @@ def test_close_ends_a_waiting_step_and_leaves_no_thread(yard, what):
     swarm = yard.swarm()
     peer = yard.peer(swarm=swarm, target_batch_size=4, min_group_size=2)
     stepping = background(peer.step)
-    until(lambda: peer.seat.phase is Phase.READY)
+    until(lambda: peer.phase is Phase.READY)
     getattr(peer, what).close()
     assert isinstance(stepping.exception(10), ZswarmError)
-    assert not {"zswarm-deputy", "zswarm-herald"} & {t.name for t in threading.enumerate()}
+    assert not {"zswarm-background", "zswarm-reporter"} & {t.name for t in threading.enumerate()}
     peer.opt.close()
     assert peer.opt.state_dict()["zswarm"]["history"]["step"] == 0
     with pytest.raises(ZswarmError, match="closed"):

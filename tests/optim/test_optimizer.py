@@ -22,10 +22,10 @@ from tests.optim.kit import (
     sgd,
     together,
     train_to,
-    until,
     values,
 )
-from zswarm.optim import gradients
+from tests.waiting import until
+from zswarm.optim.algorithms import large_batch
 
 
 @pytest.mark.parametrize("inner", [sgd, adam])
@@ -89,13 +89,13 @@ def test_peers_at_their_own_pace_equal_one_process_on_the_samples_that_counted(y
             peer.step(data)
 
     for peer in peers:
-        apply = peer.seat.method.apply
+        apply = peer.opt.algorithm.apply
 
-        def record(update, apply=apply):
-            weights[update.parent.step] = update.result.weights
-            apply(update)
+        def record(update, *rest, apply=apply):
+            weights[update.parent.step] = update.output.result.weights
+            apply(update, *rest)
 
-        peer.seat.method.apply = record
+        peer.opt.algorithm.apply = record
     together(*(lambda peer=peer: train(peer) for peer in peers))
     converge(*peers)
     reference = network()
@@ -272,18 +272,18 @@ def test_error_feedback_keeps_what_a_lossy_codec_rounds_away(yard):
 
 
 def test_last_bit_differences_are_left_and_real_drift_is_averaged_away(yard, monkeypatch):
-    monkeypatch.setattr(gradients, "PROBE_EVERY", 1)
+    monkeypatch.setattr(large_batch, "PROBE_EVERY", 1)
     peers = yard.peers(2, target_batch_size=8, patience=LOCKSTEP)
     lockstep(peers)
     with torch.no_grad():
         peers[0].model[0].weight.mul_(1 + 2e-7)
     lockstep(peers)
-    assert peers[0].seat.tip.rounds == 2
+    assert peers[0].run.tip.rounds == 2
     assert not torch.equal(peers[0].model[0].weight, peers[1].model[0].weight)
     with torch.no_grad():
         peers[0].model[0].weight.mul_(1.01)
     lockstep(peers)
-    assert (peers[0].seat.tip.rounds, peers[0].opt.local_epoch) == (4, 3)
+    assert (peers[0].run.tip.rounds, peers[0].opt.local_epoch) == (4, 3)
     assert peers[0].opt.last_round.weights[peers[0].id] == 4
     assert_same(*(peer.model for peer in peers))
 

@@ -1,11 +1,6 @@
-"""Swarms larger than a group: the plan by itself, and real peers that follow it."""
-
-import random
-from collections import defaultdict
+"""Real peers that reduce in stages, since they are more than a group holds."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.optim.kit import (
     LOCKSTEP,
@@ -22,73 +17,9 @@ from tests.optim.kit import (
     train_to,
 )
 from zswarm import RoundError, ZswarmError
-from zswarm.optim.meeting import Meeting
-from zswarm.optim.stages import TOP, Plan, delegate, reluctance
-
-
-def roster(count, seed=0, clients=0.0):
-    rng = random.Random(seed)
-    return {
-        f"{rng.getrandbits(80):020x}": reluctance(rng.random() < clients, rng.random() < 0.2)
-        for _ in range(count)
-    }
-
-
-def climb(plan, peers):
-    """Play each peer's route out. Returns every group, and the contributions that reach the top."""
-    routes = {peer: plan.route(peer) for peer in peers}
-    carried, groups = {peer: [peer] for peer in peers}, []
-    for stage in range(len(plan.stages)):
-        met = defaultdict(dict)
-        for peer in carried:
-            met[routes[peer][stage][0]][peer] = peers[peer]
-        assert all(routes[peer][stage][1] == group for group in met.values() for peer in group)
-        groups += met.values()
-        carried = {
-            delegate(group): [each for peer in group for each in carried[peer]]
-            for group in met.values()
-        }
-    assert list(met) == [TOP]
-    return groups, next(iter(carried.values()))
-
-
-@given(st.integers(1, 60), st.integers(2, 9), st.integers(0, 999))
-def test_every_peer_counts_once_in_groups_that_fit(count, size, seed):
-    peers = roster(count, seed)
-    groups, reached = climb(Plan(peers, size), peers)
-    assert sorted(reached) == sorted(peers)
-    assert max(map(len, groups)) <= size
-
-
-@given(st.integers(1, 60), st.integers(2, 9), st.integers(0, 999), st.floats(0.1, 1))
-def test_no_group_is_left_without_a_reducer_that_the_run_has(count, size, seed, clients):
-    peers = roster(count, seed, clients)
-    groups, reached = climb(Plan(peers, size), peers)
-    assert sorted(reached) == sorted(peers)
-    client = reluctance(client=True, following=False)
-    assert len(groups) == 1 or all(min(group.values()) < client for group in groups)
-
-
-def test_a_swarm_that_fits_in_a_group_has_one_stage():
-    assert len(Plan(roster(32), 32).stages) == 1
-    assert len(Plan(roster(33), 32).stages) == 2
-
-
-@pytest.mark.parametrize(("clients", "most"), [(0.0, 3 * 32), (1.0, 2 * 128)])
-def test_among_a_thousand_peers_each_meets_a_bounded_number(clients, most):
-    peers = roster(1024, clients=clients)
-    plan = Plan(peers, 32)
-    assert max(sum(len(group) for _, group in plan.route(peer)) for peer in peers) <= most
-
-
-def test_a_newcomer_changes_no_first_group_but_its_own():
-    peers = roster(301)
-    after = Plan(peers, 16)
-    newcomer, _ = peers.popitem()
-    before = Plan(peers, 16)
-    moved = [peer for peer in peers if before.route(peer)[0] != after.route(peer)[0]]
-    assert len({before.route(peer)[0][0] for peer in moved}) == 1
-    assert newcomer in after.route(newcomer)[0][1]
+from zswarm.optim.driver.averagers import RunAveragers
+from zswarm.protocol.training.events import RoundEnded
+from zswarm.protocol.training.tree_plan import TreePlan, delegate
 
 
 def crowd(yard, sizes, **options):
@@ -101,15 +32,27 @@ def crowd(yard, sizes, **options):
 SIZES = [2, 3, 4, 5, 6, 7, 8, 9]
 
 
+def watch_rounds(monkeypatch, watch):
+    """`watch(peer_id, task, group)` sees each committed round, and may return another ending."""
+    start = RunAveragers.start
+
+    def watched_start(averagers, task, ended):
+        def on_ended(ending):
+            ended((ending.group and watch(averagers._swarm.peer_id, task, ending.group)) or ending)
+
+        start(averagers, task, on_ended)
+
+    monkeypatch.setattr(RunAveragers, "start", watched_start)
+
+
+def is_decision(task, group):
+    """Of the rounds on the way up, only the last one carries everybody's samples."""
+    return task.min_contributors and sum(group.weights.values()) == sum(SIZES)
+
+
 def test_a_step_in_stages_equals_one_large_batch_and_has_one_id(yard, monkeypatch):
-    group_sizes, hold_round = [], Meeting._round
-
-    def count(*arguments):
-        outcome = hold_round(*arguments)
-        group_sizes.append(len(outcome.result.peers))
-        return outcome
-
-    monkeypatch.setattr(Meeting, "_round", count)
+    group_sizes = []
+    watch_rounds(monkeypatch, lambda peer, task, group: group_sizes.append(len(group.weights)))
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES))
     reference = network()
     optimizer = sgd(reference.parameters())
@@ -135,7 +78,7 @@ def test_stages_keep_one_model_under_a_lossy_codec(yard, options):
     train_to(4, *peers)
     converge(*peers)
     if "sync_every" in options:
-        assert_same(*(dict(enumerate(peer.opt._outer.anchor)) for peer in peers))
+        assert_same(*(dict(enumerate(peer.opt._diloco.anchor)) for peer in peers))
     else:
         assert_same(*(peer.model for peer in peers))
 
@@ -144,16 +87,14 @@ def test_a_failed_later_stage_applies_nothing_and_the_retry_counts_each_sample_o
     yard, monkeypatch
 ):
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES))
-    failed, reduce = set(), Meeting._reduce
+    failed = set()
 
-    def fail_the_last_stage_once(meeting, own):
-        name, outcome = reduce(meeting, own)
-        if name == TOP and meeting._me not in failed:
-            failed.add(meeting._me)
-            raise RoundError("the deciding round was aborted")
-        return name, outcome
+    def fail_the_last_stage_once(peer, task, group):
+        if is_decision(task, group) and peer not in failed:
+            failed.add(peer)
+            return RoundEnded(error=RoundError("the deciding round was aborted"))
 
-    monkeypatch.setattr(Meeting, "_reduce", fail_the_last_stage_once)
+    watch_rounds(monkeypatch, fail_the_last_stage_once)
     batches = [batch(size, size) for size in SIZES]
     lockstep(peers, batches)
     reference = network()
@@ -164,39 +105,35 @@ def test_a_failed_later_stage_applies_nothing_and_the_retry_counts_each_sample_o
 
 def test_no_decision_is_taken_with_fewer_than_min_group_size(yard, monkeypatch):
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES), min_group_size=len(SIZES))
-    short, reduce = {}, Meeting._reduce
+    short = {}
 
-    def lose_a_group_once(meeting, own):
-        name, outcome = reduce(meeting, own)
-        if (
-            name == TOP
-            and short.setdefault("id", outcome.result.round_id) == outcome.result.round_id
-        ):
-            del outcome.parts[max(outcome.parts)]
-        return name, outcome
+    def lose_a_group_once(peer, task, group):
+        if is_decision(task, group) and short.setdefault("id", group.round_id) == group.round_id:
+            del group.parts[max(group.parts)]
 
-    monkeypatch.setattr(Meeting, "_reduce", lose_a_group_once)
+    watch_rounds(monkeypatch, lose_a_group_once)
     lockstep(peers)
-    assert {peer.opt.total_samples for peer in peers} == {sum(SIZES)}
+    assert short and {peer.opt.total_samples for peer in peers} == {sum(SIZES)}
 
 
-@pytest.mark.parametrize("when", ["_reduce", "_hand_down"])
+@pytest.mark.parametrize("when", ["on the way up", "on the way down"])
 def test_the_survivors_hold_one_model_after_a_delegate_dies(yard, monkeypatch, when):
     peers = crowd(yard, SIZES, target_batch_size=sum(SIZES), patience=1.0)
-    first_groups = Plan({peer.id: 0 for peer in peers}, 3).stages[0].values()
+    first_groups = TreePlan({peer.id: 0 for peer in peers}, 3).stages[0].values()
     (victim,) = (peer for peer in peers if peer.id == delegate(max(first_groups, key=len)))
-    go_on = getattr(Meeting, when)
+    start = RunAveragers.start
 
-    def die(meeting, *arguments):
-        if meeting._me == victim.id and meeting._passed:
+    def die(averagers, task, ended):
+        way = "on the way up" if task.min_contributors else "on the way down"
+        if averagers._swarm is victim.swarm and task.lossless and way == when:
             victim.swarm.close()
-        return go_on(meeting, *arguments)
+        start(averagers, task, ended)
 
     def train_until_dead():
         with pytest.raises(ZswarmError, match="closed"):
             victim.train_to(1000)
 
-    monkeypatch.setattr(Meeting, when, die)
+    monkeypatch.setattr(RunAveragers, "start", die)
     survivors = [peer for peer in peers if peer is not victim]
     together(train_until_dead, *(lambda p=p: p.train_to(3) for p in survivors))
     converge(*survivors)

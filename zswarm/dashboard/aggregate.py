@@ -11,11 +11,12 @@ from zswarm._version import __version__
 from zswarm.dashboard.findings import find_faults, long_wait, rank_findings
 from zswarm.dashboard.loss_curves import LossCurves
 from zswarm.dashboard.overview import Finding, Overview, PeerRow, Run
-from zswarm.dashboard.parse import Training, finite
+from zswarm.dashboard.parse import finite
 from zswarm.dashboard.peer_state import PeerState
 from zswarm.dashboard.stragglers import find_stragglers
 from zswarm.dashboard.timeline import merge_events, merge_rounds
 from zswarm.text import printable
+from zswarm.wire.training import TrainingStatus
 
 _ROUNDS, _EVENTS, _RUNS, _METRICS = 40, 60, 64, 32
 
@@ -82,7 +83,7 @@ def _row(peer: PeerState, slow: bool) -> PeerRow:
     return row
 
 
-def _state(peer: PeerState, record: Training | None) -> str:
+def _state(peer: PeerState, record: TrainingStatus | None) -> str:
     """The word in the STATE column."""
     if peer.error:
         return "unreachable"
@@ -99,7 +100,7 @@ def _state(peer: PeerState, record: Training | None) -> str:
 
 def _runs(peers: Sequence[PeerState], curves: LossCurves) -> list[Run]:
     """Summarize each training run. The one with the most peers comes first."""
-    runs: dict[str, list[tuple[PeerState, Training]]] = defaultdict(list)
+    runs: dict[str, list[tuple[PeerState, TrainingStatus]]] = defaultdict(list)
     for peer in peers:
         for record in peer.training:
             runs[record.run_id].append((peer, record))

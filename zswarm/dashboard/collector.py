@@ -15,12 +15,13 @@ from zswarm.dashboard.aggregate import build_overview
 from zswarm.dashboard.loss_curves import LossCurves
 from zswarm.dashboard.mismatches import MismatchFinder
 from zswarm.dashboard.overview import Overview
-from zswarm.dashboard.parse import PeerReport, Training
+from zswarm.dashboard.parse import PeerReport
 from zswarm.dashboard.peer_state import PeerState
 from zswarm.errors import ZswarmTimeout
 from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.swarm import PeerInfo, Swarm
 from zswarm.text import printable
+from zswarm.wire.training import STATUS_KEY, TrainingStatus
 
 ANSWER_SECONDS = 2.0
 MOST_ASKED = 256  # for one overview; in a larger swarm, the peers take turns
@@ -62,10 +63,10 @@ class OverviewCollector:
         self._latest: Overview | None = None
         self._stale_at = -math.inf
 
-    def update_training(self) -> list[Training]:
+    def update_training(self) -> list[TrainingStatus]:
         """Read the optimizers' records, and extend the loss curves. This sends nothing."""
         try:
-            records = parse.read_training(self._swarm.get(parse.TRAINING_KEY))
+            records = parse.read_training(self._swarm.get(STATUS_KEY))
         except ImportError:  # a tensor in a record, and no torch here
             records = []
         self._curves.extend(records)
@@ -102,7 +103,7 @@ class OverviewCollector:
         # One that we failed to reach may count as dead by now. Show it all the same.
         members = {info.peer_id: info for info in asked if self._lost_while_asked(info.peer_id)}
         members.update((info.peer_id, info) for info in self._members())
-        training: dict[str, list[Training]] = defaultdict(list)
+        training: dict[str, list[TrainingStatus]] = defaultdict(list)
         for record in self.update_training():
             training[record.peer].append(record)
         now, states = time.monotonic(), []

@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 
-from zswarm.dashboard.parse import Training
+from zswarm.wire.training import TrainingStatus
 
 MOST_POINTS = 1000
 _EXACT_POINTS = 200  # the latest ones, which are never merged
@@ -55,7 +55,7 @@ class LossCurves:
         self._lock = threading.Lock()
         self._runs: dict[str, _Curve] = {}  # the least recently heard first
 
-    def extend(self, records: Iterable[Training]) -> None:
+    def extend(self, records: Iterable[TrainingStatus]) -> None:
         runs: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for record in records:
             for step, loss in record.history:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
-from msgspec import Struct
 
 from zswarm.dashboard import parse
 from zswarm.dashboard.overview import Finding
@@ -19,6 +15,7 @@ from zswarm.dashboard.peer_state import PeerState, list_names, quoted
 from zswarm.runtime.rpc import SCHEMA_TOPIC
 from zswarm.swarm import Swarm
 from zswarm.text import printable
+from zswarm.wire import training
 from zswarm.wire.schema import Schema
 
 _MOST = 4  # differences that are looked into at once
@@ -26,14 +23,6 @@ _RETRY_SECONDS = 10.0
 _REMEDY = "Give all peers the same model and settings, or each model its own run_id or prefix."
 
 _Parties = dict[str, list[PeerState]]  # by digest
-
-
-class _Standing(Struct, array_like=True):
-    """The start of an optimizer's standing, whose own module needs torch."""
-
-    terms: parse.Name
-    frozen: parse.Name
-    phase: parse.Name
 
 
 @dataclass
@@ -83,17 +72,17 @@ class MismatchFinder:
     def _of_runs(self, peers: Sequence[PeerState]) -> Iterator[_Split]:
         """Splits among the optimizers of one run, by their settings or their frozen parameters."""
         for run_id in sorted({record.run_id for p in peers for record in p.training})[:64]:
-            records = self._get(f"zswarm/run/{run_id}")
-            terms: _Parties = defaultdict(list)
+            records = self._get(training.progress_key(run_id))
+            configs: _Parties = defaultdict(list)
             frozen: _Parties = defaultdict(list)
             for peer in peers:
-                standing = _decode(records.get(peer.id), _Standing)
-                if standing is not None and standing.phase != "left":
-                    terms[standing.terms].append(peer)
-                    if standing.frozen:
-                        frozen[standing.frozen].append(peer)
-            parties = terms if len(terms) > 1 else frozen
-            yield from _splits(run_id, f"zswarm/terms/{run_id}", _compare_terms, parties)
+                progress = training.decode_progress(records.get(peer.id))
+                if progress is not None and progress.phase is not training.Phase.LEFT:
+                    configs[progress.config].append(peer)
+                    if progress.frozen:
+                        frozen[progress.frozen].append(peer)
+            parties = configs if len(configs) > 1 else frozen
+            yield from _splits(run_id, training.config_topic(run_id), _compare_configs, parties)
 
     def _get(self, key: str) -> dict[Any, Any]:
         try:
@@ -137,7 +126,7 @@ class MismatchFinder:
 
     def _turned_away(self, named: set[str], peers: Sequence[PeerState]) -> list[Finding]:
         """Findings from the records that refused peers leave. Their scripts have often ended."""
-        records = parse.read_records(self._get(parse.MISMATCH_KEY), parse.Mismatch)
+        records = parse.read_records(self._get(training.MISMATCH_KEY), training.MismatchNote)
         offering = {(peer.id, offer.prefix) for peer in peers for offer in peer.info.offers}
         offering |= {(peer.id, record.run_id) for peer in peers for record in peer.training}
         return [
@@ -179,21 +168,9 @@ def _splits(
         yield _Split(prefix, topic, compare, (odd, ranked[0]), (parties[odd], parties[ranked[0]]))
 
 
-def _decode(data: Any, shape: Any) -> Any:
-    try:
-        return msgspec.msgpack.decode(data, type=shape) if isinstance(data, bytes) else None
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return None
-
-
 def _compare_schemas(odd: Any, usual: Any) -> str | None:
     return Schema.decode(odd).difference(Schema.decode(usual))
 
 
-def _compare_terms(odd: Any, usual: Any) -> str | None:
-    sections = (_decode(side, list[list[tuple[str, str]]]) or [] for side in (odd, usual))
-    for ours, theirs in zip(*sections, strict=False):
-        for here, there in itertools.zip_longest(ours, theirs, fillvalue=("", "absent")):
-            if here[1] != there[1]:
-                return f"{here[0] or there[0]} is {here[1]} here, {there[1]} there"
-    return None
+def _compare_configs(odd: Any, usual: Any) -> str | None:
+    return training.config_difference(training.decode_config(odd), training.decode_config(usual))

@@ -15,10 +15,7 @@ from msgspec import Meta, Struct
 
 from zswarm.text import printable
 from zswarm.wire import limits
-from zswarm.wire.base import PeerId
-
-TRAINING_KEY = "zswarm/training"
-MISMATCH_KEY = "zswarm/mismatch"
+from zswarm.wire.training import TrainingStatus
 
 T = TypeVar("T")
 Number = Annotated[float, Meta(ge=0, le=1e18)]
@@ -84,31 +81,6 @@ class PeerReport(Struct):
     events: list[EventEntry]
 
 
-class Training(Struct):
-    """One optimizer's record."""
-
-    run_id: Name
-    peer: PeerId
-    step: Whole
-    kind: Name = "optimizer"
-    samples: Number = 0
-    target: Number | None = None
-    samples_per_second: Number = 0.0
-    state: Literal["training", "averaging", "loading", "waiting", "idle"] = "training"
-    waiting: str = ""
-    metrics: Any = None  # once read, a dict of floats, which may be NaN
-    history: Any = None  # once read, a list of (step, finite loss)
-
-
-class Mismatch(Struct):
-    """The record that a peer stores when it is refused for having another model."""
-
-    peer: PeerId
-    name: Name
-    prefix: Name
-    reason: str
-
-
 def read(value: Any, shape: Any) -> Any:
     """Convert `value` to the type `shape`. Returns None if it does not fit."""
     try:
@@ -149,8 +121,8 @@ def read_report(value: Any) -> PeerReport | None:
     )
 
 
-def read_training(records: Any) -> list[Training]:
-    found = {(r.peer, r.run_id): r for r in read_records(records, Training)}
+def read_training(records: Any) -> list[TrainingStatus]:
+    found = {(r.peer, r.run_id): r for r in read_records(records, TrainingStatus)}
     for record in found.values():
         record.waiting = paragraph(record.waiting)
         record.metrics = {

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from zswarm.dashboard.parse import AveragerState, PeerReport, Training
+from zswarm.dashboard.parse import AveragerState, PeerReport
 from zswarm.swarm import PeerInfo
 from zswarm.text import printable
+from zswarm.wire.training import TrainingStatus
 
 
 @dataclass
@@ -21,7 +22,7 @@ class PeerState:
     report: PeerReport | None = None
     age: float = 0.0  # of the report
     error: str = ""  # why there is none
-    training: list[Training] = field(default_factory=list)
+    training: list[TrainingStatus] = field(default_factory=list)
 
     @property
     def id(self) -> str:

@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from zswarm.dashboard.overview import Finding, RoundRow
-from zswarm.dashboard.parse import AveragerState, Training
+from zswarm.dashboard.parse import AveragerState
 from zswarm.dashboard.peer_state import PeerState, list_names, quoted
+from zswarm.wire.training import TrainingStatus
 
 SLOW_FACTOR = 3.0  # how far below the others' median counts as slow
 LONG_WAIT = 2.0  # seconds
@@ -44,7 +45,7 @@ def _typical(values: Sequence[float]) -> float:
 
 def _slow_trainers(peers: Sequence[PeerState]) -> _Stragglers:
     """Peers that process far fewer samples a second than the others of their run."""
-    runs: dict[str, list[tuple[PeerState, Training]]] = defaultdict(list)
+    runs: dict[str, list[tuple[PeerState, TrainingStatus]]] = defaultdict(list)
     for peer in peers:
         for record in peer.training if peer.report else ():
             if record.state != "loading":

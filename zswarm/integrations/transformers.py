@@ -17,7 +17,6 @@ from transformers import (
 
 from zswarm.errors import ConfigError
 from zswarm.integrations.clipping import require_no_clipping
-from zswarm.optim import DiLoCo
 from zswarm.optim.base import SwarmOptimizer
 
 _ENDLESS = 10**12  # local steps
@@ -116,7 +115,7 @@ class SwarmCallback(DefaultFlowCallback):
 
 def _scheduler(args: TrainingArguments, optimizer: SwarmOptimizer) -> Any:
     """Build the scheduler that `args` ask for. DiLoCo steps it once for each local step."""
-    each = optimizer.sync_every if isinstance(optimizer, DiLoCo) else 1
+    each = optimizer.algorithm.scheduler_steps
     options = args.lr_scheduler_kwargs
     return get_scheduler(
         args.lr_scheduler_type,

@@ -7,20 +7,22 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from zswarm import arguments
-from zswarm.errors import ConfigError, NoGroupError, ZswarmError
-from zswarm.optim import checkpoint, shards
+from zswarm.errors import ConfigError, RemoteError, ZswarmError
 from zswarm.optim import options as checks
-from zswarm.optim.method import Method
+from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.distributed.replica_group import ReplicaGroup
+from zswarm.optim.driver.reporter import read_metrics
+from zswarm.optim.driver.run_driver import RunDriver
+from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.options import Options
-from zswarm.optim.rank import Rank
-from zswarm.optim.site import Site
-from zswarm.optim.status import read_metrics
+from zswarm.optim.state import checkpoint, tensor_views
+from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
 from zswarm.swarm import Swarm
 
 if TYPE_CHECKING:
@@ -33,15 +35,25 @@ Self = TypeVar("Self", bound="SwarmOptimizer")
 
 
 class SwarmOptimizer(torch.optim.Optimizer):
+    """The script's side of a run: it checks each call, and hands it to the `RunDriver`.
+
+    Under torch.distributed the constructor, step() and load_state_from_peers() are collective
+    calls. Signal handlers, Ctrl-C included, run only while a call waits or after it, so they always
+    find the weights and `local_epoch` in agreement.
+
+    Attributes:
+        algorithm: The training method. Framework integrations ask it what they need to know.
+    """
+
     # Nothing is forwarded by __getattr__: a fused optimizer's _step_supports_amp_scaling would
     # make GradScaler hand us gradients that are still scaled.
 
     def __init__(
         self,
         swarm: Swarm,
-        method: Method,
+        algorithm: Algorithm,
         options: Options,
-        site: Site,
+        group: ReplicaGroup,
         scheduler: Any,
         batch_size_per_step: int | None,
     ) -> None:
@@ -49,21 +61,25 @@ class SwarmOptimizer(torch.optim.Optimizer):
             raise ConfigError(f"swarm must be a zswarm.Swarm, not a {type(swarm).__name__}")
         self.swarm = swarm
         self.batch_size_per_step = batch_size_per_step
-        self._method, self._options, self._site = method, options, site
-        self._replica = method.replica
+        self.algorithm, self._options, self._group = algorithm, options, group
+        self._replica = algorithm.replica
         self._calls = threading.RLock()
+        self._in_call = False
         self._pid = os.getpid()
         self._skipped = 0
-        # The gradients that a failed step() has counted, and their versions.
-        self._counted: list[tuple[weakref.ref[torch.Tensor], int]] = []
+        # The gradients that a failed step() has used up, and their versions.
+        self._spent: list[tuple[weakref.ref[torch.Tensor], int]] = []
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
         super().__setstate__({})
-        self._replica.schedule.attach(scheduler)
+        self._driver = RunDriver(swarm, algorithm, options, group)
         try:
+            self._replica.schedule.attach(scheduler)
             with torch.no_grad():
-                self._rank = Rank(swarm, method, options, site, self.batch_size_per_step or 0)
+                self._driver.open(self.batch_size_per_step or 0)
+            with self._call() as signals:
+                self._driver.call(JoinCalled(), signals)
         except BaseException:
-            self._replica.schedule.release()
+            self._driver.close()
             raise
 
     @property
@@ -112,7 +128,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @property
     def last_round(self) -> RoundResult | None:
         """The round of the latest global step. Its weights are the contributors' samples."""
-        return self._rank.last_round
+        return self._driver.tasks.last_round
 
     @property
     def batch_size_per_step(self) -> int | None:
@@ -140,10 +156,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @allow_state_sharing.setter
     def allow_state_sharing(self, sharing: bool) -> None:
         self._options.allow_state_sharing = arguments.flag("allow_state_sharing", sharing)
-        if self._rank.exchange is not None:
-            self._rank.exchange.transfer.sharing = sharing
-        if self._rank.conductor is not None and not self._rank.closed:
-            self._rank.conductor.seat.board.amend(sharing=sharing)
+        self._driver.set_sharing(sharing)
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
@@ -152,56 +165,93 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
         Args:
             closure: Computes the loss and its gradients. Its value is returned.
-            batch_size: This rank's samples or tokens since the last step().
+            batch_size: This rank's samples or tokens since the last step(). With 0 nothing is
+                counted, and the model is only brought up to date.
+
+        Raises:
+            NoGroupError: A step was due, but no group formed in time. Go on with the next batch,
+                or call step() again: unchanged gradients are not counted twice.
+            NoDonorError, ZswarmTimeout: The run is ahead, and its state could not be had.
+            NonFiniteError: This peer's contribution holds NaN or infinity.
+            SchemaMismatchError: The run belongs to peers with another model or other settings.
+            RemoteError: Another rank of this torch.distributed job has raised.
+            ZswarmError: The optimizer is closed.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        size = self._size_of(batch_size)
-        rank, replica = self._rank, self._replica
-        with self._calls, torch.no_grad():
-            self._require_open()
+        driver = self._driver
+        driver.batch_spent = False
+        try:
+            with self._call() as signals:
+                try:
+                    driver.call(self._read_batch(batch_size), signals)
+                finally:
+                    driver.tasks.gradients = []
+        except BaseException:
+            if driver.batch_spent:
+                self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
+            raise
+        self._spent = []
+        return loss
+
+    @contextlib.contextmanager
+    def _call(self, may_be_closed: bool = False) -> Iterator[DeferredSignals]:
+        """One call that may change the model. Other threads wait for it, and signals are held."""
+        with self._calls, DeferredSignals() as signals, torch.no_grad():
+            if self._in_call:
+                raise ZswarmError(
+                    "a signal handler or a hook cannot step or load an optimizer that is inside "
+                    "step(): set a flag there, and act on it in the training loop"
+                )
+            if not may_be_closed:
+                self._driver.require_open()
+            self._in_call = True
+            try:
+                yield signals
+            finally:
+                self._in_call = False
+
+    def _read_batch(self, batch_size: int | None) -> StepCalled:
+        """Check the batch, and add up the ranks'. If one rank raises, so do the others."""
+        replica, error, size, finite = self._replica, None, 0, True
+        try:
+            size = self._size_of(batch_size)
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
             replica.require_same_parameters()
             if self._is_retry():
                 size = 0
-            rank.gradients = replica.gradients()
-            try:
-                finite = shards.all_finite([grad for grad in rank.gradients if grad is not None])
-                size, flawed, unverified = self._site.total(
-                    size, not finite, replica.unverified is not None
-                )
-                if flawed:
-                    self._note_skipped()
-                usable = size > 0 and not flawed
-                self._site.conduct(lambda: rank.conducting.step(size, usable, bool(unverified)))
-            except NoGroupError:
-                self._counted = [(weakref.ref(grad), grad._version) for grad in self._grads()]
-                raise
-            else:
-                self._counted = []
-            finally:
-                rank.gradients = []
-        return loss
+            gradients = self._driver.tasks.gradients = replica.gradients()
+            finite = tensor_views.all_finite([grad for grad in gradients if grad is not None])
+        except Exception as raised:
+            error = raised
+        size, flawed, unverified, failed = self._group.total(
+            size, not finite, replica.unverified is not None, error is not None
+        )
+        if failed:
+            raise error or RemoteError("another rank's step() was refused: see its error")
+        if flawed:
+            self._note_skipped()
+        return StepCalled(size, usable=size > 0 and not flawed, unverified=bool(unverified))
 
     def _grads(self) -> list[torch.Tensor]:
         return [p.grad for p in self._replica.parameters if p.grad is not None]
 
     def _is_retry(self) -> bool:
-        """Whether step() is called again for a batch that it has counted before it failed."""
-        if not self._counted or len(grads := self._grads()) != len(self._counted):
+        """Whether step() is called again for a batch that it used up before it failed."""
+        if not self._spent or len(grads := self._grads()) != len(self._spent):
             return False
         return all(
             known() is grad and version == grad._version
-            for (known, version), grad in zip(self._counted, grads, strict=True)
+            for (known, version), grad in zip(self._spent, grads, strict=True)
         )
 
     def _size_of(self, batch_size: int | None) -> int:
         if batch_size is not None:
             return checks.batch_size("batch_size", batch_size, lowest=0)
-        if self.batch_size_per_step is None and self._method.target is not None:
+        if self.batch_size_per_step is None and self.algorithm.needs_batch_size:
             raise ConfigError(
                 "the size of this batch is unknown: pass batch_size to step(), "
                 "or batch_size_per_step to the optimizer"
@@ -217,66 +267,90 @@ class SwarmOptimizer(torch.optim.Optimizer):
             )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset `.grad`. The batches that step() has counted are not affected."""
         self.wrapped.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ConfigError("a run's parameters are fixed: add the group before wrapping")
 
     def report(self, **metrics: Any) -> None:
-        """Give numbers to the dashboard. `loss` also makes its curve."""
-        numbers = read_metrics(metrics)
-        if self._rank.conductor is not None:
-            self._rank.conductor.seat.status.report(self.local_epoch, numbers)
+        """Give up to 32 numbers to the dashboard. `loss` also makes its curve.
+
+        Raises:
+            ConfigError: A value is not one number, or there are too many names.
+        """
+        self._driver.report(read_metrics(metrics))
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs. Under FSDP it holds this rank's shard."""
+        """All that a resume needs, weights included. Under FSDP it holds this rank's shard.
+
+        As in torch, its tensors are the live ones: save or copy it before the next step().
+        """
         with self._calls, self._replica.lock:
-            return checkpoint.save(self._method, self._site.shard)
+            if self._replica.is_changing and DeferredSignals.forcing:
+                raise ZswarmError(
+                    "a global step is half applied, so there is no whole state to save. Keep the "
+                    "previous checkpoint."
+                )
+            return checkpoint.save(self.algorithm, self._group.shard)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint, weights included. If the run is ahead, the next step() catches up.
 
         A plain torch optimizer's state is loaded into the wrapped one.
+
+        Raises:
+            ConfigError: It is damaged, or does not fit this model. Nothing has changed.
         """
-        rank, replica = self._rank, self._replica
-        conductor = None if rank.closed else rank.conductor
+        replica = self._replica
         checkpoint.check_inner(replica, state_dict)
-        if "zswarm" not in state_dict:
-            with self._calls, replica.lock:
-                rank.watch_weights(replica.unverified)  # so that the next step() sees an edit
+        if "zswarm" in state_dict:
+            checkpoint.check(self.algorithm, self._group.shard, state_dict)
+        with self._call(may_be_closed=True) as signals:
+            if "zswarm" in state_dict:
+                self._driver.load(state_dict, signals)
+                return
+            with replica.lock:
+                replica.watch_weights(replica.unverified)  # so that the next step() sees an edit
                 checkpoint.load_inner(replica, state_dict, copy=True)
-            return
-        history = checkpoint.check(self._method, self._site.shard, state_dict)
-        turn = conductor.turn(collective=False) if conductor else contextlib.nullcontext()
-        with self._calls, turn, replica.lock:
-            other_chain = history.head != replica.history.head
-            rank.load(state_dict, history, copy=True)
-            rank.watch_weights(state_dict["zswarm"]["fingerprint"])
-            if conductor and other_chain:
-                conductor.seat.rewind()
 
     def load_state_from_peers(
         self, timeout: float | None = None, progress: Progress = None
     ) -> LoadedState:
-        """Replace this peer's state with the run's. step() does so by itself when it is behind."""
+        """Replace this peer's state with the run's. step() does so by itself when it is behind.
+
+        Args:
+            timeout: Bounds the call. None goes on while bytes arrive.
+            progress: A function of (done, total) in bytes, True for a bar, or False for none.
+                None shows a bar on a terminal.
+
+        Returns:
+            The donors, the bytes and the time. Its `metadata` holds the loaded `local_epoch`.
+
+        Raises:
+            NoDonorError: No other peer could give the state. The model is untouched.
+            ZswarmTimeout: The download outlasted `timeout`. The model is untouched.
+        """
         timeout = checks.timeout(timeout)
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise ConfigError("progress must be None, True, False or a function of (done, total)")
-        rank = self._rank
-        with self._calls, torch.no_grad():
-            self._require_open()
-            self._site.conduct(lambda: rank.conducting.reload(timeout, progress))
-        assert rank.last_load is not None
-        return rank.last_load
-
-    def _require_open(self) -> None:
-        if self._rank.closed:
-            raise ZswarmError(f"the optimizer of '{self.run_id}' is closed, or its swarm is")
+        tasks = self._driver.tasks
+        with self._call() as signals:
+            tasks.progress = progress
+            try:
+                self._driver.call(ReloadCalled(timeout), signals)
+            finally:
+                tasks.progress = None
+        assert tasks.last_load is not None
+        return tasks.last_load
 
     def close(self) -> None:
-        """Leave the run at once. The swarm stays open, and state_dict() still works."""
+        """Leave the run at once. The swarm stays open, and state_dict() still works.
+
+        It may be called from any thread or from a signal handler. A step() that is waiting raises.
+        """
         if os.getpid() == self._pid:
-            self._rank.close()
+            self._driver.close()
 
     def __enter__(self: Self) -> Self:
         return self

@@ -10,11 +10,12 @@ import torch
 
 from zswarm import arguments
 from zswarm.errors import ConfigError
+from zswarm.optim.algorithms.diloco import DiLoCoAlgorithm
 from zswarm.optim.base import SwarmOptimizer
+from zswarm.optim.distributed.replica_group import ReplicaGroup
+from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.options import Options
-from zswarm.optim.outer import Outer
-from zswarm.optim.replica import Replica
-from zswarm.optim.site import Site
+from zswarm.optim.state.replica import Replica
 
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
@@ -26,7 +27,7 @@ MAX_FRAGMENTS = 32
 class DiLoCo(SwarmOptimizer):
     """Each peer takes local steps; every `sync_every` of them, all take one outer step.
 
-    The other arguments are those of `Optimizer`. See docs/training.md.
+    The other arguments, and the errors, are those of `Optimizer`. See docs/training.md.
 
     Args:
         optimizer: A ready torch optimizer, which takes the local steps.
@@ -83,15 +84,15 @@ class DiLoCo(SwarmOptimizer):
         if outer_momentum >= 1:
             raise ConfigError(f"outer_momentum must be below 1, not {outer_momentum}")
         replica = Replica(optimizer, model)
-        site = Site(process_group, replica.sharded)
-        if site.sharded and overlap_steps:
+        group = ReplicaGroup(process_group, replica.sharded)
+        if group.sharded and overlap_steps:
             raise ConfigError(
                 "overlap_steps must be 0 under FSDP, whose ranks can only sync inside step()"
             )
-        self._outer = Outer(
+        self._diloco = DiLoCoAlgorithm(
             replica, self.sync_every, outer_lr, outer_momentum, fragments, overlap_steps
         )
-        super().__init__(swarm, self._outer, options, site, scheduler, batch_size_per_step)
+        super().__init__(swarm, self._diloco, options, group, scheduler, batch_size_per_step)
 
     @contextlib.contextmanager
     def global_weights(self) -> Iterator[None]:
@@ -99,5 +100,14 @@ class DiLoCo(SwarmOptimizer):
 
         Outside this block it also holds this peer's local steps since each fragment's round.
         """
-        with self._calls, self._outer.anchored():
-            yield
+        with self._calls:
+            if self._replica.set_aside is not None:  # inside another such block
+                yield
+                return
+            try:
+                with DeferredSignals():
+                    self._diloco.show_anchor()
+                yield
+            finally:
+                with DeferredSignals():
+                    self._diloco.hide_anchor()

@@ -8,12 +8,12 @@ import torch
 
 from zswarm import arguments
 from zswarm.errors import ConfigError
-from zswarm.optim import shards
+from zswarm.optim.algorithms.large_batch import LargeBatch
 from zswarm.optim.base import SwarmOptimizer
-from zswarm.optim.gradients import Gradients
+from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.options import Options, batch_size
-from zswarm.optim.replica import Replica
-from zswarm.optim.site import Site
+from zswarm.optim.state import tensor_views
+from zswarm.optim.state.replica import Replica
 
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
@@ -26,8 +26,10 @@ class Optimizer(SwarmOptimizer):
     The constructor adopts the run's state if the run exists. See docs/training.md.
 
     Args:
+        swarm: Where to find the other peers. It may hold several runs.
         optimizer: A ready torch optimizer, which takes the global steps.
         run_id: Peers with the same one train one model.
+        target_batch_size: The samples, or tokens, of a global step.
         batch_size_per_step: The default for step()'s `batch_size`.
         max_grad_norm: Clips the global gradient. Switch a framework's own clipping off.
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
@@ -36,10 +38,21 @@ class Optimizer(SwarmOptimizer):
             a global step.
         min_group_size: The contributors without which no global step is taken.
         max_group_size: More peers than this reduce in stages.
-        timeout: Bounds each wait for a global step or a download. None allows 10 minutes for
-            peers to appear, and any time while data moves.
+        timeout: Bounds the waiting in each call: the constructor, step() and load_state_dict().
+            None allows 10 minutes for peers to appear, and any time while data moves.
         patience: How long a group waits for a batch to end. None goes by the measured pace.
+        compression: A codec's name, a `Codec`, or a function from a parameter's name and size to
+            one. Lossy codecs get error feedback.
+        reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
+        allow_state_sharing: Whether joiners may download this peer's state.
+        check_frozen: Whether frozen parameters must equal the other peers'.
         process_group: The ranks that act as this one peer. By default, the initialised world.
+
+    Raises:
+        ConfigError: An argument is wrong, or the optimizer or model cannot be wrapped.
+        SchemaMismatchError: The run exists, with another model or other settings.
+        NoDonorError: The run exists, but no peer gave its state. The model is untouched.
+        ZswarmTimeout: The download outlasted `timeout`. The model is untouched.
     """
 
     def __init__(
@@ -82,14 +95,14 @@ class Optimizer(SwarmOptimizer):
             raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
         replica = Replica(optimizer, model)
         device = _device(accumulate_on, replica)
-        method = Gradients(replica, self.target_batch_size, max_grad_norm, device)
-        site = Site(process_group, replica.sharded)
-        super().__init__(swarm, method, options, site, scheduler, batch_size_per_step)
+        algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, device)
+        group = ReplicaGroup(process_group, replica.sharded)
+        super().__init__(swarm, algorithm, options, group, scheduler, batch_size_per_step)
 
 
 def _device(choice: Any, replica: Replica) -> torch.device:
     if choice == "device":
-        return shards.local(replica.parameters[0]).device
+        return tensor_views.local(replica.parameters[0]).device
     try:
         if isinstance(choice, str | torch.device) and torch.device(choice).type != "meta":
             return torch.empty(0, device=choice).device

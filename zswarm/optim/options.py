@@ -9,7 +9,6 @@ from zswarm import arguments
 from zswarm.tensors.compression import Compression
 from zswarm.wire import limits
 
-DEFAULT_TIMEOUT = 600.0
 MAX_RUN_ID = 128
 MAX_BATCH = 2**48
 
@@ -30,6 +29,8 @@ def timeout(value: Any) -> float | None:
 
 @dataclass
 class Options:
+    """See `Optimizer` for their meaning. Making one raises ConfigError for a wrong value."""
+
     run_id: str
     min_group_size: int
     max_group_size: int

@@ -39,6 +39,8 @@ class StartStep:
     request: GroupRequest
     timeout: float | None = None
     lenient: bool = False  # ignore peers with another schema
+    matchmaking_timeout: float | None = None  # for each search for a group
+    regroup: bool = True  # after a round has failed
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@
                 The host's `Begin` -> in a round. A cancel, the deadline, or no hope -> failed.
     in a round  A `Round` moves the data and commits -> done.
                 It is aborted -> seeking, with what was learned of the members. If the fault was
-                ours, the group was exact, or time or attempts have run out -> failed.
+                ours, it may not regroup, or time or attempts have run out -> failed.
     done        `StepDone` is emitted.
     failed      `StepFailed` is emitted.
 
@@ -202,14 +202,15 @@ class Steps(StateMachine):
         ctx, view, seeker = self.ctx, self.ctx.view, step.seeker
         prefix, request = step.call.prefix, seeker.request
         patient = not ctx.due(seeker.patient_until)
-        timeless = step.call.timeout is None and not request.helper
-        longest = max(MATCHMAKING_SECONDS, request.patience + 5)
+        longest = step.call.matchmaking_timeout
+        if longest is None and step.call.timeout is None and not request.helper:
+            longest = max(MATCHMAKING_SECONDS, request.patience + 5)
         failure: Failure
         if not step.call.lenient and outvoted(view, prefix, request, patient):
             failure = "schema"
         elif (
             ctx.overdue(step.deadline)
-            or (timeless and ctx.due(seeker.started + longest))
+            or (longest is not None and ctx.due(seeker.started + longest))
             or (request.exact and any(peer in view.dead for peer in request.expect or ()))
             or (not patient and not step.call.lenient and lacks_reducer(view, prefix))
         ):
@@ -368,7 +369,8 @@ class Steps(StateMachine):
             if suspect in ctx.view.live:
                 self._histories[prefix].shun(suspect, ctx.now, ctx.peer_timeout)
         failed_here = peer == ctx.me and abort.cause == "left"
-        if failed_here or step.call.request.exact or len(step.setbacks) >= MAX_ATTEMPTS:
+        final = step.call.request.exact or not step.call.regroup
+        if failed_here or final or len(step.setbacks) >= MAX_ATTEMPTS:
             self._fail(step, "round", step.setbacks.pop())
         elif ctx.overdue(step.deadline):
             self._fail(step, "timeout", "about to regroup")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+import msgspec
+
 from zswarm.errors import (
     NoGroupError,
     NonFiniteError,
@@ -20,6 +22,7 @@ from zswarm.runtime.averaging.round_executor import RoundExecutor
 from zswarm.runtime.averaging.schema_exchange import SchemaExchange
 from zswarm.runtime.engine import Engine
 from zswarm.wire.schema import Schema
+from zswarm.wire.training import MISMATCH_KEY, MISMATCH_TTL, MismatchNote
 from zswarm.wire.values import encode_value
 
 _SCHEMA_SECONDS = 1.5  # for all that we ask of the others, as the caller's time may be up
@@ -68,8 +71,8 @@ def step_error(
 def _publish_mismatch(prefix: str, reason: str, engine: Engine) -> None:
     """Store the reason as a record, so that `zswarm status` shows it after this script ends."""
     me = engine.peer.view.me
-    note = {"peer": me.id, "name": me.name, "prefix": prefix, "reason": reason}
-    engine.post(StoreRecord("zswarm/mismatch", me.id, encode_value(note), 120.0))
+    note = msgspec.to_builtins(MismatchNote(me.id, me.name, prefix, reason))
+    engine.post(StoreRecord(MISMATCH_KEY, me.id, encode_value(note), MISMATCH_TTL))
 
 
 def _name_differences(why: Explanation, prefix: str, ours: Schema, engine: Engine) -> str:

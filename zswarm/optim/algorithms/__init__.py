@@ -1,0 +1,1 @@
+"""The arithmetic of each training method, behind the one interface in `base.py`."""

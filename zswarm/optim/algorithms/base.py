@@ -1,0 +1,86 @@
+"""The interface of a training method. Nothing outside `algorithms/` knows which one it serves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from zswarm.optim.state.flat_buffer import FlatBuffer
+from zswarm.optim.state.replica import Replica
+from zswarm.protocol.training.events import ModelState
+from zswarm.protocol.training.step_due import StepRule
+from zswarm.protocol.training.tasks import Update
+from zswarm.wire.training import History, RoundMetadata
+
+
+class Algorithm(ABC):
+    """What one method does with batches and with the results of rounds. It never waits for a peer.
+
+    One global step goes `take_batch`, `stage`, a round on `buffers`, `commit`, `apply`. These never
+    run side by side. `stage` and `commit` may run on the background thread, while the script
+    computes a batch.
+
+    Attributes:
+        kind: Names the method in checkpoints and on the dashboard.
+        needs_batch_size: Whether step() must be told the size of each batch.
+        rule: Tells the coordinator when a round is due.
+        buffers: What rounds average: one for each fragment of the model.
+        scheduler_steps: How often the scheduler is stepped in a global step.
+    """
+
+    kind: ClassVar[str]
+    needs_batch_size: ClassVar[bool] = False
+    rule: StepRule
+    buffers: list[FlatBuffer]
+    scheduler_steps = 1
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]:
+        """The arguments that all peers of a run must share."""
+
+    @abstractmethod
+    def model_state(self) -> ModelState:
+        """The history, and the work that this peer has done since."""
+
+    @abstractmethod
+    def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
+        """Count one batch. `gradients` are those of `replica.parameters`, as real local tensors."""
+
+    @abstractmethod
+    def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
+        """Fill the buffer for the round after `tip`. See `StageRound`."""
+
+    @abstractmethod
+    def commit(self) -> Any:
+        """What was staged has been counted. Returns a receipt, which `apply` gets back."""
+
+    @abstractmethod
+    def apply(self, update: Update, flats: list[Tensor] | None, receipt: Any) -> None:
+        """Take the global step. `flats` hold the result. None: it is in this rank's buffer."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Forget what must not be contributed twice, or to another history."""
+
+    @abstractmethod
+    def adopt_weights(self) -> None:
+        """The script has replaced the model's weights: take them as the run's."""
+
+    def clipping_advice(self, max_norm: float) -> str | None:
+        """Why a framework must not clip each batch, and what to do instead. None if it may."""
+        return None
+
+    def save(self, for_joiner: bool) -> dict[str, Any]:
+        """This method's own part of a checkpoint."""
+        return {}
+
+    def check(self, saved: dict[str, Any]) -> None:  # noqa: B027
+        """Raise ConfigError if load() could not take this."""
+
+    def load(self, saved: dict[str, Any]) -> None:  # noqa: B027
+        """Called once the rest of a checkpoint is in place."""

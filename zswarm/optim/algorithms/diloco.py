@@ -1,0 +1,210 @@
+"""DiLoCo: local steps, and an outer Nesterov step on the mean of how far each peer has moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zswarm.errors import ConfigError
+from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.state import checkpoint
+from zswarm.optim.state.flat_buffer import (
+    FlatBuffer,
+    buffer_slot,
+    parameter_slot,
+    read_buffers,
+    write_buffers,
+)
+from zswarm.optim.state.replica import Replica
+from zswarm.protocol.training.events import ModelState
+from zswarm.protocol.training.step_due import LocalSteps
+from zswarm.protocol.training.tasks import Update
+from zswarm.wire.training import History, RoundMetadata
+
+_CPU = torch.device("cpu")
+
+
+def split(sizes: Sequence[int], fragments: int) -> list[range]:
+    """Runs of neighbouring tensors, none empty, each as near to an equal share as it can be."""
+    ends = list(accumulate(sizes))
+    cuts = [0]
+    for fragment in range(1, fragments):
+        goal = ends[-1] * fragment / fragments
+        choices = range(cuts[-1] + 1, len(sizes) - (fragments - fragment) + 1)
+        cuts.append(min(choices, key=lambda cut: abs(ends[cut - 1] - goal)))
+    return list(map(range, cuts, [*cuts[1:], len(sizes)]))
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """How far this peer was when it staged a fragment."""
+
+    steps: int
+    samples: int | None = None  # None if it added nothing
+    sent: list[Tensor] | None = None  # the fragment's weights then, if training could go on
+
+
+class DiLoCoAlgorithm(Algorithm):
+    """`anchor` is the run's one model. The model that trains is the anchor plus local progress."""
+
+    kind = "diloco"
+
+    def __init__(
+        self,
+        replica: Replica,
+        sync_every: int,
+        lr: float,
+        momentum: float,
+        fragments: int,
+        overlap: int,
+    ) -> None:
+        super().__init__(replica)
+        if fragments > len(replica.parameters):
+            raise ConfigError(
+                f"fragments is {fragments}, but the model has only {len(replica.parameters)} "
+                "trainable tensors"
+            )
+        self.rule = LocalSteps(sync_every, fragments, overlap)
+        self.scheduler_steps = sync_every
+        self._sync_every, self._lr, self._momentum = sync_every, lr, momentum
+        self._parts = split([p.numel() for p in replica.parameters], fragments)
+        slots = list(map(parameter_slot, replica.names, replica.weights()))
+        groups = [[slots[index] for index in part] for part in self._parts]
+        groups[-1] += map(buffer_slot, replica.buffer_names, replica.buffers())
+        self.buffers = [FlatBuffer(group, _CPU) for group in groups]
+        self.anchor = [torch.empty(slot.shape, dtype=slot.dtype, device=_CPU) for slot in slots]
+        self._velocity = [torch.zeros_like(tensor) for tensor in self.anchor]
+        self._steps = self._samples = 0  # of this peer, in all
+        self._steps_synced = 0
+        self._samples_synced = [0] * fragments
+        self._staged: Receipt | None = None
+        self.adopt_weights()
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "sync_every": self._sync_every,
+            "outer_lr": self._lr,
+            "outer_momentum": self._momentum,
+            "fragments": len(self._parts),
+        }
+
+    def model_state(self) -> ModelState:
+        samples = tuple(self._samples - synced for synced in self._samples_synced)
+        return ModelState(self.replica.history, samples, self._steps - self._steps_synced)
+
+    def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
+        replica = self.replica
+        with replica.lock:
+            # Counted first: a step that raises may have moved weights, and all ranks count alike.
+            replica.edits += 1
+            self._steps += 1
+            self._samples += size
+            replica.optimizer.step()
+            replica.schedule.step()
+
+    def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
+        replica, fragment = self.replica, self.rule.fragment(tip)
+        part, views = self._parts[fragment], self.buffers[fragment].views
+        with replica.lock:
+            if fragment == len(self._parts) - 1:
+                read_buffers(replica.buffers(), views[len(part) :])
+            samples = self._samples - self._samples_synced[fragment]
+            if not contribute or not samples:
+                self._staged = Receipt(self._steps)
+                return RoundMetadata()
+            weights = replica.weights()[part.start : part.stop]
+            sent = [tensor.to(_CPU, copy=True) for tensor in weights] if training_goes_on else None
+            for index, view, own in zip(part, views, sent or weights, strict=False):
+                torch.sub(self.anchor[index], own.to(view), out=view)
+            self._staged = Receipt(self._steps, self._samples, sent)
+            return RoundMetadata(samples=samples)
+
+    def commit(self) -> Receipt | None:
+        staged, self._staged = self._staged, None
+        return staged
+
+    def apply(self, update: Update, flats: list[Tensor] | None, receipt: Receipt) -> None:
+        replica, fragment = self.replica, self.rule.fragment(update.parent)
+        part = self._parts[fragment]
+        views = self.buffers[fragment].views_of(flats)
+        self._steps_synced = max(self._steps_synced, receipt.steps)
+        if receipt.samples is not None:
+            self._samples_synced[fragment] = receipt.samples
+        # Local steps that the round did not carry stay on top of its result.
+        moved = self._samples != self._samples_synced[fragment]
+        weights = replica.weights()
+        for place, index in enumerate(part):
+            anchor, own = self.anchor[index], weights[index]
+            if moved:
+                base = anchor if receipt.sent is None else receipt.sent[place].to(anchor)
+                progress = own.to(anchor) - base
+            # No fused multiply-add: separate operations round alike on all hardware, and so the
+            # anchors of all peers stay the same bit for bit.
+            mean = views[place]
+            velocity = self._velocity[index].mul_(self._momentum).add_(mean)
+            anchor.sub_(velocity.mul(self._momentum).add_(mean).mul_(self._lr))
+            own.copy_(progress.add_(anchor) if moved else anchor)
+        if fragment == len(self._parts) - 1:
+            write_buffers(replica.buffers(), views[len(part) :])
+
+    def discard(self) -> None:
+        """Local progress is in the weights, where it stays until they are replaced."""
+
+    def adopt_weights(self) -> None:
+        for anchor, weights in zip(self.anchor, self.replica.weights(), strict=True):
+            anchor.copy_(weights)
+        self._steps_synced, self._samples_synced = self._steps, [self._samples] * len(self._parts)
+
+    def show_anchor(self) -> None:
+        """Put the anchor in the model, while rounds and checkpoints still see our own weights."""
+        with self.replica.lock:
+            live = self.replica.weights()
+            self.replica.set_aside = [tensor.to(_CPU, copy=True) for tensor in live]
+            for weights, anchor in zip(live, self.anchor, strict=True):
+                weights.copy_(anchor)
+
+    def hide_anchor(self) -> None:
+        """Undo `show_anchor`, if it has happened."""
+        with self.replica.lock:
+            own, self.replica.set_aside = self.replica.set_aside or [], None
+            for weights, kept in zip(self.replica.weights(), own, strict=False):
+                weights.copy_(kept)
+
+    def save(self, for_joiner: bool) -> dict[str, Any]:
+        names = self.replica.names
+        anchor = dict(zip(names, self.anchor, strict=True))
+        outer: dict[str, Any] = {"velocity": dict(zip(names, self._velocity, strict=True))}
+        if for_joiner:  # it starts from the anchor: our local progress is for us to contribute
+            return {"parameters": anchor, "fingerprint": None, "outer": outer}
+        outer["anchor"] = anchor
+        outer["steps"] = self._steps - self._steps_synced
+        outer["samples"] = [self._samples - synced for synced in self._samples_synced]
+        return {"outer": outer}
+
+    def check(self, saved: dict[str, Any]) -> None:
+        outer, names = saved["outer"], self.replica.names
+        checkpoint.check_tensors("outer momentum", outer["velocity"], names, self.anchor)
+        if "anchor" in outer:
+            checkpoint.check_tensors("parameter", outer["anchor"], names, self.anchor)
+            if not all(type(n) is int and n >= 0 for n in (outer["steps"], *outer["samples"])):
+                raise ValueError("the counts of local steps")
+            if len(outer["samples"]) != len(self._parts):
+                raise ConfigError(
+                    f"the checkpoint has {len(outer['samples'])} fragments, and this optimizer "
+                    f"has {len(self._parts)}: resume with the same number"
+                )
+
+    def load(self, saved: dict[str, Any]) -> None:
+        outer = saved["outer"]
+        sources = [*outer.get("anchor", saved["parameters"]).values(), *outer["velocity"].values()]
+        for mine, theirs in zip([*self.anchor, *self._velocity], sources, strict=True):
+            mine.copy_(theirs)
+        # The totals never go back, so receipts in the backlog keep their meaning.
+        self._steps_synced = self._steps - outer.get("steps", 0)
+        unsynced = outer.get("samples", [0] * len(self._parts))
+        self._samples_synced = [self._samples - count for count in unsynced]

@@ -1,0 +1,1 @@
+"""Lets the ranks of one torch.distributed job act as one peer."""

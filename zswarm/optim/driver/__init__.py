@@ -1,0 +1,1 @@
+"""Carries out what `protocol.training` decides, on real threads and tensors. It decides nothing."""

@@ -1,0 +1,150 @@
+"""Runs each task on the ranks that it concerns, and keeps them level if one of them raises."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+from typing import Any
+
+from zswarm.errors import ConfigError, NoDonorError, ZswarmError
+from zswarm.optim.distributed import commands
+from zswarm.optim.distributed.replica_group import ReplicaGroup
+from zswarm.optim.driver.signals import DeferredSignals
+from zswarm.optim.driver.task_runner import TaskRunner
+from zswarm.optim.state import checkpoint
+from zswarm.protocol.training import history, tasks
+
+_CHANGE_THE_MODEL = (tasks.TakeLocalStep, tasks.ApplyUpdate, tasks.InstallDownload)
+
+
+class LeadingRank:
+    """Rank 0, which is the only rank outside torch.distributed."""
+
+    def __init__(self, group: ReplicaGroup, runner: TaskRunner) -> None:
+        self._group, self._runner = group, runner
+        self._replica = runner.algorithm.replica
+
+    def run(self, task: tasks.Task) -> Any:
+        """Returns the value that the coordinator expects of the whole job."""
+        if isinstance(task, tasks.VerifyWeights):
+            return self._verify_weights(task.has_batch)
+        try:
+            values = self._run_everywhere(self._as_command(task))
+        except BaseException:
+            if self._group.size > 1 and isinstance(task, _CHANGE_THE_MODEL):
+                with contextlib.suppress(ZswarmError):  # the first error is the one to report
+                    self._level_ranks(task)
+            raise
+        if isinstance(task, tasks.AverageShards):
+            return next(filter(None, values), "")
+        if isinstance(task, tasks.InspectDownload):
+            return _whole_download(values)
+        return values[0]
+
+    def keep_alive(self) -> None:
+        """Raises what a signal handler has raised on another rank."""
+        self._group.send(commands.KeepAlive())
+        if (error := self._group.exchange_outcomes(None, None)[1]) is not None:
+            raise error.exception()
+
+    def end_call(self, error: BaseException | None, batch_spent: bool) -> None:
+        if self._group.size > 1:
+            told = None if error is None else commands.RankError.of(0, error)
+            self._group.send(commands.CallEnded(told, batch_spent or error is None))
+
+    def _as_command(self, task: tasks.Task) -> tasks.Task:
+        if isinstance(task, tasks.InstallDownload) and not self._group.sharded:
+            return commands.ShareDownload(task.history, self._runner.transfer.take())
+        return task
+
+    def _run_everywhere(self, task: tasks.Task) -> list[Any]:
+        """Returns each rank's value. Raises this rank's error, or else the first other's."""
+        if not self._group.involves_others(task):
+            return [self._runner.run(task)]
+        self._group.send(task)
+        try:
+            value = self._runner.run(task)
+        except BaseException as error:
+            self._group.exchange_outcomes(None, error)
+            raise
+        values, elsewhere = self._group.exchange_outcomes(_shared(task, value), None)
+        if elsewhere is not None:
+            raise elsewhere.exception()
+        return [value, *values[1:]]
+
+    def _level_ranks(self, failed: tasks.Task) -> None:
+        """Some ranks have changed their model and others have not."""
+        if not self._group.sharded:
+            self._copy_state()
+        elif not isinstance(failed, tasks.TakeLocalStep):
+            # No rank has the others' shards. The mixture gets a history that yields to the run's.
+            mixed = history.forked(self._replica.history, secrets.token_hex(16))
+            self._run_everywhere(tasks.SetHistory(mixed))
+
+    def _copy_state(self) -> None:
+        state = checkpoint.save(self._runner.algorithm, self._group.shard)
+        self._run_everywhere(commands.CopyState(state))
+
+    def _verify_weights(self, has_batch: bool) -> bool:
+        """See `VerifyWeights`. Under DDP, rank 0's weights are the job's."""
+        sharded = self._group.sharded
+        ranks: list[commands.RankState] = self._run_everywhere(commands.CompareWeights())
+        first = ranks[0]
+        if has_batch and not sharded and not all(_alike(first, rank) for rank in ranks[1:]):
+            raise ConfigError(
+                "the ranks of process_group act as one peer, but their gradients differ. Wrap the "
+                "model in DistributedDataParallel, and do not call step() under no_sync(); or give "
+                "each rank a process group that holds only itself."
+            )
+        if sharded and any(rank.head != first.head for rank in ranks):
+            raise ConfigError("the ranks have loaded different checkpoints: load one on all ranks")
+        shards, current = ranks if sharded else [first], self._replica.history
+        if any(shard.edited for shard in shards):
+            fingerprint = history.digest(*(shard.fingerprint for shard in shards))
+            self._run_everywhere(commands.AdoptEdit(history.edited(current, fingerprint)))
+        else:
+            self._run_everywhere(tasks.SetHistory(current))
+        if sharded or len({(rank.fingerprint, rank.head) for rank in ranks}) == 1:
+            return True
+        self._copy_state()
+        return False
+
+
+def follow_rank_0(
+    group: ReplicaGroup, runner: TaskRunner, signals: DeferredSignals
+) -> tuple[BaseException | None, bool]:
+    """One call on any other rank. Returns its error, and whether the batch is spent."""
+    own_error: BaseException | None = None
+    while not isinstance(command := group.receive(), commands.CallEnded):
+        value = error = None
+        try:
+            if isinstance(command, commands.KeepAlive):
+                signals.deliver()
+            else:
+                with signals.hanging_allowed():
+                    value = runner.run(command)
+        except BaseException as raised:
+            error, own_error = raised, own_error or raised
+        group.exchange_outcomes(_shared(command, value), error)
+    if own_error is None and command.error is not None:
+        own_error = command.error.exception()
+    return own_error, command.batch_spent
+
+
+def _shared(task: tasks.Task, value: Any) -> Any:
+    """The values that rank 0 needs from every rank. Gathering the rest would only cost time."""
+    needed = isinstance(task, tasks.AverageShards | tasks.InspectDownload | commands.CompareWeights)
+    return value if needed else None
+
+
+def _whole_download(shards: list[tasks.Download]) -> tasks.Download:
+    failed = next((shard for shard in shards if shard.history is None), None)
+    if failed is None and any(shard.history != shards[0].history for shard in shards):
+        return tasks.Download(error=NoDonorError("its shards were of different steps"))
+    return failed or shards[0]
+
+
+def _alike(one: commands.RankState, other: commands.RankState) -> bool:
+    ours, theirs = one.gradient, other.gradient
+    return len(ours) == len(theirs) and math.dist(ours, theirs) <= 0.01 * math.hypot(*ours)

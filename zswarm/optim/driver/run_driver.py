@@ -1,0 +1,216 @@
+"""Sets up and closes everything that one rank needs for a run, and passes the script's calls on."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from zswarm.errors import ConfigError, ZswarmError
+from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.distributed.replica_group import ReplicaGroup
+from zswarm.optim.driver.averagers import RunAveragers, choose_codecs
+from zswarm.optim.driver.background import BackgroundThread
+from zswarm.optim.driver.config_exchange import ConfigExchange
+from zswarm.optim.driver.dispatcher import Dispatcher
+from zswarm.optim.driver.foreground import run_call
+from zswarm.optim.driver.progress_tracker import ProgressTracker
+from zswarm.optim.driver.ranks import LeadingRank, follow_rank_0
+from zswarm.optim.driver.reporter import Reporter
+from zswarm.optim.driver.signals import DeferredSignals
+from zswarm.optim.driver.state_transfer import StateTransfer
+from zswarm.optim.driver.task_runner import TaskRunner
+from zswarm.optim.options import Options
+from zswarm.optim.state import tensor_views
+from zswarm.optim.state.run_config import RunConfig
+from zswarm.protocol.training import events
+from zswarm.protocol.training.config_mismatch import ConfigMismatch
+from zswarm.protocol.training.coordinator import Coordinator
+from zswarm.protocol.training.run_state import RunSettings
+
+if TYPE_CHECKING:
+    from zswarm.swarm import Swarm
+
+BACKLOG_ROUNDS = 64
+BACKLOG_BYTES = 1 << 30
+
+
+class RunDriver:
+    """Only rank 0 has a coordinator and its threads. The other ranks follow its commands.
+
+    Attributes:
+        batch_spent: Whether the latest call has used up the batch, even if it raised.
+    """
+
+    def __init__(
+        self, swarm: Swarm, algorithm: Algorithm, options: Options, group: ReplicaGroup
+    ) -> None:
+        self._swarm, self._algorithm, self._options, self._group = swarm, algorithm, options, group
+        self.tasks = TaskRunner(algorithm, group, options.run_id)
+        self._leader = LeadingRank(group, self.tasks)
+        self.dispatcher: Dispatcher | None = None
+        self._reporter: Reporter | None = None
+        self.batch_spent = False
+        self.closed = False
+        self._closing = threading.RLock()
+        self._closers: list[Callable[[], object]] = [self.tasks.close]  # called last to first
+
+    def open(self, batch_size: int) -> None:
+        """A collective call. If it raises, the caller closes this driver."""
+        swarm, group, replica = self._swarm, self._group, self._algorithm.replica
+        codecs = choose_codecs(replica, self._options.compression)
+        config = self._describe([codecs[name].name for name in replica.names])
+        ranks = group.gather((swarm.peer_id, swarm.address, config.digest, replica.history))
+        peers, addresses, digests, histories = zip(*ranks, strict=True)
+        if len(set(digests)) > 1:
+            raise ConfigError(
+                "the ranks of process_group have different models or settings. To make each rank "
+                "a peer of its own, give each a process group that holds only itself."
+            )
+        replica.history = histories[0]
+        trouble = ""
+        try:
+            if group.sharded and group.rank > 0 and addresses[0] is not None:
+                swarm.connect([addresses[0]])
+            if self.tasks.communicates:
+                self._open_connections(codecs)
+            if group.rank == 0:
+                self._open_coordinator(config, peers if group.sharded else (), batch_size)
+        except ZswarmError as error:
+            if group.size == 1:
+                raise
+            trouble = f"rank {group.rank}: {error}"
+        if trouble := next(filter(None, group.gather(trouble)), ""):
+            raise ConfigError(trouble)
+        self._closers.insert(0, swarm.attach(self))
+
+    def _describe(self, codecs: list[str]) -> RunConfig:
+        options, group, replica = self._options, self._group, self._algorithm.replica
+        frozen = None
+        if options.check_frozen:
+            own = [tensor_views.fingerprint([p]) for p in replica.frozen.values()]
+            frozen = group.gather(own) if group.sharded else [own]
+        settings = {
+            "the number of FSDP shards": group.shard[1],
+            "max_group_size": options.max_group_size,
+            "reduction": options.reduction,
+            **self._algorithm.settings(),
+        }
+        return RunConfig(replica, self._algorithm.kind, settings, codecs, frozen)
+
+    def _open_connections(self, codecs: dict[str, Any]) -> None:
+        swarm, algorithm, options, tasks = self._swarm, self._algorithm, self._options, self.tasks
+        tasks.averagers = RunAveragers(swarm, algorithm.buffers, options, self._group, codecs)
+        self._closers.append(tasks.averagers.close)
+        tasks.transfer = StateTransfer(swarm, algorithm, options, self._group.shard)
+        self._closers.append(tasks.transfer.close)
+
+    def _open_coordinator(
+        self, config: RunConfig, shards: tuple[str, ...], batch_size: int
+    ) -> None:
+        swarm, algorithm, options = self._swarm, self._algorithm, self._options
+        largest = max(1, *(buffer.nbytes for buffer in algorithm.buffers))
+        settings = RunSettings(
+            options.run_id,
+            swarm.peer_id,
+            config.digest,
+            config.frozen,
+            swarm.peer_timeout,
+            backlog_limit=min(BACKLOG_ROUNDS, max(2, BACKLOG_BYTES // largest)),
+            timeout=options.timeout,
+            patience=options.patience,
+            min_group_size=options.min_group_size,
+            max_group_size=options.max_group_size,
+            shards=shards,
+            client=swarm.client_mode,
+            sharing=options.allow_state_sharing,
+            batch_size=batch_size * self._group.size,
+        )
+        coordinator = Coordinator(
+            settings,
+            algorithm.rule,
+            algorithm.model_state(),
+            label=swarm.label,
+            rng=random.Random(),  # the script's own generator stays untouched
+            now=time.monotonic(),
+        )
+        dispatcher = self.dispatcher = Dispatcher(swarm, coordinator)
+        self.tasks.report = dispatcher.handle
+        self._configs = ConfigExchange(swarm, options.run_id, config)
+        self._closers.append(self._configs.close)
+        self._closers.append(ProgressTracker(swarm, dispatcher).close)
+        self._closers.append(BackgroundThread(dispatcher, self._leader, self.tasks).close)
+        explain_round = self.tasks.averagers.waiting_for
+        self._reporter = Reporter(swarm, dispatcher, self._configs, algorithm.kind, explain_round)
+        self._closers.append(self._reporter.close)
+        # First of all, so that the others stop waiting for us and no new task starts.
+        self._closers.append(lambda: dispatcher.handle(events.Closed()))
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ZswarmError(
+                f"the optimizer of '{self._options.run_id}' is closed, or its swarm is"
+            )
+        self._swarm.engine.check()
+        if self.dispatcher is not None and self.dispatcher.failure is not None:
+            raise ZswarmError(*self.dispatcher.failure.args) from self.dispatcher.failure.__cause__
+
+    def call(self, called: object, signals: DeferredSignals) -> None:
+        """A collective call: returns on all ranks, or raises on all."""
+        if self.dispatcher is None:
+            error, self.batch_spent = follow_rank_0(self._group, self.tasks, signals)
+        else:
+            if isinstance(called, events.StepCalled) and self._reporter is not None:
+                self._reporter.seen += called.size
+            error = self._lead(self.dispatcher, called, signals, self._group.size > 1)
+            self._leader.end_call(error, self.batch_spent)
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or its traceback would keep itself alive through this frame
+
+    def load(self, checkpoint: dict[str, Any], signals: DeferredSignals) -> None:
+        """Not a collective call. It also works after close()."""
+        dispatcher = self.dispatcher
+        if dispatcher is None or dispatcher.coordinator.closed:
+            self.tasks.load_checkpoint(checkpoint)
+        elif error := self._lead(dispatcher, events.LoadCalled(checkpoint), signals, False):
+            raise error
+
+    def _lead(
+        self, dispatcher: Dispatcher, called: object, signals: DeferredSignals, others_wait: bool
+    ) -> BaseException | None:
+        end = run_call(called, dispatcher, self._leader, self.tasks, signals, others_wait)
+        dispatcher.flush_logs()
+        error = None if end is None else end.error
+        self.batch_spent = end is not None and end.batch_spent
+        if isinstance(error, ConfigMismatch):
+            return self._configs.refusal(error.peer)
+        if end is None or (dispatcher.coordinator.closed and isinstance(error, ZswarmError)):
+            try:
+                self.require_open()
+            except ZswarmError as why:  # it knows better why the coordinator has stopped
+                return why
+        return error
+
+    def report(self, metrics: dict[str, float]) -> None:
+        if self._reporter is not None:
+            self._reporter.report(self._algorithm.replica.history.step, metrics)
+
+    def set_sharing(self, sharing: bool) -> None:
+        with DeferredSignals():
+            if self.tasks.communicates:
+                self.tasks.transfer.exchange.sharing = sharing
+            if self.dispatcher is not None:
+                self.dispatcher.handle(events.SharingChanged(sharing))
+
+    def close(self) -> None:
+        with DeferredSignals(), self._closing:
+            self.closed = True
+            while self._closers:
+                with contextlib.suppress(ZswarmError):  # the swarm may have stopped
+                    self._closers.pop()()

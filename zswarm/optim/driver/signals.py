@@ -1,0 +1,123 @@
+"""Holds signal handlers back while the model changes, so that none sees half a step.
+
+Python runs a handler between any two bytecodes of the main thread. One that saves a checkpoint,
+closes the optimizer or raises KeyboardInterrupt must not do so in the middle of an update. Blocking
+the signal would not help: the system would give it to another thread, and Python would still run
+the handler on the main one. So the handlers are replaced for the length of a call.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import inspect
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
+
+_NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "XCPU", "BREAK")
+_SIGNALS = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+
+# Code that hangs must stay interruptible. torchrun repeats a terminal's Ctrl-C at once, so only a
+# later repetition is a person insisting.
+INSIST_AFTER = 1.0
+FORCE_AFTER = 30.0
+
+
+class DeferredSignals:
+    """A `with` block whose signals are handled at `deliver()`, or else when it ends.
+
+    On any thread but the main one it does nothing.
+
+    Attributes:
+        wake: Called by the stand-in handler, so that a thread that waits can call `deliver()`.
+        forcing: Whether a handler is running inside `hanging_allowed()`.
+    """
+
+    forcing: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self.wake: Callable[[], object] = _nothing
+        self._may_hang = False
+        self._holding = False
+        self._handlers: dict[int, Any] = {}
+        self._pending: dict[int, float] = {}  # when each first came
+
+    def __enter__(self) -> DeferredSignals:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                handler = signal.getsignal(number)
+                if callable(handler):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._on_signal)
+            # Until here, and again after __exit__, the stand-in passes signals on. So it does no
+            # harm if an interrupt leaves it installed.
+            self._holding = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._holding = False
+        try:
+            for number, handler in self._handlers.items():
+                if signal.getsignal(number) == self._on_signal:  # a handler may have set another
+                    signal.signal(number, handler)
+        finally:
+            self.deliver()
+
+    @contextlib.contextmanager
+    def hanging_allowed(self) -> Iterator[None]:
+        """Around the user's code: there a repeated or long overdue signal gets through."""
+        self._may_hang = True
+        try:
+            yield
+        finally:
+            self._may_hang = False
+
+    def deliver(self) -> None:
+        """Run the handlers of the signals that have come. Raises what they raise."""
+        if self._pending:
+            number = next(iter(self._pending))
+            del self._pending[number]
+            try:
+                self._handlers[number](number, inspect.currentframe())
+            finally:
+                self.deliver()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        if not self._holding:
+            self._handlers[number](number, frame)
+        elif number not in self._pending:
+            self._pending[number] = now
+            # Not a threading.Timer, whose start takes locks that the interrupted code may hold.
+            _thread.start_new_thread(self._repeat_if_overdue, (number, now))
+            self.wake()
+        elif self._may_hang and now - self._pending[number] >= INSIST_AFTER:
+            del self._pending[number]
+            DeferredSignals.forcing = True
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                DeferredSignals.forcing = False
+
+    def _repeat_if_overdue(self, number: int, since: float) -> None:
+        while self._pending.get(number) == since:
+            if time.monotonic() - since >= FORCE_AFTER:
+                _interrupt_main_thread(number)
+            time.sleep(0.1)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _interrupt_main_thread(number: int) -> None:
+    """A real signal also ends a system call that the main thread is blocked in."""
+    main = threading.main_thread().ident
+    if hasattr(signal, "pthread_kill") and main is not None:
+        signal.pthread_kill(main, number)
+    else:
+        signal.raise_signal(number)

@@ -1,0 +1,181 @@
+"""This peer's copy of the model: parameters, buffers, the wrapped optimizer and their history."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zswarm.errors import ConfigError
+from zswarm.optim.state import tensor_views
+from zswarm.optim.state.lr_scheduler import SchedulerSlot
+from zswarm.protocol.training.history import forked
+from zswarm.text import printable
+from zswarm.wire.training import History
+
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+_REFUSED = {
+    "LBFGS": "it evaluates the loss several times a step",
+    "ZeroRedundancyOptimizer": "its state is spread over ranks. Use FSDP2 (fully_shard)",
+    "AcceleratedOptimizer": "it is accelerate's wrapper. Wrap first, then call prepare()",
+    "SwarmOptimizer": "it is a zswarm optimizer already",
+}
+
+
+class Replica:
+    """Finds the tensors that a run trains, and guards them against being read half changed.
+
+    Attributes:
+        parameters, names: The trainable parameters, which rounds carry.
+        listed: All parameters of the optimizer's groups, in the order of its state_dict().
+        frozen: The other parameters, by name. They are hashed once, and never sent.
+        lock: Held while the state changes, and while a snapshot or a round reads it.
+        edits: Counts changes that `history` does not show.
+        unverified: The state's fingerprint while the script may still replace it, which is
+            until the first step() after a start or a load.
+        set_aside: This peer's weights, while the model holds others.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module | None) -> None:
+        _check(optimizer, model)
+        self.optimizer = optimizer
+        self.schedule = SchedulerSlot(optimizer)
+        self.lock = threading.RLock()
+        self.history = History(secrets.token_hex(16))
+        self.is_changing = False
+        self.edits = 0
+        self.unverified: str | None = None
+        self.set_aside: list[Tensor] | None = None
+
+        while model is not None and type(model).__name__ in _WRAPPERS:
+            model = next(model.children())
+        named = {id(p): (name, p) for name, p in model.named_parameters()} if model else {}
+        self.listed = self._listed()
+        self._trainable = [p.requires_grad for p in self.listed]
+        labelled = {
+            id(p): named.get(id(p), (f"#{index}", p)) for index, p in enumerate(self.listed)
+        }
+        self.names = [name for name, p in labelled.values() if p.requires_grad]
+        self.parameters: list[Tensor] = [p for _, p in labelled.values() if p.requires_grad]
+        self.frozen = {
+            name: p
+            for key, (name, p) in {**named, **labelled}.items()
+            if key not in labelled or not p.requires_grad
+        }
+        if not self.parameters:
+            raise ConfigError("optimizer has no parameter that requires a gradient")
+        if model is not None and not any(id(p) in named for p in self.parameters):
+            raise ConfigError(
+                "model holds none of the optimizer's parameters. "
+                "Make the optimizer after fully_shard() or whatever else replaces them."
+            )
+        for name, p in [*zip(self.names, self.parameters, strict=True), *self.frozen.items()]:
+            if nn.parameter.is_lazy(p) or p.is_meta:
+                raise ConfigError(
+                    f"parameter '{printable(name)}' has no values yet: "
+                    "load the weights, or run the lazy module once, before wrapping the optimizer"
+                )
+        self._buffers = _persistent_buffers(model) if model is not None else {}
+        self.buffer_names = list(self._buffers)
+        self.sharded = any(map(tensor_views.is_sharded, self.parameters))
+
+    def weights(self) -> list[Tensor]:
+        return self.set_aside or [tensor_views.real(p) for p in self.parameters]
+
+    def buffers(self) -> list[Tensor]:
+        # Looked up each time, as modules may assign a new tensor to a buffer.
+        return [tensor_views.real(getattr(owner, key)) for owner, key in self._buffers.values()]
+
+    def gradients(self) -> list[Tensor | None]:
+        found: list[Tensor | None] = []
+        for p in self.parameters:
+            grad = p.grad
+            if grad is not None and (type(grad) is not Tensor or not grad.is_floating_point()):
+                grad = tensor_views.real(grad.resolve_conj())
+            found.append(grad.to_dense() if grad is not None and grad.is_sparse else grad)
+        return found
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.weights(), self.optimizer.state_dict()["state"])
+
+    def watch_weights(self, fingerprint: str | None = None) -> None:
+        """Remember the state's fingerprint, for the next step() to compare."""
+        with self.lock:
+            self.unverified = fingerprint or self.fingerprint()
+            self.edits += 1
+
+    @contextlib.contextmanager
+    def changing(self, history: History) -> Iterator[None]:
+        """Hold the lock for a change that ends at `history`.
+
+        A change that breaks off leaves a state that no other peer has, and the history says so.
+        """
+        with self.lock:
+            self.is_changing = True
+            try:
+                yield
+            except BaseException:
+                self.history = forked(self.history, secrets.token_hex(16))
+                raise
+            else:
+                self.history = history
+            finally:
+                self.is_changing = False
+
+    def require_same_parameters(self) -> None:
+        """A parameter that the run does not know would be trained on local gradients alone."""
+        listed = self._listed()
+        if list(map(id, listed)) != list(map(id, self.listed)) or any(
+            p.requires_grad and not was for p, was in zip(listed, self._trainable, strict=True)
+        ):
+            raise ConfigError(
+                "the optimizer's parameters were replaced, added to or unfrozen after it was "
+                "wrapped. Close this optimizer, and wrap again under a new run_id."
+            )
+
+    def _listed(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+
+def fingerprint(weights: Iterable[Tensor], state: Mapping[Any, Any]) -> str:
+    """Of the weights and of the tensors in an optimizer's state."""
+    entries = (state[index] for index in sorted(state, key=str))
+    kept = [
+        entry[key]
+        for entry in entries
+        if isinstance(entry, Mapping)
+        for key in sorted(entry, key=str)
+        if isinstance(entry[key], Tensor)
+    ]
+    return tensor_views.fingerprint([*weights, *kept])
+
+
+def _check(optimizer: Any, model: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"optimizer must be a ready torch.optim.Optimizer, not a {type(optimizer).__name__}"
+        )
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in _REFUSED:
+            raise ConfigError(f"optimizer cannot be wrapped, as {_REFUSED[kind.__name__]}.")
+    if model is not None and not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    kinds = {type(p).__name__ for group in optimizer.param_groups for p in group["params"]}
+    kinds |= {type(module).__name__ for module in model.modules()} if model is not None else set()
+    if kinds & {"FlatParameter", "FullyShardedDataParallel"}:
+        raise ConfigError("model uses the first FSDP, whose shards are opaque: use fully_shard()")
+
+
+def _persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    found = {}
+    for name, buffer in model.named_buffers():
+        if id(buffer) in saved:
+            path, _, key = name.rpartition(".")
+            found[name] = model.get_submodule(path), key
+    return found

@@ -1,0 +1,98 @@
+"""Takes a peer's place in a round that is called while its trainer is computing a batch.
+
+    (a round is called) --> the trainer's grace --> STAGING --> AVERAGING --> done
+
+It never touches the model: the result waits in the backlog for the next step(). A peer that cannot
+take part says that it is absent, so that no group waits for it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from zswarm.errors import NoGroupError, NonFiniteError, RoundError
+from zswarm.protocol.training import tasks
+from zswarm.protocol.training.deadline import Deadline
+from zswarm.protocol.training.patience import grace, longest_grace
+from zswarm.protocol.training.round_request import RETRY_AFTER
+from zswarm.protocol.training.run_state import RunState
+from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce
+from zswarm.wire.training import RoundMetadata
+
+
+class CallListener:
+    """Decides, while the trainer is away, when to stop waiting for it and answer a call."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._called_at = ("", 0.0)  # the head whose round is called, and since when
+        self._retry_at = ("", -math.inf)
+
+    def advance(self) -> None:
+        run = self._run
+        if run.absent or run.cut_off_from:
+            return
+        if run.behind():
+            self._step_out()
+        elif self._must_answer():
+            if run.room <= 0:
+                self._step_out()
+            else:
+                self._retry_at = run.tip.head, run.now + RETRY_AFTER
+                run.activity = BackgroundRound(run)
+
+    def _step_out(self) -> None:
+        """The next step() has to download the state anyway, so the backlog's memory is freed."""
+        self._run.rewind()
+        self._run.absent = True
+
+    def _must_answer(self) -> bool:
+        run, head = self._run, self._run.tip.head
+        calls = run.callers()
+        if not calls or not run.has_quorum():
+            return False
+        if self._retry_at[0] == head and not run.due(self._retry_at[1]):
+            return False
+        if run.backlog:  # the batch in progress is stale, so there is nothing to wait for
+            return True
+        if self._called_at[0] != head:
+            self._called_at = head, run.now
+        timer, patience = run.timer, max(call.patience for call in calls)
+        answer_at = self._called_at[1] + longest_grace(timer.pace, run.sharded, patience)
+        if not run.sharded:
+            batches = max(1, run.rule.batches_left(run.tip, run.model))
+            left = grace(timer.pace, run.now - timer.began, batches, patience)
+            answer_at = min(answer_at, run.now + left)
+        return run.due(answer_at)
+
+
+class BackgroundRound(RoundActivity):
+    """One attempt, with whatever this peer has gathered."""
+
+    def __init__(self, run: RunState) -> None:
+        super().__init__(run)
+        self._deadline = Deadline(run.settings.timeout, run.now)
+
+    def advance(self) -> None:
+        run = self.run
+        if self.attempt is not None:
+            if (attempt := self.ended_attempt()) is not None:
+                self._end(attempt.error)
+        elif self.aborted:
+            self.done = True
+        else:
+            fragment = run.rule.fragment(run.tip)
+            current = all(run.rule.fragment(update.parent) != fragment for update in run.backlog)
+            run.start(tasks.StageRound(run.tip, current, training_goes_on=True), self._on_staged)
+
+    def _on_staged(self, own: RoundMetadata) -> None:
+        self.attempt = TreeReduce(self.run, own, Role.CALLED, self._deadline)
+
+    def _end(self, error: BaseException | None) -> None:
+        run = self.run
+        self.done = True
+        if isinstance(error, NoGroupError):
+            run.absent = True
+            run.log("warning", f"'{run.settings.run_id}' missed a round: {error}")
+        elif isinstance(error, NonFiniteError) or not isinstance(error, RoundError):
+            self.error = error

@@ -1,0 +1,42 @@
+"""How a model's history grows with each round, and what happens to it when weights are replaced."""
+
+from __future__ import annotations
+
+import hashlib
+
+from msgspec.structs import replace
+
+from zswarm.wire.training import MAX_TALLY, PREFERRED, YIELDS, History
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b("\n".join(map(str, parts)).encode(), digest_size=16).hexdigest()
+
+
+def extended(
+    history: History, round_id: str, samples: int, steps: int, drifted: bool = False
+) -> History:
+    """The history after one more round."""
+    return History(
+        digest(history.head, round_id),
+        history.step + steps,
+        history.rounds + 1,
+        min(history.samples + samples, MAX_TALLY),
+        drifted=drifted,
+    )
+
+
+def edited(history: History, fingerprint: str) -> History:
+    """The history of a peer whose script has replaced the weights.
+
+    Before any training the script's weights are meant to replace the random ones, and peers that
+    load the same file get the same head. Later the run's own weights win.
+    """
+    if history.rounds == 0:
+        return History(digest(fingerprint), merit=PREFERRED)
+    return forked(history, fingerprint)
+
+
+def forked(history: History, salt: str) -> History:
+    """A history that no other peer has, and that loses to every other of its length."""
+    return replace(history, head=digest(history.head, salt), merit=YIELDS)

@@ -1,0 +1,273 @@
+"""What the training machines of one peer share: its place in the run, and its view of the rest."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from zswarm.protocol.training import roster
+from zswarm.protocol.training.config_mismatch import matches
+from zswarm.protocol.training.events import Log, ModelState, PeersChanged, RunTask, WaitReason
+from zswarm.protocol.training.patience import BatchTimer
+from zswarm.protocol.training.roster import Peers
+from zswarm.protocol.training.step_due import StepRule
+from zswarm.protocol.training.tasks import Task, Update
+from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase
+
+
+@dataclass(slots=True)
+class RunSettings:
+    """Attributes:
+    config, frozen: The digests that `PeerProgress` carries.
+    backlog_limit: How many results this peer can hold before it applies them.
+    shards: The peer ids of all ranks if this is an FSDP job, and otherwise empty.
+    """
+
+    run_id: str
+    peer_id: str
+    config: str
+    frozen: str
+    peer_timeout: float
+    backlog_limit: int
+    timeout: float | None = None
+    patience: float | None = None
+    min_group_size: int = 1
+    max_group_size: int = 32
+    shards: tuple[str, ...] = ()
+    client: bool = False
+    sharing: bool = True
+    batch_size: int = 0
+
+
+class Activity:
+    """Something that needs the round buffer for a while. A peer has at most one at a time.
+
+    The coordinator calls `advance` whenever no task is running, until `done` is set.
+
+    Attributes:
+        error: Why it ended without doing its job, if the trainer has to know.
+        aborted: It has been told to end as soon as it can do so cleanly.
+    """
+
+    def __init__(self, run: RunState) -> None:
+        self.run = run
+        self.began = run.now
+        self.done = False
+        self.aborted = False
+        self.error: BaseException | None = None
+
+    def advance(self) -> None:
+        raise NotImplementedError
+
+    def phase(self) -> Phase:
+        """What the others are told meanwhile."""
+        return Phase.TRAINING
+
+    def waiting_for(self) -> WaitReason:
+        return WaitReason("averaging", "a round is being committed", self.began)
+
+
+class RunState:
+    """Attributes:
+    tip: The model's history, extended by `backlog`. While catching up, it is the run's.
+    backlog: The committed rounds that the trainer has yet to apply, oldest first.
+    others: The peers with our settings that rounds and downloads can use.
+    unavailable: Those with our settings that are stuck, or that we cannot reach.
+    mismatched: Those with other settings.
+    absent: This peer joins no round before its trainer calls again.
+    cut_off_from: The peers for whose sake this one stays out of rounds.
+    missed_rounds: How many times in a row the run went on while this peer was seeking a group.
+        back_offs: How often it has therefore paused, since it was last in a round.
+    paused_for: The joiners that the run has paused for, and that have not contributed since.
+    """
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        rule: StepRule,
+        model: ModelState,
+        label: Callable[[str], str],
+        rng: random.Random,
+        now: float,
+    ) -> None:
+        self.settings, self.rule, self.label, self.rng = settings, rule, label, rng
+        self.me = settings.peer_id
+        self.sharded = bool(settings.shards)
+        self.now = now
+        self.wake_at = math.inf
+        self.actions: list[object] = []
+
+        self.model = model
+        self.tip = model.history
+        self.backlog: deque[Update] = deque()
+        self.timer = BatchTimer(settings.batch_size, now)
+
+        self.others: dict[str, PeerProgress] = {}
+        self.unavailable: dict[str, PeerProgress] = {}
+        self.mismatched: dict[str, PeerProgress] = {}
+        self.heard: dict[str, float] = {}  # when each of `others` last changed its record
+        self.live: Collection[str] = ()
+        self.unreachable: tuple[str, ...] = ()
+        self._best: History | None = None
+        self._best_unavailable: History | None = None
+
+        self.in_call = False
+        self.applies_next = False  # the trainer is at hand to apply a result from the buffer
+        self.activity: Activity | None = None
+        self.task: Task | None = None
+        self.task_by_trainer = False
+        self.task_began = now
+        self.after_task: Callable[[Any], object] | None = None
+
+        self.joined = False
+        self.absent = True
+        self.established = False
+        self.cut_off_from: list[str] = []
+        self.failures = 0
+        self.missed_rounds = self.back_offs = 0
+        self.paused_for: set[str] = set()
+        self.background_error: BaseException | None = None
+        self.downloads = 0
+        self.overlapped_steps = 0
+        self.dropped_batches = 0  # in a row
+        self.warned_of_twins = False
+
+    # Time and actions
+
+    def due(self, at: float) -> bool:
+        """Whether `at` has come. If not, the coordinator asks to be woken then."""
+        if self.now >= at - 1e-6:
+            return True
+        if at < self.wake_at:
+            self.wake_at = at
+        return False
+
+    def start(self, task: Task, then: Callable[[Any], object] | None = None) -> None:
+        """Have the driver run a task. `then` gets its value, unless it fails."""
+        assert self.task is None
+        self.task, self.after_task = task, then
+        self.task_by_trainer, self.task_began = self.in_call, self.now
+        self.actions.append(RunTask(task, self.in_call))
+
+    def log(self, level: Literal["info", "warning"], text: str) -> None:
+        self.actions.append(Log(level, text))
+
+    def labels(self, peers: Iterable[str]) -> str:
+        names = sorted(map(self.label, peers))
+        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+    # This peer
+
+    @property
+    def room(self) -> int:
+        """How many more results the backlog can take. FSDP ranks only work inside step()."""
+        return 0 if self.sharded else self.settings.backlog_limit - len(self.backlog)
+
+    @property
+    def patience(self) -> float:
+        return self.timer.patience if self.settings.patience is None else self.settings.patience
+
+    def rewind(self) -> None:
+        """Forget the rounds that the model has not applied."""
+        self.backlog.clear()
+        self.tip = self.model.history
+
+    def progress(self, phase: Phase, catching_up: bool = False) -> PeerProgress:
+        """This peer's record. `catching_up`: `tip` is the run's, whatever the phase says."""
+        settings, timer, applied = self.settings, self.timer, self.model.history
+        # Others must never take us for the owner of a state that we are only downloading.
+        tip = applied if catching_up and phase is not Phase.CATCHING_UP else self.tip
+        current = not catching_up and tip.head == applied.head
+        # A trainer that is inside a call applies the backlog before it begins its next batch.
+        stale = catching_up or (bool(self.backlog) and not self.in_call)
+        return PeerProgress(
+            settings.config,
+            settings.frozen,
+            phase,
+            tip,
+            applied.head,
+            sharing=settings.sharing,
+            established=self.established,
+            samples=self.model.samples[self.rule.fragment(tip)] if current else 0,
+            batch=0 if stale else timer.size,
+            pace=timer.pace,
+            elapsed=0.0 if self.in_call else min(self.now - timer.began, 1e9),
+            patience=self.patience,
+            room=tip.rounds + self.room,
+            shards=settings.shards,
+            client=settings.client,
+            failures=self.failures,
+            min_group_size=settings.min_group_size,
+            unreachable=self.unreachable,
+        )
+
+    # The others
+
+    def learn(self, news: PeersChanged) -> None:
+        """Sort the others' records into `others`, `unavailable` and `mismatched`."""
+        before, heard = self.others, self.heard
+        self.others, self.unavailable, self.mismatched, self.heard = {}, {}, {}, {}
+        config, frozen = self.settings.config, self.settings.frozen
+        unreachable: list[str] = []
+        for name, peer in news.progress.items():
+            if peer.phase is Phase.LEFT:
+                continue
+            # Two clients exchange nothing in a round, so they need no link to each other.
+            if name in news.unreachable and not (peer.client and self.settings.client):
+                unreachable.append(name)
+            if not matches(config, frozen, peer):
+                self.mismatched[name] = peer
+            elif peer.phase is Phase.STUCK or name in unreachable:
+                self.unavailable[name] = peer
+            else:
+                self.others[name] = peer
+                self.heard[name] = heard[name] if before.get(name) is peer else self.now
+        self.live = news.live
+        self._best = roster.best_history(self.others.values())
+        self._best_unavailable = roster.best_history(self.unavailable.values())
+        self.unreachable = tuple(sorted(self.unavailable.keys() & unreachable)[:MAX_UNREACHABLE])
+
+    def best_history(self) -> History | None:
+        """The history that this peer should be on, if it is better than its own.
+
+        A peer that has trained goes on without an owner that cannot give its state, as it would
+        in a partition. A newcomer waits for that owner, rather than begin the run anew.
+        """
+        best, other = self._best, self._best_unavailable
+        if other is None or self.established:
+            return best
+        return other if best is None or other.rank > best.rank else best
+
+    def behind(self) -> bool:
+        best = self.best_history()
+        return best is not None and best.head != self.tip.head and best.rank > self.tip.rank
+
+    def callers(self) -> list[PeerProgress]:
+        return roster.callers(self.tip, self.others)
+
+    def has_quorum(self) -> bool:
+        """Whether the next round has as many contributors as this peer's min_group_size."""
+        least = self.settings.min_group_size
+        return least == 1 or least <= self._quorum([least])
+
+    def companions(self, catching_up: bool = False) -> Peers:
+        """Those who would come to our round: one that asks for more peers must not hold it up."""
+        others = self.others
+        if all(peer.min_group_size <= 1 for peer in others.values()):
+            return others
+        if not catching_up and not self.has_quorum():
+            return others
+        quorum = self._quorum([] if catching_up else [self.settings.min_group_size])
+        return {
+            name: peer
+            for name, peer in others.items()
+            if peer.min_group_size <= quorum or peer.phase is Phase.CATCHING_UP
+        }
+
+    def _quorum(self, own: list[int]) -> int:
+        others = self.others
+        return roster.quorum(own + [others[n].min_group_size for n in roster.trainers(others)])

@@ -1,0 +1,383 @@
+"""What happens inside each call that the training script makes, from its start to `EndCall`.
+
+The model changes only here, so only while the script is waiting for us. A step() goes through:
+
+    VERIFYING   after a start or a load: find out if the script has replaced the weights
+    LOCAL_STEP  under a method that takes local steps: step the wrapped optimizer
+    SETTLING    wait for a round in flight, replay the backlog, catch up if the run is ahead;
+                then accumulate the batch, unless the weights have moved since it was computed
+    SYNCING     ask for a round if one is due, and settle again
+
+A call that fails first winds down whatever it has begun, so that the next one finds a clean state.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+
+from msgspec.structs import replace
+
+from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, ZswarmTimeout
+from zswarm.protocol.training import tasks
+from zswarm.protocol.training.catch_up import CatchUp
+from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
+from zswarm.protocol.training.deadline import Deadline
+from zswarm.protocol.training.events import EndCall, StepCalled, WaitReason
+from zswarm.protocol.training.explain import explain_cut_off, no_group_error
+from zswarm.protocol.training.round_request import RequestState, RoundRequest
+from zswarm.protocol.training.run_state import RunState
+from zswarm.protocol.training.step_due import imminent_samples
+from zswarm.protocol.training.tree_reduce import RoundActivity
+from zswarm.wire.training import YIELDS, Phase
+
+# Rounds and downloads get the same deadline, and explain themselves better than we could.
+DEADLINE_SLACK = 0.5
+COMMIT_WAIT = 1.0  # how long a failed call waits for a commit that it could not cancel
+
+_DROPS_TO_WARN = 3
+
+
+class TrainerCall:
+    """The coordinator calls `check_time` after every event, and `advance` when no task is running.
+
+    Attributes:
+        own: The activity that this call began, and has to wind down if it fails.
+    """
+
+    def __init__(self, run: RunState, timeout: float | None) -> None:
+        self.run = run
+        self.deadline = Deadline(timeout, run.now)
+        self.own: RoundActivity | None = None
+        self.error: BaseException | None = None
+        self.batch_spent = False
+        self._leave_at = math.inf
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error, self._leave_at = error, self.run.now + COMMIT_WAIT
+            if self.own is not None:
+                self.own.aborted = True
+
+    def check_time(self) -> None:
+        run = self.run
+        if run.task is not None and run.task_by_trainer:
+            return  # the trainer is busy, so there is nobody to return to the script
+        if self.error is None and self.deadline.timeout is not None:
+            waits = run.task is not None or run.activity is not None
+            if waits and run.due(self.deadline.at + DEADLINE_SLACK):
+                self.fail(self._timeout_error())
+        if self.error is not None and run.task is not None:
+            self._end()  # a background task, which may be blocked for any time
+
+    def advance(self) -> None:
+        run = self.run
+        if run.backlog and run.backlog[0].in_buffer:
+            self._replay()
+        elif self.error is None:
+            self._proceed()
+        elif self.own is None or self.own.done:
+            self._end()
+        # An FSDP job's tasks need all its ranks, so none can be left to the background.
+        elif not run.sharded and run.due(self._leave_at):
+            if self.own.attempt is not None:
+                self.own.attempt.disown()
+            self._end()
+
+    def phase(self) -> Phase:
+        return Phase.TRAINING
+
+    def waiting_for(self) -> WaitReason | None:
+        return None
+
+    def _proceed(self) -> None:
+        raise NotImplementedError
+
+    def _timeout_error(self) -> BaseException:
+        run = self.run
+        if isinstance(run.activity, CatchUp):
+            return run.activity.timeout_error()
+        why = run.activity.waiting_for().text if run.activity else "the model is locked"
+        return no_group_error(run, self.deadline, why)
+
+    def _begin(self, activity: RoundActivity) -> None:
+        self.run.activity = self.own = activity
+
+    def _replay(self) -> None:
+        run = self.run
+        run.start(tasks.ApplyUpdate(run.backlog[0]), lambda _: run.backlog.popleft())
+
+    def _end(self) -> None:
+        run = self.run
+        # After these errors the script is about to exit, or has to repair its model first.
+        run.absent = isinstance(self.error, NonFiniteError | SchemaMismatchError | NoDonorError)
+        run.in_call = run.applies_next = False
+        run.actions.append(EndCall(self.error, self.batch_spent))
+
+
+class StepState(enum.Enum):
+    VERIFYING = enum.auto()
+    LOCAL_STEP = enum.auto()
+    SETTLING = enum.auto()
+    SYNCING = enum.auto()
+
+
+class Step(TrainerCall):
+    """optimizer.step(): count one batch, and take part in a global step if one is due."""
+
+    def __init__(self, run: RunState, called: StepCalled) -> None:
+        super().__init__(run, run.settings.timeout)
+        self._size, self._usable = called.size, called.usable
+        self._state = StepState.VERIFYING if called.unverified else StepState.LOCAL_STEP
+        self._batch_head = run.model.history.head  # the weights that the batch was computed on
+        self._caught_up = False
+        self._asked_at = ""  # the head after which this call has asked for a round
+        self._batch_wait_ends: float | None = None
+        self._waits_for_batches = False
+        self.batch_spent = not called.usable
+        if called.size:
+            run.timer.end(run.now, called.size)
+
+    def phase(self) -> Phase:
+        return Phase.READY if self._waits_for_batches else Phase.TRAINING
+
+    def _proceed(self) -> None:
+        run = self.run
+        self._waits_for_batches = False
+        if self._state is StepState.VERIFYING:
+            if run.activity is None:
+                run.start(tasks.VerifyWeights(self._usable), self._on_verified)
+        elif self._state is StepState.LOCAL_STEP:
+            self._state = StepState.SETTLING
+            # A local step is kept whatever a round has done meanwhile, so it waits for none.
+            if self._usable and run.rule.local_steps:
+                self.batch_spent = True
+                run.start(tasks.TakeLocalStep(self._size))
+            else:
+                self._proceed()
+        elif run.activity is not None:
+            self._wait_for_activity()
+        elif not self._settled():
+            return
+        elif self._state is StepState.SETTLING:
+            self._accumulate()
+        else:
+            self._sync()
+
+    def _on_verified(self, batch_holds: bool) -> None:
+        self._state, self._batch_head = StepState.LOCAL_STEP, self.run.model.history.head
+        if not batch_holds:
+            self._usable, self.batch_spent = False, True
+
+    def _wait_for_activity(self) -> None:
+        run = self.run
+        if isinstance(self.own, RoundRequest):
+            if run.rule.overlap and self.own.state is not RequestState.STAGING:
+                self._end()
+        elif self.own is None and run.overlapped_steps < run.rule.overlap - 1:
+            run.overlapped_steps += 1
+            self._end()
+        else:
+            run.applies_next = True
+
+    def _settled(self) -> bool:
+        """Bring the model to the run's latest state. False while that is under way."""
+        run = self.run
+        run.overlapped_steps, run.absent = 0, False
+        error, run.background_error = run.background_error, None
+        if error is None and run.mismatched and not run.established:
+            peer = prevailing_peer(run.progress(Phase.TRAINING), run.others, run.mismatched)
+            error = None if peer is None else ConfigMismatch(peer)
+        if error is not None:
+            self.fail(error)
+            self._end()
+        elif run.backlog:  # before any download, so that no progress is lost if that fails
+            self._replay()
+        elif run.cut_off_from:
+            if run.due(self.deadline.at):
+                self.fail(no_group_error(run, self.deadline, explain_cut_off(run) + "."))
+                self._end()
+        elif run.behind() and not self._caught_up:
+            run.log("info", f"'{run.settings.run_id}' is behind at step {run.tip.step}")
+            self._caught_up = True
+            self._begin(CatchUp(run, self.deadline))
+        else:
+            return True
+        return False
+
+    def _accumulate(self) -> None:
+        run = self.run
+        self._state = StepState.SYNCING
+        if self._usable and not run.rule.local_steps:
+            self.batch_spent = True
+            if self._stale() or run.tip.drifted:
+                self._count_dropped_batch()
+            else:
+                run.dropped_batches = 0
+                run.start(tasks.AccumulateBatch(self._size))
+                return
+        self._sync()
+
+    def _stale(self) -> bool:
+        """Whether the weights have moved since the batch was computed."""
+        return self.run.model.history.head != self._batch_head
+
+    def _count_dropped_batch(self) -> None:
+        run = self.run
+        run.dropped_batches += 1
+        if run.dropped_batches == _DROPS_TO_WARN:
+            run.log(
+                "warning",
+                f"'{run.settings.run_id}': the run took a global step during each of this peer's "
+                f"last {_DROPS_TO_WARN} batches, so none of them counted. Use smaller batches "
+                "here, or a larger target_batch_size.",
+            )
+
+    def _sync(self) -> None:
+        run, tip = self.run, self.run.tip
+        if tip.drifted:  # the repair follows at once, in the same call
+            may_ask = self._asked_at != tip.head
+        else:
+            may_ask = not self._asked_at and (run.rule.local_steps or not self._stale())
+        if not may_ask or run.behind():
+            self._end()
+        elif run.rule.is_due(tip, run.model, run.companions(), run.callers(), run.timer.pace):
+            self._asked_at, run.applies_next = tip.head, not run.rule.overlap
+            self._begin(RoundRequest(run, self.deadline))
+        elif self._usable and self._batches_are_imminent():
+            self._waits_for_batches = True
+        else:
+            self._end()
+
+    def _batches_are_imminent(self) -> bool:
+        """Whether others' batches will complete the global batch sooner than our next one would."""
+        run = self.run
+        others = run.companions()
+        missing = run.rule.missing(run.tip, run.model, others)
+        if missing <= 0 or not others:
+            return False
+        horizon = run.settings.patience
+        if horizon is None:
+            horizon = run.timer.horizon(missing)
+        if self._batch_wait_ends is None:
+            self._batch_wait_ends = min(run.now + 2 * horizon, self.deadline.at)
+        ages = {name: run.now - at for name, at in run.heard.items()}
+        if imminent_samples(run.tip, others, ages, horizon) < missing:
+            return False
+        run.due(run.now + max(horizon / 2, 0.005))  # by then a batch may be too long overdue
+        return not run.due(self._batch_wait_ends)
+
+    def waiting_for(self) -> WaitReason | None:
+        run = self.run
+        if run.cut_off_from:
+            return WaitReason("waiting", explain_cut_off(run), self.deadline.began)
+        if not self._waits_for_batches:
+            return None
+        busy = [name for name, peer in run.others.items() if peer.phase is not Phase.READY]
+        text = f"the batches of {run.labels(busy)} are about to complete the global batch"
+        return WaitReason("waiting", text, self.deadline.began)
+
+    def _end(self) -> None:
+        run = self.run
+        self.batch_spent = self.batch_spent or self._stale()
+        run.timer.begin(run.now, measure=True)
+        super()._end()
+
+
+class Reload(TrainerCall):
+    """load_state_from_peers(): replace this peer's state with the run's, even if it is level."""
+
+    _starting = False
+
+    def __init__(self, run: RunState, timeout: float | None) -> None:
+        super().__init__(run, timeout)
+        self._catch_up: CatchUp | None = None
+        self._watching = False
+
+    def _proceed(self) -> None:
+        run = self.run
+        run.background_error = None  # it was about the state that is being replaced
+        if run.activity is not None:
+            return
+        if run.backlog:  # first ours, in case the download fails; then those that it lacks
+            self._replay()
+        elif self._catch_up is None:
+            self._catch_up = CatchUp(run, self.deadline, forced=True, starting=self._starting)
+            self._begin(self._catch_up)
+        elif self._watching:
+            run.timer.begin(run.now, measure=False)
+            self._end()
+        elif self._catch_up.installed or self._may_keep_own_state():
+            self._watching = True
+            run.start(tasks.WatchWeights())
+
+    def _may_keep_own_state(self) -> bool:
+        self.fail(
+            NoDonorError(
+                f"no other peer is in the run '{self.run.settings.run_id}' with this model and "
+                "these settings. Check initial_peers and run_id."
+            )
+        )
+        self._end()
+        return False
+
+
+class Join(Reload):
+    """The constructor: adopt the run's state if there is a run, and otherwise begin one."""
+
+    _starting = True
+
+    def __init__(self, run: RunState) -> None:
+        super().__init__(run, run.settings.timeout)
+        # A newcomer that has no state, or will give none, must not take the run over.
+        self._must_yield = run.best_history() is not None or not run.settings.sharing
+        if run.mismatched:
+            peer: str | None = min(run.mismatched)
+            if run.others:
+                peer = prevailing_peer(run.progress(Phase.ABSENT), run.others, run.mismatched)
+            if peer is not None:
+                self.fail(ConfigMismatch(peer))
+
+    def phase(self) -> Phase:
+        return Phase.ABSENT
+
+    def _end(self) -> None:
+        super()._end()
+        self.run.joined = self.error is None
+        self.run.absent = not self.run.joined
+
+    def _may_keep_own_state(self) -> bool:
+        run = self.run
+        if self._must_yield:
+            self._must_yield = False
+            run.start(tasks.SetHistory(replace(run.model.history, merit=YIELDS)))
+            return False
+        return True
+
+
+class Load(TrainerCall):
+    """load_state_dict(): stop any background round, and then let the checkpoint in."""
+
+    def __init__(self, run: RunState, checkpoint: object) -> None:
+        super().__init__(run, run.settings.timeout)
+        self._task: tasks.Task | None = tasks.LoadCheckpoint(checkpoint)
+        if run.activity is not None:
+            run.activity.aborted = True
+
+    def _proceed(self) -> None:
+        run = self.run
+        if run.activity is not None:
+            return
+        run.background_error = None  # it was about the state that is being replaced
+        task, self._task = self._task, None
+        if task is not None:
+            run.start(task)
+        else:
+            self._end()
+
+    def _timeout_error(self) -> BaseException:
+        run = self.run
+        return ZswarmTimeout(
+            f"a round of '{run.settings.run_id}' did not end in {self.deadline.timeout:g} s, so "
+            "nothing was loaded. Try again, or raise timeout."
+        )

@@ -1,0 +1,205 @@
+"""What peers say about a training run: their progress, their model's history, and round metadata.
+
+The optimizers, the dashboard, the simulator and the fuzzer all read these definitions.
+
+| type | travels as | limit |
+|---|---|---|
+| `PeerProgress` | one record for each peer, under `progress_key(run_id)` | `MAX_RECORD_BYTES` |
+| `RoundMetadata` | the `gather` value of a round | `MAX_GATHER_BYTES` |
+| `ConfigSections` | the reply to a request on `config_topic(run_id)` | `MAX_CONFIG_BYTES` |
+| `TrainingStatus` | one record for each optimizer, under `STATUS_KEY` | `MAX_RECORD_BYTES` |
+| `MismatchNote` | one record for each refused peer, under `MISMATCH_KEY` | `MAX_RECORD_BYTES` |
+"""
+
+from __future__ import annotations
+
+import enum
+from itertools import zip_longest
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from zswarm.text import printable
+from zswarm.wire import limits
+from zswarm.wire.base import Amount, Name, PeerId, Seconds, Token
+
+STATUS_KEY = "zswarm/training"
+MISMATCH_KEY = "zswarm/mismatch"
+MISMATCH_TTL = 120.0
+
+MAX_TALLY = 2**59  # steps, rounds and samples
+MAX_RANKS = 2048  # of one FSDP job
+MAX_UNREACHABLE = 32  # broken links that one peer reports
+MAX_LISTED = 768  # contributors named in a round's metadata, which has to fit in a `gather`
+MAX_PROBE = 1024  # sampled weights in a round's metadata
+MAX_CONFIG_BYTES = 64 * limits.MIB
+
+Tally = Annotated[int, Meta(ge=0, le=MAX_TALLY)]
+Head = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Ranks = Annotated[tuple[PeerId, ...], Meta(max_length=MAX_RANKS)]
+Probe = Annotated[tuple[float, ...], Meta(max_length=MAX_PROBE)]
+Figure = Annotated[float, Meta(ge=0, le=1e18)]
+
+# For each key of the parameter groups: one value for all groups, or one for each.
+Hyperparameters = dict[str, list[int | float | tuple[float, ...] | None]]
+
+# What all peers of a run must share, as sections of (label, value). Only the values count.
+ConfigSections = list[list[tuple[str, str]]]
+
+# A history's merit settles a tie in samples and rounds, before the hash does.
+YIELDS, PLAIN, PREFERRED = 0, 1, 2
+
+
+def progress_key(run_id: str) -> str:
+    return f"zswarm/run/{run_id}"
+
+
+def config_topic(run_id: str) -> str:
+    return f"zswarm/config/{run_id}"
+
+
+class History(Struct, frozen=True, gc=False):
+    """The version of a model: the chain of rounds that made it. Equal heads mean equal models.
+
+    Checkpoints store these fields by name.
+    """
+
+    head: Head  # a hash of the previous head and the round's id
+    step: Tally = 0  # global steps
+    rounds: Tally = 0  # links of the chain: steps, fragments of steps, and repairs of drift
+    samples: Tally = 0
+    merit: Annotated[int, Meta(ge=YIELDS, le=PREFERRED)] = PLAIN
+    drifted: bool = False  # the next round averages the weights themselves
+
+    @property
+    def rank(self) -> tuple[int, int, str]:
+        """A strict total order in which a history is above each of its ancestors."""
+        return self.samples, self.rounds * 4 + self.merit, self.head
+
+
+class Phase(enum.Enum):
+    """What a peer is doing, as far as the others need to know."""
+
+    TRAINING = "training"  # computes a batch, and joins a round when one is called
+    READY = "ready"  # waits inside step(), with nothing more to compute for this round
+    CALLING = "calling"  # asks everybody for a round
+    CATCHING_UP = "catching up"  # downloads the state, and collects the rounds meanwhile
+    ABSENT = "absent"  # joins no round before its next step()
+    STUCK = "stuck"  # its trainer does not return from an update of the model
+    CUT_OFF = "cut off"  # stays out of rounds, since its link to another peer is broken
+    LEFT = "left"
+
+
+class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
+    """Where one peer stands in a run. Each peer writes its own, and reads all the others'."""
+
+    config: Token  # a digest of the settings and the model's shapes
+    frozen: Token  # a digest of the frozen parameters; empty if they are not checked
+    phase: Phase
+    tip: History  # including the rounds that are committed but not yet applied
+    applied: Head  # of the state that this peer could give to a joiner
+    sharing: bool = True
+    established: bool = False  # has been in a round of this run
+    samples: Tally = 0  # gathered toward the round after `tip`
+    batch: Tally = 0  # the size of the batch being computed
+    pace: Seconds = 0.0  # the time that a batch takes; 0 if unknown
+    elapsed: Seconds = 0.0  # the time spent on this batch so far
+    patience: Seconds = 0.0  # how long this peer would wait for another's batch
+    room: Tally = 0  # it can hold results until the history has this many rounds
+    shards: Ranks = ()  # the ranks of an FSDP job
+    client: bool = False
+    failures: Tally = 0  # attempts of several rounds that it has given up
+    min_group_size: Tally = 1
+    unreachable: Annotated[tuple[PeerId, ...], Meta(max_length=MAX_UNREACHABLE)] = ()
+
+
+class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
+    """The small facts that travel beside a round's tensors: one peer's, or a whole group's."""
+
+    samples: Tally = 0
+    used: bytes = b""  # a bit for each parameter that got a gradient
+    hyper: Hyperparameters = {}
+    low: Probe = ()  # the least and the greatest value of each sampled weight, to measure drift
+    high: Probe = ()
+    sketch: Tally = 0  # a hash of a sample of the gradient; 0 for none
+    weights: dict[PeerId, Amount] = {}  # of the contributors, once there is more than one stage
+    shards: Ranks = ()
+    reluctance: Tally = 0  # to be its group's delegate; the lowest is chosen
+    failures: Tally = 0  # as in its progress, where more mean that it has left this attempt
+    decision: Name = ""  # on the way down from the last stage: the id of that stage's round
+
+
+class TrainingStatus(Struct):
+    """What one optimizer tells people, through the dashboard and `zswarm status`."""
+
+    run_id: Name
+    peer: PeerId
+    step: Annotated[int, Meta(ge=0, le=2**62)]
+    kind: Name = "optimizer"
+    samples: Figure = 0
+    target: Figure | None = None
+    samples_per_second: Figure = 0.0
+    state: Literal["training", "averaging", "loading", "waiting", "idle"] = "training"
+    waiting: str = ""
+    # Readers check these two entry by entry, so that one bad number does not hide a peer.
+    metrics: Any = None  # a dict from names to floats, which may be NaN
+    history: Any = None  # a list of (step, loss)
+
+
+class MismatchNote(Struct):
+    """Left behind by a peer that was refused, since its script has usually ended by then."""
+
+    peer: PeerId
+    name: Name
+    prefix: Name
+    reason: str
+
+
+def encode(message: PeerProgress | RoundMetadata | ConfigSections) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode_progress(data: object) -> PeerProgress | None:
+    """None if `data` is malformed."""
+    return _decode(_PROGRESS, data, limits.MAX_RECORD_BYTES)  # type: ignore[no-any-return]
+
+
+def decode_metadata(data: object) -> RoundMetadata:
+    """Every member gets the same bytes, so all read malformed ones as the same empty metadata."""
+    return _decode(_METADATA, data, limits.MAX_GATHER_BYTES) or RoundMetadata()
+
+
+def decode_config(data: object) -> ConfigSections:
+    """No sections if `data` is malformed."""
+    return _decode(_CONFIG, data, MAX_CONFIG_BYTES) or []
+
+
+def config_difference(here: ConfigSections, there: ConfigSections) -> str | None:
+    """The first few differences in the first section that has any, safe to print."""
+    for ours, theirs in zip(here, there, strict=False):
+        found = [
+            printable(f"{mine[0] or other[0]} is {mine[1]} here, {other[1]} there")
+            for mine, other in zip_longest(ours, theirs, fillvalue=("", "absent"))
+            if mine[1] != other[1]
+        ]
+        if found:
+            more = f"; and {len(found) - _SHOWN} more" if len(found) > _SHOWN else ""
+            hint = " (check_frozen=False allows this)" if found[0].startswith("frozen ") else ""
+            return "; ".join(found[:_SHOWN]) + more + hint
+    return None
+
+
+_SHOWN = 3
+_PROGRESS = msgspec.msgpack.Decoder(PeerProgress)
+_METADATA = msgspec.msgpack.Decoder(RoundMetadata)
+_CONFIG = msgspec.msgpack.Decoder(ConfigSections)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[Any], data: object, limit: int) -> Any:
+    if not isinstance(data, bytes) or len(data) > limit:
+        return None
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
