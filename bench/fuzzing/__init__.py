@@ -10,6 +10,7 @@ TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
     **dict.fromkeys(("layouts", "chunks", "codecs"), "tensors"),
     "peer": "machines",
+    **dict.fromkeys(("progress", "metadata", "configs"), "training"),
 }
 
 

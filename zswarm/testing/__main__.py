@@ -11,20 +11,25 @@ import click
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.mutations import MUTATIONS
 from zswarm.testing.sim.schedule import format_timeline, simulate
+from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS
+
+_MUTATIONS = {**MUTATIONS, **TRAINING_MUTATIONS}
 
 
 @click.command()
 @click.option("--seed", default=0, show_default=True, help="The first seed.")
 @click.option("--count", default=1, type=click.IntRange(1), help="How many schedules to run.")
-@click.option("--peers", type=click.IntRange(2, 64), help="By default the seed picks 2 to 16.")
-@click.option("--mutation", type=click.Choice(list(MUTATIONS)), help="Put a known bug back.")
-def main(seed: int, count: int, peers: int | None, mutation: str | None) -> None:
+@click.option("--peers", type=click.IntRange(2, 64), help="By default the seed picks their number.")
+@click.option("--mutation", type=click.Choice(list(_MUTATIONS)), help="Put a known bug back.")
+@click.option("--training", is_flag=True, help="Attack the optimizers, and not the Averager.")
+def main(seed: int, count: int, peers: int | None, mutation: str | None, training: bool) -> None:
     """Run the real protocols under seeded faults. One schedule prints its timeline."""
+    training = training or mutation in TRAINING_MUTATIONS
     tally: Counter[str] = Counter()
-    with MUTATIONS[mutation]() if mutation else contextlib.nullcontext():
+    with _MUTATIONS[mutation]() if mutation else contextlib.nullcontext():
         for number in range(seed, seed + count):
             try:
-                report = simulate(number, peers=peers)
+                report = simulate(number, peers=peers, training=training)
             except Violation as violation:
                 click.echo(f"{violation}{f' --mutation {mutation}' if mutation else ''}")
                 sys.exit(1)

@@ -13,6 +13,7 @@ from zswarm.protocol.step_events import StepDone
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.faults import Faults
 from zswarm.testing.sim.process import Machine
+from zswarm.testing.sim.training.schedule import TrainingSchedule
 from zswarm.testing.sim.world import SimPeer, World
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import GroupRequest
@@ -40,12 +41,13 @@ class Report:
     timeline: list[tuple[float, str]]
 
 
-def simulate(seed: int, *, peers: int | None = None) -> Report:
+def simulate(seed: int, *, peers: int | None = None, training: bool = False) -> Report:
     """Run the real protocols through one schedule of faults.
 
     Args:
         seed: Decides the peers, their work and the faults. One seed gives one history.
-        peers: The size of the swarm. By default the seed picks 2 to 16.
+        peers: The size of the swarm. By default the seed picks 2 to 16, or 2 to 8 in training.
+        training: Attack the machines of `Optimizer` and `DiLoCo`, and not those of `Averager`.
 
     Returns:
         What happened.
@@ -53,20 +55,17 @@ def simulate(seed: int, *, peers: int | None = None) -> Report:
     Raises:
         Violation: A promise was broken. The message has the timeline and the command to replay it.
     """
-    schedule = Schedule(seed, peers)
+    schedule = TrainingSchedule(seed, peers) if training else Schedule(seed, peers)
     try:
-        schedule.run()
+        tally = schedule.run()
     except Exception as error:
         kind = "" if isinstance(error, Violation) else f"{type(error).__name__}: "
-        size = "" if peers is None else f" --peers {peers}"
+        flags = ("" if peers is None else f" --peers {peers}") + " --training" * training
         raise Violation(
             f"seed {seed}: {kind}{error}\n{format_timeline(schedule.timeline()[:_LINES])}\n"
-            f"Replay with: python -m zswarm.testing --seed {seed}{size}"
+            f"Replay with: python -m zswarm.testing --seed {seed}{flags}"
         ) from error
-    world = schedule.world
-    world.ledger.tally.update(events=world.clock.events)
-    world.ledger.tally["states loaded"] = sum(peer.state.loaded for peer in world.peers)
-    return Report(seed, schedule.size, world.ledger.tally, schedule.timeline())
+    return Report(seed, schedule.size, tally, schedule.timeline())
 
 
 def format_timeline(timeline: list[tuple[float, str]]) -> str:
@@ -102,7 +101,8 @@ class Schedule:
             ]
         return sorted(lines, key=lambda line: line[0])
 
-    def run(self) -> None:
+    def run(self) -> Counter[str]:
+        """Returns counts of what happened."""
         world, rng = self.world, self._rng
         machines = [self._machine(index) for index in range(self.size)]
         if rng.random() < 0.15:
@@ -119,6 +119,10 @@ class Schedule:
         self._recover()
         world.ledger.check_agreement()
         self._check_tidy()
+        tally = world.ledger.tally
+        tally["events"] = world.clock.events
+        tally["states loaded"] = sum(peer.state.loaded for peer in world.peers)
+        return tally
 
     def _machine(self, index: int) -> Machine:
         rng = self._rng

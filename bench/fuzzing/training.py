@@ -1,0 +1,65 @@
+"""Targets for what optimizers say to each other: the decoders, and the machines that act on it."""
+
+from __future__ import annotations
+
+import random
+
+from msgspec.structs import replace
+
+from bench.fuzzing import Target
+from zswarm.protocol.training import round_metadata
+from zswarm.protocol.training.step_due import GlobalBatch
+from zswarm.testing.sim.training.world import TrainingWorld
+from zswarm.wire import training
+from zswarm.wire.training import History, PeerProgress, Phase, RoundMetadata
+
+_START = History("0" * 32)
+_METADATA = RoundMetadata(4, b"\x01", {"betas": [(0.9, 0.99)]}, (1.0,), (1.0,), 7, {"a": 4.0})
+
+
+def _progress(data: bytes) -> bool:
+    """A live peer publishes this record, and does nothing more. The run must not raise or spin."""
+    claim = training.decode_progress(data)
+    if claim is None:
+        return False
+    assert training.decode_progress(training.encode(claim)) == claim
+    world = TrainingWorld(random.Random(0), GlobalBatch(8, drift_tolerance=1e-4))
+    honest, other, liar = (world.spawn(timeout=1.0, max_group_size=2) for _ in range(3))
+    world.clock.run(1.0)
+    liar.driver.close()
+    claim = replace(claim, config="c")
+    if claim.tip.head == _START.head:  # so that mutations of the seeds stay on the run's history
+        claim = replace(claim, tip=honest.driver.coordinator.run.tip)
+    world.net.publish(liar.driver, claim)
+    world.clock.run(3.0)
+    assert honest in world.live and other in world.live
+    return True
+
+
+def _progress_seeds() -> list[bytes]:
+    own = PeerProgress("c", "", Phase.TRAINING, _START, _START.head, samples=4, batch=4, pace=0.3)
+    own = replace(own, shards=("a",), unreachable=("a",))
+    return [training.encode(replace(own, phase=phase)) for phase in Phase]
+
+
+def _metadata(data: bytes) -> bool:
+    """Whatever one member sends, the others must derive a history from it that they can publish."""
+    theirs = training.decode_metadata(data)
+    parts = {"a": _METADATA, "b": theirs}
+    round_metadata.counts_twice(parts)
+    merged = round_metadata.merge(parts, {"a": 4.0, "b": float(theirs.samples)})
+    tip = GlobalBatch(8, drift_tolerance=1e-4).extend(_START, merged)
+    progress = PeerProgress("c", "", Phase.TRAINING, tip, tip.head)
+    assert training.decode_progress(training.encode(progress)) == progress
+    return theirs != RoundMetadata()
+
+
+def _configs(data: bytes) -> bool:
+    theirs = training.decode_config(data)
+    assert (training.config_difference([[("a", "1")], [("b", "2")]], theirs) or "").isprintable()
+    return bool(theirs)
+
+
+PROGRESS = Target(_progress, _progress_seeds)
+METADATA = Target(_metadata, lambda: [training.encode(_METADATA)])
+CONFIGS = Target(_configs, lambda: [training.encode([[("a", "1")], [("b", "3")]])])

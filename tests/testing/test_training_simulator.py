@@ -1,0 +1,52 @@
+"""Seeded fault schedules for the training machines, and the planted bugs that they must catch."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from zswarm.testing import Violation, simulate
+from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS
+
+# Each of these once ended without a round of all peers: a joiner that came back in the middle of
+# every step, a stage that failed on one member only, and a back-off that never ended.
+HARD_SEEDS = [103, 289, 588, 625, 3798, 11690, 15867]
+
+
+def test_fault_schedules_keep_every_promise():
+    tally = Counter()
+    for seed in [*range(400), *HARD_SEEDS]:
+        tally.update(simulate(seed, training=True).tally)
+    kinds = ["of DiLoCo", "of Optimizer", "in stages", "with shards"]
+    assert all(tally[f"schedules {kind}"] > 50 for kind in kinds)
+    for seen in ("fault hang", "states loaded", "calls that raised KeyboardInterrupt"):
+        assert tally[seen] > 5
+
+
+@pytest.mark.parametrize(
+    ("mutation", "symptom"),
+    [
+        ("stale-batch", "for weights that it did not see"),
+        ("no-tie-break", "no round of all live peers"),
+        ("deadline-restarts", "with timeout="),
+    ],
+)
+def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, symptom):
+    with TRAINING_MUTATIONS[mutation](), pytest.raises(Violation) as caught:
+        any(simulate(seed, training=True) is None for seed in range(3000))
+    headline, *_, replay = str(caught.value).splitlines()
+    seed = int(headline.split()[1].rstrip(":"))
+    assert symptom in headline
+    assert replay == f"Replay with: python -m zswarm.testing --seed {seed} --training"
+    simulate(seed, training=True)
+
+
+def test_one_seed_gives_one_history_in_any_process():
+    def replay(hash_seed):
+        command = [sys.executable, "-m", "zswarm.testing", "--training", "--count", "60"]
+        env = {**os.environ, "PYTHONHASHSEED": hash_seed}
+        return subprocess.run(command, env=env, capture_output=True, check=True).stdout
+
+    assert replay("1") == replay("2")

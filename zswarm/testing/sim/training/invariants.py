@@ -1,0 +1,86 @@
+"""Checks the promises of training, each time that a simulated model changes or a call returns."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from zswarm.protocol.training.tasks import Update
+from zswarm.testing.sim.clock import Violation
+from zswarm.wire.training import History
+
+Weights = tuple[float, ...]  # one number for each shard
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Batch:
+    """Stands for the gradient of one batch. Two batches are never equal."""
+
+    name: str
+    size: int
+    gradient: float
+    computed_on: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Mean:
+    """What one shard's round buffer holds: a number, and the batches that are in it."""
+
+    value: float = math.nan
+    batches: tuple[Batch, ...] = ()
+
+
+class TrainingInvariants:
+    """Knows every history of a schedule, including those that were lost."""
+
+    def __init__(self) -> None:
+        self.tally: Counter[str] = Counter()
+        self._models: dict[str, Weights] = {}
+        self._parents: dict[str, str] = {}
+        self._counted: dict[str, frozenset[tuple[Batch, int]]] = {}  # with their fragments
+        self.members: dict[str, frozenset[str]] = {}  # of the round that made each head
+
+    def holds(self, who: str, history: History, weights: Weights) -> None:
+        """Equal heads mean equal models."""
+        known = self._models.setdefault(history.head, weights)
+        if known != weights:
+            raise Violation(f"{who} holds {weights} at step {history.step}, and another {known}")
+
+    def applies(
+        self, who: str, update: Update, fragment: int, result: list[Mean], on: Weights | None
+    ) -> None:
+        """A step is the mean of the batches that it reports, and each of those counts once.
+
+        `on`: the weights that all its batches must have been computed on, if the method says so.
+        """
+        batches = result[0].batches
+        if any(Counter(shard.batches) != Counter(batches) for shard in result[1:]):
+            raise Violation(f"the shards of {who} apply different batches")
+        samples = sum(batch.size for batch in batches)
+        if samples != update.metadata.samples:
+            raise Violation(f"{who} applies {samples} samples as {update.metadata.samples}")
+        mean = sum(batch.size * batch.gradient for batch in batches) / samples
+        if not all(abs(shard.value - mean) < 1e-9 for shard in result):
+            raise Violation(f"{who} applies {result[0].value}, and its batches' mean is {mean}")
+        earlier = self._counted.get(update.parent.head, frozenset())
+        counted = earlier.union((batch, fragment) for batch in batches)
+        if len(counted) != len(earlier) + len(batches):
+            raise Violation(f"{who} counts a batch twice in step {update.history.step}")
+        for batch in batches if on is not None else ():
+            if batch.computed_on != on:
+                raise Violation(f"{who} counts {batch.name} for weights that it did not see")
+        self._counted[update.history.head] = counted
+
+    def extends(self, update: Update) -> None:
+        head, parent = update.history.head, update.parent.head
+        if head not in self._parents:
+            self._parents[head] = parent
+            self._counted.setdefault(head, self._counted.get(parent, frozenset()))
+            self.members[head] = frozenset(update.metadata.weights)
+            self.tally["rounds applied"] += 1
+
+    def descends(self, head: str | None, ancestor: str) -> bool:
+        while head is not None and head != ancestor:
+            head = self._parents.get(head)
+        return head is not None

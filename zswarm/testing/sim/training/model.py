@@ -1,0 +1,212 @@
+"""Stands in for the tensors: one number for each shard, with the real round buffer's hazards."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from zswarm.protocol.training.events import ModelState
+from zswarm.protocol.training.history import digest, edited, forked
+from zswarm.protocol.training.step_due import StepRule
+from zswarm.protocol.training.tasks import StageRound, Update
+from zswarm.testing.sim.clock import Violation
+from zswarm.testing.sim.training.invariants import Batch, Mean, TrainingInvariants, Weights
+from zswarm.wire.training import History, RoundMetadata
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """`unverified`: the script has replaced these weights, and `history` does not say so yet."""
+
+    history: History
+    weights: Weights
+    unverified: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RoundOutput:
+    result: list[Mean] | None  # None while it is in the round buffer
+    receipt: object
+
+
+class SimModel(ABC):
+    """Attributes:
+    weights: The run's weights at `history`, without this peer's local steps.
+    buffers: For each fragment, what each shard's round buffer holds.
+    """
+
+    def __init__(
+        self, name: str, rule: StepRule, shards: int, start: float, checks: TrainingInvariants
+    ) -> None:
+        self.name, self.rule, self.shards, self._checks = name, rule, shards, checks
+        self.history = History(digest(name, start))
+        self.weights: Weights = (start,) * shards
+        self.buffers = [[Mean()] * shards for _ in range(rule.fragments)]
+        self.edited = False
+        self.drifts = False  # the next step reports drift, so that a repair follows
+        self.check()
+
+    def check(self) -> None:
+        if not self.edited:
+            self._checks.holds(self.name, self.history, self.weights)
+
+    def visible(self) -> tuple[float, ...]:
+        """The weights that a forward pass sees."""
+        return self.weights
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.history, self.weights, self.edited)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.history.head != self.history.head:
+            self.discard()
+        self.history, self.weights, self.edited = checkpoint.history, checkpoint.weights, False
+        self.forget_local_steps()
+        self.check()
+
+    def edit(self, value: float) -> None:
+        """As a script does that loads weights after it has made the optimizer."""
+        self.weights, self.edited = (value,) * self.shards, True
+
+    def verify(self) -> None:
+        if self.edited:
+            self.load(Checkpoint(edited(self.history, digest(self.weights)), self.weights))
+
+    def break_off(self, salt: float) -> None:
+        """An update has raised when it was half done."""
+        self.weights = (salt, *self.weights[1:])
+        self.history = forked(self.history, str(salt))
+        self.discard()
+
+    def apply(self, update: Update) -> None:
+        if update.parent.head != self.history.head:
+            raise Violation(f"{self.name} applies a round of another history")
+        fragment = self.rule.fragment(update.parent)
+        result = update.output.result or self.buffers[fragment]
+        if update.parent.drifted:
+            self.weights = tuple(shard.value for shard in result)
+        else:
+            on = None if self.rule.local_steps else self.weights
+            self._checks.applies(self.name, update, fragment, result, on)
+            self.weights = tuple(w - s.value for w, s in zip(self.weights, result, strict=True))
+        self.history = update.history
+        self._checks.extends(update)
+        self.applied(fragment, update.output.receipt)
+        self.check()
+
+    @abstractmethod
+    def state(self) -> ModelState: ...
+
+    @abstractmethod
+    def take_batch(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def stage(self, task: StageRound) -> RoundMetadata: ...
+
+    @abstractmethod
+    def commit(self) -> object: ...
+
+    @abstractmethod
+    def applied(self, fragment: int, receipt: object) -> None: ...
+
+    def discard(self) -> None:  # noqa: B027
+        pass
+
+    def forget_local_steps(self) -> None:  # noqa: B027
+        pass
+
+
+class LargeBatchModel(SimModel):
+    """As in the real one, gradients accumulate in the round buffer itself."""
+
+    _samples = 0
+
+    def state(self) -> ModelState:
+        return ModelState(self.history, (self._samples,))
+
+    def take_batch(self, batch: Batch) -> None:
+        share = batch.size / (self._samples + batch.size)
+        self.buffers[0] = [
+            Mean(held.value + (batch.gradient - held.value) * share, (*held.batches, batch))
+            if self._samples
+            else Mean(batch.gradient, (batch,))
+            for held in self.buffers[0]
+        ]
+        self._samples += batch.size
+
+    def stage(self, task: StageRound) -> RoundMetadata:
+        if not task.contribute:
+            return RoundMetadata()
+        if task.tip.drifted:
+            self.buffers[0] = [Mean(weight) for weight in self.weights]
+            return RoundMetadata(samples=1)
+        high, self.drifts = 1.0 + self.drifts, False
+        return RoundMetadata(self._samples, low=(1.0,), high=(high,))
+
+    def commit(self) -> None:
+        self.discard()
+
+    def applied(self, fragment: int, receipt: object) -> None:
+        self.discard()
+
+    def discard(self) -> None:
+        self._samples = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Receipt:
+    steps: int
+    sent: int = 0  # batches
+    copied: bool = False  # the weights, so that later local steps can be told from those sent
+
+
+class DiLoCoModel(SimModel):
+    """Each fragment lists the local steps that its weights hold and no round has taken."""
+
+    def __init__(
+        self, name: str, rule: StepRule, shards: int, start: float, checks: TrainingInvariants
+    ) -> None:
+        super().__init__(name, rule, shards, start, checks)
+        self._local: list[list[Batch]] = [[] for _ in range(rule.fragments)]
+        self._steps = self._steps_synced = 0
+        self._staged: _Receipt | None = None
+
+    def visible(self) -> tuple[float, ...]:
+        return (*self.weights, self._steps)
+
+    def state(self) -> ModelState:
+        samples = tuple(sum(batch.size for batch in local) for local in self._local)
+        return ModelState(self.history, samples, self._steps - self._steps_synced)
+
+    def take_batch(self, batch: Batch) -> None:
+        if batch.computed_on != self.visible():
+            raise Violation(f"{self.name} steps with {batch.name} on weights that it did not see")
+        self._steps += 1
+        for local in self._local:
+            local.append(batch)
+
+    def stage(self, task: StageRound) -> RoundMetadata:
+        fragment = self.rule.fragment(task.tip)
+        batches = tuple(self._local[fragment]) if task.contribute else ()
+        self._staged = _Receipt(self._steps, len(batches), task.training_goes_on)
+        samples = sum(batch.size for batch in batches)
+        if samples:
+            mean = sum(batch.size * batch.gradient for batch in batches) / samples
+            self.buffers[fragment] = [Mean(mean, batches)] * self.shards
+        return RoundMetadata(samples)
+
+    def commit(self) -> object:
+        staged, self._staged = self._staged, None
+        return staged
+
+    def applied(self, fragment: int, receipt: object) -> None:
+        assert isinstance(receipt, _Receipt)
+        self._steps_synced = max(self._steps_synced, receipt.steps)
+        local = self._local[fragment]
+        # Without the copy, the real weights would keep what was sent, and send it again.
+        if receipt.copied or len(local) == receipt.sent:
+            del local[: receipt.sent]
+
+    def forget_local_steps(self) -> None:
+        self._local = [[] for _ in self._local]
+        self._steps_synced = self._steps
