@@ -1,5 +1,6 @@
 """Starts trainers in processes, waits for their progress, and checks the models that they hold."""
 
+import itertools
 import time
 
 import pytest
@@ -21,7 +22,7 @@ class Peer:
         self.id, self.address = self.call("card")
         self._last_seen = None
 
-    def call(self, method, **arguments):
+    def call(self, method, /, **arguments):
         self.worker.begin(method, **arguments)
         return self.worker.finish(DEADLINE)
 
@@ -35,6 +36,14 @@ class Peer:
     @property
     def epoch(self):
         return self.steps[-1].epoch
+
+    def logged(self, level, text):
+        return [line for kind, line in self.seen("log") if kind == level and text in line]
+
+    def hang(self, place):
+        """Returns once the trainer is stuck at this place."""
+        self.call("hang", place=place)
+        until(lambda: self.call("hangs", place=place), f"{self.name} hangs in its {place}")
 
     def kill(self):
         """Send SIGKILL. What the peer had seen until just before stays readable."""
@@ -73,6 +82,14 @@ class Run:
         call_all(peers, "start")
         wait_for_step_of([*known, *peers])
         return peers
+
+    def open_site(self, engine, rendezvous, options, known=()):
+        """The two ranks of a torch.distributed job, with optimizers."""
+        ranks = [self.spawn(known), self.spawn(known)]
+        for index, rank in enumerate(ranks):
+            rank.worker.begin("distribute", engine=engine, rendezvous=rendezvous, rank=index)
+        call_all(ranks, "open", **options)
+        return ranks
 
     def assert_one_model_for_each_history(self):
         models = {}
@@ -133,3 +150,10 @@ def wait_for_steps(peers, count):
     """Wait until each of these is so many global steps beyond the one that is now furthest."""
     goal = max(peer.epoch for peer in peers) + count
     until(lambda: all(peer.epoch >= goal for peer in peers), f"the run is {count} steps further")
+
+
+def pauses(peer, longer_than, since):
+    """The long stretches, in seconds, in which this peer's model took no global step."""
+    times = [since, *(step.at for step in peer.steps if step.at > since)]
+    gaps = (after - before for before, after in itertools.pairwise(times))
+    return [gap for gap in gaps if gap > longer_than]

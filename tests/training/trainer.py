@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bench.peers import start_gloo
-from zswarm import DiLoCo, Optimizer, Swarm, ZswarmError
+from zswarm import Codec, DiLoCo, Optimizer, Swarm, ZswarmError
 
 BATCH = 4
 _BATCH_SECONDS = 0.01  # stands in for a real model's computation
@@ -58,6 +58,38 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors]).tolist()
 
 
+class Gate:
+    """A place in the script at which a test makes it hang, or raise."""
+
+    def __init__(self):
+        self.open, self.blocking, self.error = threading.Event(), False, None
+        self.open.set()
+
+    def pass_through(self, *_):
+        self.blocking = not self.open.is_set()
+        self.open.wait()
+        self.blocking = False
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+
+class GatedCodec(Codec):
+    """Sends the values as they are. While its gate is shut, a round's transfer stalls."""
+
+    name, lossless = "gated", True
+
+    def __init__(self, gate):
+        self._gate = gate
+
+    def encode(self, values):
+        self._gate.pass_through()
+        return values.numpy().tobytes()
+
+    def decode(self, payload, out):
+        out.copy_(torch.frombuffer(bytearray(payload), dtype=out.dtype))
+
+
 class Trainer:
     """The loop runs on a thread, so that the test can ask how it goes."""
 
@@ -65,6 +97,7 @@ class Trainer:
         self.seed, self.model = seed, network()
         self.swarm = Swarm(**options)
         self._steps, self._calls, self._log, self._crash = [], [], [], None
+        self._gates = {place: Gate() for place in ("loop", "wrapped step", "codec")}
         handler = logging.Handler()
         handler.emit = lambda record: self._log.append((record.levelname, record.getMessage()))
         logging.getLogger("zswarm.optim").addHandler(handler)
@@ -87,18 +120,35 @@ class Trainer:
     def open(self, **options):
         kind = DiLoCo if "sync_every" in options else Optimizer
         options |= {"batch_size_per_step": BATCH, "model": self.model, "scheduler": schedule}
-        self.opt = kind(self.swarm, momentum_sgd(self.model), run_id="run", **options)
+        if options.get("compression") == "gated":
+            options["compression"] = GatedCodec(self._gates["codec"])
+        inner = momentum_sgd(self.model)
+        inner.register_step_pre_hook(self._gates["wrapped step"].pass_through)
+        self.opt = kind(self.swarm, inner, run_id="run", **options)
         self._note_step()
 
-    def step(self):
+    def hang(self, place):
+        self._gates[place].open.clear()
+
+    def hangs(self, place):
+        return self._gates[place].blocking
+
+    def release(self, place):
+        self._gates[place].open.set()
+
+    def raise_once(self, place):
+        self._gates[place].error = ValueError(f"the script's own error in its {place}")
+
+    def step(self, catch=ZswarmError):
         """Train on one batch, and return how step() ended."""
+        self._gates["loop"].pass_through()
         self.opt.zero_grad()
         loss_of(self.model, self.seed, self.opt.local_epoch).backward()
         time.sleep(_BATCH_SECONDS)
         began, failure = time.monotonic(), None
         try:
             self.opt.step()
-        except ZswarmError as error:
+        except catch as error:
             failure = type(error).__name__
         self._calls.append(Call(time.monotonic() - began, failure))
         self._note_step()
@@ -132,6 +182,10 @@ class Trainer:
         """The "steps", the "calls" or the "log" of the logger zswarm.optim, so far."""
         assert self._crash is None, self._crash
         return list(getattr(self, f"_{what}"))
+
+    def weights(self):
+        """This rank's own, with local steps."""
+        return flat(self.opt.state_dict()["zswarm"]["parameters"].values())
 
     def save(self, path):
         torch.save(self.opt.state_dict(), path)

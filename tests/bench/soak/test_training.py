@@ -12,9 +12,8 @@ from bench.soak.training_peer import METHODS
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its peers")
 @pytest.mark.parametrize("method", METHODS)
 def test_a_short_soak_breaks_no_promise(method):
-    without = ["hang in step", "SIGINT", "SIGTERM", "cut"]
-    soak = TrainingSoak(method, seed=1, without=without, gap=0.1, peer_timeout=2.0)
-    summary = soak.run(seconds=8).summary()
+    soak = TrainingSoak(method, seed=1, gap=0.1, peer_timeout=2.0)
+    summary = soak.run(seconds=22).summary()  # time for about one fault of each kind
     assert summary["violations"] == []
     assert summary["faults"] >= 1
     assert summary["models compared with an earlier report"] >= 1
