@@ -124,8 +124,9 @@ def test_a_peer_that_was_given_up_while_it_had_no_address_comes_back(lab, swarm_
     hosts[1].release_address()
     until(lambda: [len(swarm.peers()) for swarm in swarms] == [1, 0, 1])
     address = hosts[1].move(lab.internet)
+    # With no dead links to drop, it may redial and average before it next looks at its addresses.
     average_together(members)
-    assert host_of(swarms[1].address) == address
+    until(lambda: host_of(swarms[1].address) == address)
 
 
 @pytest.mark.parametrize("mover", ["client", "relay"])
