@@ -6,8 +6,8 @@ import time
 import pytest
 
 from tests.training.trainer import BATCH, flat, loss_of, momentum_sgd, network, schedule
+from tests.waiting import PATIENCE, until
 
-DEADLINE = 30.0  # for whatever should take a moment
 FOREVER = 1000.0  # a timeout that never passes, so that whatever happens was not waited out
 METHODS = {"Optimizer": {"target_batch_size": 6 * BATCH}, "DiLoCo": {"sync_every": 3}}
 
@@ -24,7 +24,7 @@ class Peer:
 
     def call(self, method, /, **arguments):
         self.worker.begin(method, **arguments)
-        return self.worker.finish(DEADLINE)
+        return self.worker.finish(PATIENCE)
 
     def seen(self, what):
         return self.call("seen", what=what) if self._last_seen is None else self._last_seen[what]
@@ -43,7 +43,11 @@ class Peer:
     def hang(self, place):
         """Returns once the trainer is stuck at this place."""
         self.call("hang", place=place)
-        until(lambda: self.call("hangs", place=place), f"{self.name} hangs in its {place}")
+        until(
+            lambda: self.call("hangs", place=place),
+            what=f"{self.name} hangs in its {place}",
+            every=0.05,
+        )
 
     def kill(self):
         """Send SIGKILL. What the peer had seen until just before stays readable."""
@@ -122,16 +126,7 @@ class Run:
 def call_all(peers, method, **arguments):
     for peer in peers:
         peer.worker.begin(method, **arguments)
-    return [peer.worker.finish(DEADLINE) for peer in peers]
-
-
-def until(condition, what):
-    """Return the condition's first true value."""
-    deadline = time.monotonic() + DEADLINE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"after {DEADLINE:g} s, still waiting until {what}"
-        time.sleep(0.05)
-    return value
+    return [peer.worker.finish(PATIENCE) for peer in peers]
 
 
 def wait_for_step_of(peers):
@@ -143,13 +138,17 @@ def wait_for_step_of(peers):
         steps = (step for step in peers[0].steps if step.head in heads and step.at > since)
         return next((step for step in steps if step.samples.keys() == ids), None)
 
-    return until(shared, f"{', '.join(peer.name for peer in peers)} share a step")
+    return until(shared, what=f"{', '.join(peer.name for peer in peers)} share a step", every=0.05)
 
 
 def wait_for_steps(peers, count):
     """Wait until each of these is so many global steps beyond the one that is now furthest."""
     goal = max(peer.epoch for peer in peers) + count
-    until(lambda: all(peer.epoch >= goal for peer in peers), f"the run is {count} steps further")
+    until(
+        lambda: all(peer.epoch >= goal for peer in peers),
+        what=f"the run is {count} steps further",
+        every=0.05,
+    )
 
 
 def pauses(peer, longer_than, since):

@@ -38,7 +38,11 @@ def test_a_cut_link_neither_slows_the_run_nor_outlasts_its_repair(run, stack, me
 
     downloads_before, cut_at = downloads(), time.monotonic()
     lab.cut(*(hosts[peer] for peer in peers if peer is not peers[middle]))
-    until(lambda: time.monotonic() > cut_at + 3 * PEER_TIMEOUT, "all have noticed the cut")
+    until(
+        lambda: time.monotonic() > cut_at + 3 * PEER_TIMEOUT,
+        what="all have noticed the cut",
+        every=0.05,
+    )
     wait_for_steps([peers[middle]], 60)
     assert len(pauses(peers[middle], PEER_TIMEOUT, cut_at)) <= 2
     assert downloads() - downloads_before <= (time.monotonic() - cut_at) / PEER_TIMEOUT

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import zswarm
-from tests.training.peers import call_all, each_method, until
+from tests.training.peers import call_all, each_method
+from tests.waiting import until
 
 
 @each_method
@@ -24,7 +25,7 @@ def test_an_error_in_one_ranks_wrapped_step_reaches_all_ranks(
         errors = [call.error for call in call_all(ranks, "step", catch=Exception)]
         return any(errors) and errors
 
-    errors = until(errors_of_a_step, "step() raises")
+    errors = until(errors_of_a_step, what="step() raises", every=0.05)
     assert all(errors)
     assert errors[failing] == "ValueError"
 

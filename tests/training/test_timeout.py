@@ -8,7 +8,6 @@ import torch
 
 import zswarm
 from tests.training.peers import (
-    DEADLINE,
     FOREVER,
     METHODS,
     call_all,
@@ -17,6 +16,7 @@ from tests.training.peers import (
     wait_for_steps,
 )
 from tests.training.trainer import BATCH
+from tests.waiting import PATIENCE
 from zswarm.testing import local_swarm
 
 TIMEOUT = 3.0
@@ -36,9 +36,13 @@ def assert_calls_end_in_time(peers):
     def calls(peer):
         return peer.seen("calls")[before[peer] :]
 
-    until(lambda: time.monotonic() > since + TIMEOUT, "a timeout has passed")
+    until(lambda: time.monotonic() > since + TIMEOUT, what="a timeout has passed", every=0.05)
     marks = {peer: len(calls(peer)) for peer in peers}
-    until(lambda: all(len(calls(p)) >= marks[p] + 2 for p in peers), "step() returns or raises")
+    until(
+        lambda: all(len(calls(p)) >= marks[p] + 2 for p in peers),
+        what="step() returns or raises",
+        every=0.05,
+    )
     assert max(call.seconds for peer in peers for call in calls(peer)) < LONGEST
 
 
@@ -90,7 +94,7 @@ def test_timeout_bounds_a_load_that_waits_for_the_tensors(stack):
     joiner = zswarm.Averager(second, [tensor], prefix="weights")
     with joiner.get_tensors():
         load = pool.submit(joiner.load_state_from_peers, timeout=TIMEOUT)
-        assert concurrent.futures.wait([load], DEADLINE).done
+        assert concurrent.futures.wait([load], PATIENCE).done
     assert isinstance(load.exception(), zswarm.ZswarmError)
     with joiner.get_tensors():
         assert not tensor.any()

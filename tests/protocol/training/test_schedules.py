@@ -207,6 +207,16 @@ def test_a_broken_link_costs_one_wait_and_one_download(method, seed, both):
 
 @methods
 @seeds
+def test_two_peers_that_change_their_address_in_turn_are_soon_back(method, seed):
+    world, scripts = running(method, 3, seed)
+    for moving in scripts[:2]:  # nobody reaches it until it has announced its new address
+        world.cut([moving], [script for script in scripts if script is not moving], 2.0)
+        assert max(pauses(world, scripts, 20.0)) < PEER_TIMEOUT / 2
+        assert world.clock.run(1.0, lambda: together(world, scripts))
+
+
+@methods
+@seeds
 def test_a_peer_whose_bulk_data_is_blocked_does_not_download_in_a_loop(method, seed):
     world, scripts = running(method, 3, seed)
     downloads = []

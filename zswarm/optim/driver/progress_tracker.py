@@ -62,7 +62,8 @@ class ProgressTracker:
         if known != self._known or (view.version, unreachable) != self._seen:
             self._known, self._seen = known, (view.version, unreachable)
             progress = {name: peer for name, (_, peer) in known.items() if peer is not None}
-            self._dispatcher.handle(PeersChanged(progress, frozenset(view.live), unreachable))
+            live, client = frozenset(view.live), view.me.address is None
+            self._dispatcher.handle(PeersChanged(progress, live, unreachable, client))
 
 
 def _decode(value: bytes) -> PeerProgress | None:

@@ -125,7 +125,6 @@ class RunDriver:
             min_group_size=options.min_group_size,
             max_group_size=options.max_group_size,
             shards=shards,
-            client=swarm.client_mode,
             sharing=options.allow_state_sharing,
             batch_size=batch_size * self._group.size,
         )

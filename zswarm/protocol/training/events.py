@@ -75,11 +75,13 @@ class PeersChanged:
     progress: Of the other live peers. A record that has not changed is the same object.
     live: All live peers of the swarm, in this run or not.
     unreachable: The live peers that this one has no working link to.
+    client: Whether others cannot dial this peer, which may change with its address.
     """
 
     progress: Mapping[str, PeerProgress]
     live: Collection[str]
     unreachable: Collection[str] = ()
+    client: bool = False
 
 
 @dataclass(slots=True)

@@ -42,6 +42,7 @@ class Publisher:
             run.model.history.head,
             run.failures,
             run.unreachable,
+            run.client,
             run.settings.sharing,
         )
         minor = run.model.samples, run.timer.began

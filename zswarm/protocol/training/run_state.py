@@ -38,7 +38,6 @@ class RunSettings:
     min_group_size: int = 1
     max_group_size: int = 32
     shards: tuple[str, ...] = ()
-    client: bool = False
     sharing: bool = True
     batch_size: int = 0
 
@@ -111,6 +110,7 @@ class RunState:
         self.mismatched: dict[str, PeerProgress] = {}
         self.heard: dict[str, float] = {}  # when each of `others` last changed its record
         self.live: Collection[str] = ()
+        self.client = False
         self.unreachable: tuple[str, ...] = ()
         self._best: History | None = None
         self._best_unavailable: History | None = None
@@ -199,7 +199,7 @@ class RunState:
             patience=self.patience,
             room=tip.rounds + self.room,
             shards=settings.shards,
-            client=settings.client,
+            client=self.client,
             failures=self.failures,
             min_group_size=settings.min_group_size,
             unreachable=self.unreachable,
@@ -217,7 +217,7 @@ class RunState:
             if peer.phase is Phase.LEFT:
                 continue
             # Two clients exchange nothing in a round, so they need no link to each other.
-            if name in news.unreachable and not (peer.client and self.settings.client):
+            if name in news.unreachable and not (peer.client and news.client):
                 unreachable.append(name)
             if not matches(config, frozen, peer):
                 self.mismatched[name] = peer
@@ -226,7 +226,7 @@ class RunState:
             else:
                 self.others[name] = peer
                 self.heard[name] = heard[name] if before.get(name) is peer else self.now
-        self.live = news.live
+        self.live, self.client = news.live, news.client
         self._best = roster.best_history(self.others.values())
         self._best_unavailable = roster.best_history(self.unavailable.values())
         self.unreachable = tuple(sorted(self.unavailable.keys() & unreachable)[:MAX_UNREACHABLE])

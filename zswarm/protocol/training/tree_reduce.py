@@ -70,7 +70,7 @@ class TreeReduce:
         self._own = self._carried = replace(
             own,
             shards=settings.shards,
-            reluctance=reluctance(settings.client, role is Role.JOINER),
+            reluctance=reluctance(run.client, role is Role.JOINER),
             failures=run.failures,
         )
         self._tip = run.tip
