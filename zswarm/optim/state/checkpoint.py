@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zswarm.errors import ConfigError
-from zswarm.optim.state import tensor_views
+from zswarm.optim.state import optimizer_state
 from zswarm.optim.state.hyperparameters import LOCAL_KEYS, check_group
 from zswarm.optim.state.replica import Replica
 from zswarm.optim.state.serialization import plain, restore
@@ -169,16 +169,18 @@ def load(method: Checkpointed, state: State, copy: bool) -> None:
 def load_inner(replica: Replica, state: State, copy: bool) -> None:
     optimizer = replica.optimizer
     own = optimizer.state_dict()
-    inner = restore({key: value for key, value in state.items() if key != "zswarm"}, own, copy)
+    inner = restore({key: state[key] for key in state if key not in ("zswarm", "state")}, own)
+    inner["state"] = restore(state["state"], own["state"], copy=False)
     for group, mine in zip(inner["param_groups"], own["param_groups"], strict=True):
         group.update({key: mine[key] for key in LOCAL_KEYS[1:] if key in mine})
         for key, value in mine.items():
             group.setdefault(key, value)  # what only this peer's scheduler has added
-    if replica.sharded:
-        indices = [index for group in inner["param_groups"] for index in group["params"]]
-        for index, parameter in zip(indices, replica.listed, strict=True):
-            entry, part = inner["state"].get(index, {}), tensor_views.local(parameter)
-            for key, value in entry.items():
-                if key != "step" and isinstance(value, Tensor) and value.shape == part.shape:
-                    entry[key] = tensor_views.shaped_like(parameter, value.to(part.device))
-    optimizer.load_state_dict(inner)
+    del own  # or the old state could not be freed while the new one is made
+    # A peer's state is for our dtypes. One from the script may be of another model's.
+    cast = copy and not _has_our_dtypes(replica, state)
+    optimizer_state.install(optimizer, inner, copy=copy, cast=cast)
+
+
+def _has_our_dtypes(replica: Replica, state: State) -> bool:
+    saved = state["zswarm"]["parameters"].values() if "zswarm" in state else ()
+    return [tensor.dtype for tensor in saved] == [tensor.dtype for tensor in replica.weights()]

@@ -33,15 +33,15 @@ def plain(value: Any) -> Any:
 
 
 def restore(saved: Any, own: Any, copy: bool = True) -> Any:
-    """Undo plain(), taking what it dropped from `own`. With `copy`, keep no tensor of `saved`."""
+    """Undo plain(), taking what it dropped from `own`. Without `copy`, tensors pass as is."""
     if isinstance(saved, str) and saved == OPAQUE:
         return own
     if isinstance(saved, Tensor):
-        if not isinstance(own, Tensor):
+        if not copy or not isinstance(own, Tensor):
             return saved.clone() if copy else saved
         mine = local(own)
         same = mine.data_ptr() == saved.data_ptr() and mine.shape == saved.shape
-        return mine if same else saved.to(mine.device, copy=copy)
+        return mine if same else saved.to(mine.device, copy=True)
     if isinstance(saved, Mapping):
         known = own if isinstance(own, Mapping) else {}
         items = {key: restore(item, known.get(key), copy) for key, item in saved.items()}

@@ -28,6 +28,12 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(part) if part.is_complex() else part
 
 
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of `zeros_like(tensor)`, which its gradient and its optimizer state have."""
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(like).stride()
+
+
 def shaped_like(parameter: Any, part: Tensor) -> Tensor:
     """The inverse of local(): `part` as this rank's share of a tensor laid out as `parameter`."""
     if not is_sharded(parameter):

@@ -1,0 +1,75 @@
+"""A saved optimizer state is installed in the layout and the dtype that the optimizer assumes."""
+
+import copy
+
+import torch
+from torch import nn
+
+from tests.optim.kit import assert_same, network, sgd
+
+
+class MasterWeights(torch.optim.Optimizer):
+    """Keeps more than its parameters' dtype can hold."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            state = self.state[p]
+            if not state:
+                state.update(master=p.float().clone(), count=torch.tensor(2**60), mode="plain")
+            state["count"] += 1
+            p.copy_(state["master"].sub_(p.grad, alpha=0.01))
+
+
+def step_on_ones(peer):
+    for p in peer.model.parameters():
+        p.grad = torch.arange(p.numel()).view(p.shape).to(p).mul(0.01).add(torch.zeros_like(p))
+    peer.opt.step()
+
+
+def test_a_joiner_gets_the_moments_in_the_layout_of_its_parameters(yard):
+    def peer():
+        model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return yard.peer(model, lambda p: torch.optim.AdamW(p, fused=True), target_batch_size=4)
+
+    donor = peer()
+    step_on_ones(donor)
+    joiner = peer()
+    ours, theirs = (each.opt.state[each.model.weight]["exp_avg"] for each in (joiner, donor))
+    assert ours.stride() == joiner.model.weight.stride()
+    assert torch.equal(ours, theirs)
+
+
+def test_state_that_is_wider_than_its_parameter_is_not_cast(yard):
+    def peer(**options):
+        return yard.peer(network().bfloat16(), MasterWeights, target_batch_size=4, **options)
+
+    donor, resumed = peer(), peer(run_id="resumed")
+    step_on_ones(donor)
+    resumed.opt.load_state_dict(donor.opt.state_dict())
+    for other in (peer(), resumed):
+        for ours, theirs in zip(other.opt.state.values(), donor.opt.state.values(), strict=True):
+            assert ours["mode"] == "plain"
+            assert_same(*({key: s[key] for key in ("master", "count")} for s in (ours, theirs)))
+
+
+def test_the_checkpoint_of_a_wider_model_is_cast_as_in_torch(yard):
+    wide = yard.peer(network(), target_batch_size=4)
+    wide.step()
+    narrow = yard.peer(network().bfloat16(), run_id="narrow", target_batch_size=4)
+    narrow.opt.load_state_dict(wide.opt.state_dict())
+    assert {s["momentum_buffer"].dtype for s in narrow.opt.state.values()} == {torch.bfloat16}
+
+
+def test_a_load_reuses_the_memory_of_the_old_state(yard):
+    peer = yard.peer(network(), sgd, target_batch_size=4)
+    peer.step()
+    saved = copy.deepcopy(peer.opt.state_dict())
+    peer.step()
+    before = [state["momentum_buffer"] for state in peer.opt.state.values()]
+    peer.opt.load_state_dict(saved)
+    for index, (old, state) in enumerate(zip(before, peer.opt.state.values(), strict=True)):
+        assert state["momentum_buffer"] is old
+        assert torch.equal(old, saved["state"][index]["momentum_buffer"])

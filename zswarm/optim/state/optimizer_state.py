@@ -1,0 +1,142 @@
+"""Installs a saved optimizer state in the layout, dtype and device that the optimizer assumes.
+
+Fused optimizers walk a parameter and its state as flat memory, and do not check their strides.
+torch's own load_state_dict() keeps the saved strides, casts all state to the parameter's dtype,
+and holds the old and the new state on the device at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zswarm.optim.state import tensor_views
+
+
+@torch.no_grad()
+def install(
+    optimizer: torch.optim.Optimizer, saved: dict[str, Any], *, copy: bool, cast: bool
+) -> None:
+    """Load `saved` into `optimizer`, tensor by tensor, so that a device's peak does not rise.
+
+    The optimizer's present state tensors are overwritten or freed. The caller must hold none.
+
+    Args:
+        saved: A checked state_dict() with this rank's plain tensors. Its containers are used up.
+        copy: Whether the tensors of `saved` must be left to the caller.
+        cast: Whether floating state takes its parameter's dtype, as in torch. That is for a state
+            that may come from a model of another dtype.
+    """
+    parameters = _parameters_by_index(optimizer, saved)
+    old = {index: optimizer.state.pop(p, None) for index, p in parameters.items()}
+    for index in old.keys() - saved["state"].keys():
+        del old[index]
+    for index in saved["state"]:
+        _Installer(parameters.get(index), copy, cast).replace(saved["state"], old, index)
+    with _shielded_from_casts(optimizer):
+        optimizer.load_state_dict(saved)
+
+
+def _parameters_by_index(
+    optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+) -> dict[Any, Tensor]:
+    groups = zip(saved["param_groups"], optimizer.param_groups, strict=False)
+    return {
+        index: parameter
+        for theirs, mine in groups
+        for index, parameter in zip(theirs["params"], mine["params"], strict=False)
+    }
+
+
+class _Installer:
+    """Installs the state of one parameter, or with None the state that belongs to no parameter."""
+
+    def __init__(self, parameter: Tensor | None, copy: bool, cast: bool) -> None:
+        self._parameter, self._copy, self._cast = parameter, copy, cast
+
+    def replace(self, saved: Any, old: dict[Any, Any], key: Any) -> None:
+        """Replace the tensors under `saved[key]` with installed ones, and use up `old[key]`."""
+        value = saved[key]
+        if isinstance(value, Tensor):
+            saved[key] = self._tensor(value, old, key)
+        elif isinstance(value, dict):
+            own = old.pop(key, None)
+            own = dict(own) if isinstance(own, dict) else {}
+            for inner in value:
+                self.replace(value, own, inner)
+        elif type(value) in (list, tuple):
+            own = old.pop(key, None)
+            own = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+            items = list(value)
+            for position in range(len(items)):
+                self.replace(items, own, position)
+            saved[key] = type(value)(items)
+
+    def _tensor(self, saved: Tensor, old: dict[Any, Any], key: Any) -> Tensor:
+        if self._parameter is None or key == "step":  # torch knows where a step count lives
+            return saved.clone() if self._copy else saved
+        part = tensor_views.local(self._parameter)
+        cast = self._cast and saved.is_floating_point() and part.is_floating_point()
+        dtype = part.dtype if cast else saved.dtype
+        if saved.layout != torch.strided or saved.is_quantized or type(saved) is not Tensor:
+            old.pop(key, None)
+            return saved.to(part.device, dtype, copy=self._copy)
+        mirrors = saved.shape == part.shape
+        strides = tensor_views.dense_strides(part if mirrors else saved)
+
+        def fits(tensor: Any) -> bool:
+            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+                return False
+            tensor = tensor_views.local(tensor)
+            found = (type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            return found == (Tensor, saved.shape, strides, dtype, part.device)
+
+        if fits(old.get(key)):
+            own: Tensor = old.pop(key)
+            tensor_views.local(own).copy_(saved)
+            return own
+        old.pop(key, None)  # before its successor is made
+        if self._copy or not fits(saved):
+            new = torch.empty_strided(saved.shape, strides, dtype=dtype, device=part.device)
+            saved = new.copy_(saved)
+        return tensor_views.shaped_like(self._parameter, saved) if mirrors else saved
+
+
+@contextlib.contextmanager
+def _shielded_from_casts(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Take out of the state what torch would cast or garble, and put it back right after.
+
+    The hooks are the innermost, so the optimizer's own load_state_dict() and hooks see it whole.
+    """
+    hidden: list[tuple[Tensor, Any, Any]] = []
+
+    def hide(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+        state = dict(saved["state"])
+        for index, parameter in _parameters_by_index(optimizer, saved).items():
+            if not isinstance(state.get(index), dict):
+                continue
+            entry = state[index] = dict(state[index])
+            for key, value in entry.items():
+                if isinstance(value, Tensor):
+                    if key != "step" and value.dtype != parameter.dtype:
+                        hidden.append((parameter, key, value))
+                        entry[key] = torch.empty(0, device=parameter.device)
+                elif hasattr(value, "__iter__"):  # torch turns a text into a generator's repr
+                    hidden.append((parameter, key, value))
+                    entry[key] = None
+        return {**saved, "state": state}
+
+    def put_back(_: object) -> None:
+        for parameter, key, value in hidden:
+            optimizer.state[parameter][key] = value
+
+    with contextlib.ExitStack() as hooks:
+        # A wrapper that never ran Optimizer.__init__ has no hooks, and loads in its own way.
+        with contextlib.suppress(AttributeError):
+            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(hide))
+            hooks.enter_context(optimizer.register_load_state_dict_post_hook(put_back, True))
+        yield
