@@ -7,14 +7,22 @@ import random
 from msgspec.structs import replace
 
 from bench.fuzzing import Target
-from zswarm.protocol.training import round_metadata
+from zswarm.protocol.training import drift, round_metadata
 from zswarm.protocol.training.step_due import GlobalBatch
 from zswarm.testing.sim.training.world import TrainingWorld
 from zswarm.wire import training
 from zswarm.wire.training import History, PeerProgress, Phase, RoundMetadata
 
 _START = History("0" * 32)
-_METADATA = RoundMetadata(4, b"\x01", {"betas": [(0.9, 0.99)]}, (1.0,), (1.0,), 7, {"a": 4.0})
+_METADATA = RoundMetadata(
+    4,
+    b"\x01",
+    {"betas": [(0.9, 0.99)]},
+    7,
+    {"a": 4.0},
+    probe=drift.pack([(1.0, 2.0)]),
+    diverged={"c": 0},
+)
 
 
 def _progress(data: bytes) -> bool:
@@ -48,6 +56,8 @@ def _metadata(data: bytes) -> bool:
     parts = {"a": _METADATA, "b": theirs}
     round_metadata.counts_twice(parts)
     merged = round_metadata.merge(parts, {"a": 4.0, "b": float(theirs.samples)})
+    merged = drift.compare(merged, parts, 1e-4)
+    assert training.decode_metadata(training.encode(merged)).samples == merged.samples
     tip = GlobalBatch(8, drift_tolerance=1e-4).extend(_START, merged)
     progress = PeerProgress("c", "", Phase.TRAINING, tip, tip.head)
     assert training.decode_progress(training.encode(progress)) == progress

@@ -25,7 +25,7 @@ from tests.optim.kit import (
     values,
 )
 from tests.waiting import until
-from zswarm.optim.algorithms import large_batch
+from zswarm.optim.state import weight_probe
 
 
 @pytest.mark.parametrize("inner", [sgd, adam])
@@ -272,7 +272,7 @@ def test_error_feedback_keeps_what_a_lossy_codec_rounds_away(yard):
 
 
 def test_last_bit_differences_are_left_and_real_drift_is_averaged_away(yard, monkeypatch):
-    monkeypatch.setattr(large_batch, "PROBE_EVERY", 1)
+    monkeypatch.setattr(weight_probe, "PROBE_EVERY", 1)
     peers = yard.peers(2, target_batch_size=8, patience=LOCKSTEP)
     lockstep(peers)
     with torch.no_grad():
@@ -281,7 +281,7 @@ def test_last_bit_differences_are_left_and_real_drift_is_averaged_away(yard, mon
     assert peers[0].run.tip.rounds == 2
     assert not torch.equal(peers[0].model[0].weight, peers[1].model[0].weight)
     with torch.no_grad():
-        peers[0].model[0].weight.mul_(1.01)
+        peers[0].model[0].weight.mul_(1.0003)
     lockstep(peers)
     assert (peers[0].run.tip.rounds, peers[0].opt.local_epoch) == (4, 3)
     assert peers[0].opt.last_round.weights[peers[0].id] == 4

@@ -292,7 +292,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
                     "a global step is half applied, so there is no whole state to save. Keep the "
                     "previous checkpoint."
                 )
-            return checkpoint.save(self.algorithm, self._group.shard)
+            state = checkpoint.save(self.algorithm, self._group.shard)
+        state["zswarm"]["run_id"] = self.run_id
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint, weights included. If the run is ahead, the next step() catches up.

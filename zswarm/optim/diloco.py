@@ -61,6 +61,7 @@ class DiLoCo(SwarmOptimizer):
         reduction: str = "mean",
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
+        allow_foreign_checkpoints: bool = True,
         process_group: Any = None,
     ) -> None:
         options = Options(
@@ -73,6 +74,7 @@ class DiLoCo(SwarmOptimizer):
             reduction,
             allow_state_sharing,
             check_frozen,
+            allow_foreign_checkpoints,
         )
         self.sync_every = arguments.whole("sync_every", sync_every, 1, 10**9)
         fragments = arguments.whole("fragments", fragments, 1, min(MAX_FRAGMENTS, self.sync_every))

@@ -46,6 +46,8 @@ class Optimizer(SwarmOptimizer):
         reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
         allow_state_sharing: Whether joiners may download this peer's state.
         check_frozen: Whether frozen parameters must equal the other peers'.
+        allow_foreign_checkpoints: With False, a peer that loads a checkpoint of another run cannot
+            replace this run's model once it has taken a step.
         process_group: The ranks that act as this one peer. By default, the initialised world.
 
     Raises:
@@ -75,6 +77,7 @@ class Optimizer(SwarmOptimizer):
         reduction: str = "mean",
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
+        allow_foreign_checkpoints: bool = True,
         process_group: Any = None,
     ) -> None:
         options = Options(
@@ -87,6 +90,7 @@ class Optimizer(SwarmOptimizer):
             reduction,
             allow_state_sharing,
             check_frozen,
+            allow_foreign_checkpoints,
         )
         self.target_batch_size = batch_size("target_batch_size", target_batch_size)
         if max_grad_norm is not None:

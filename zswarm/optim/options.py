@@ -40,6 +40,7 @@ class Options:
     reduction: str
     allow_state_sharing: bool
     check_frozen: bool
+    allow_foreign_checkpoints: bool
 
     def __post_init__(self) -> None:
         run_id = self.run_id
@@ -54,3 +55,4 @@ class Options:
             self.patience = arguments.amount("patience", self.patience, highest=1e6)
         arguments.flag("allow_state_sharing", self.allow_state_sharing)
         arguments.flag("check_frozen", self.check_frozen)
+        arguments.flag("allow_foreign_checkpoints", self.allow_foreign_checkpoints)

@@ -32,13 +32,14 @@ MAX_TALLY = 2**59  # steps, rounds and samples
 MAX_RANKS = 2048  # of one FSDP job
 MAX_UNREACHABLE = 32  # broken links that one peer reports
 MAX_LISTED = 768  # contributors named in a round's metadata, which has to fit in a `gather`
-MAX_PROBE = 1024  # sampled weights in a round's metadata
+MAX_PROBED_TENSORS = 1024  # entries in a probe of the weights
+MAX_DIVERGED = 16  # peers with other weights that a round's metadata names
 MAX_CONFIG_BYTES = 64 * limits.MIB
 
 Tally = Annotated[int, Meta(ge=0, le=MAX_TALLY)]
 Head = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Ranks = Annotated[tuple[PeerId, ...], Meta(max_length=MAX_RANKS)]
-Probe = Annotated[tuple[float, ...], Meta(max_length=MAX_PROBE)]
+Probe = Annotated[bytes, Meta(max_length=8 * MAX_PROBED_TENSORS)]
 Figure = Annotated[float, Meta(ge=0, le=1e18)]
 
 # For each key of the parameter groups: one value for all groups, or one for each.
@@ -71,6 +72,8 @@ class History(Struct, frozen=True, gc=False):
     samples: Tally = 0
     merit: Annotated[int, Meta(ge=YIELDS, le=PREFERRED)] = PLAIN
     drifted: bool = False  # the next round averages the weights themselves
+    origin: Token = ""  # the same for all that descend from one first round, or from one import
+    source: Name = ""  # the `run_id` of the checkpoint that was imported, if one was
 
     @property
     def rank(self) -> tuple[int, int, str]:
@@ -112,6 +115,7 @@ class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
     failures: Tally = 0  # attempts of several rounds that it has given up
     min_group_size: Tally = 1
     unreachable: Annotated[tuple[PeerId, ...], Meta(max_length=MAX_UNREACHABLE)] = ()
+    protects: bool = False  # no history of another origin may replace `tip`
 
 
 class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
@@ -120,14 +124,19 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
     samples: Tally = 0
     used: bytes = b""  # a bit for each parameter that got a gradient
     hyper: Hyperparameters = {}
-    low: Probe = ()  # the least and the greatest value of each sampled weight, to measure drift
-    high: Probe = ()
     sketch: Tally = 0  # a hash of a sample of the gradient; 0 for none
     weights: dict[PeerId, Amount] = {}  # of the contributors, once there is more than one stage
     shards: Ranks = ()
     reluctance: Tally = 0  # to be its group's delegate; the lowest is chosen
     failures: Tally = 0  # as in its progress, where more mean that it has left this attempt
     decision: Name = ""  # on the way down from the last stage: the id of that stage's round
+    # The comparison of weights, every few steps. See protocol/training/drift.py.
+    probe: Probe = b""  # this peer's, or that of its group's majority
+    probe_of: Name = ""  # the peer that made it
+    loaded_at: Tally = 0  # the round at which that peer last downloaded its state
+    votes: Tally = 1  # the peers that agree with it
+    drift: Amount = 0.0  # how far those are apart
+    diverged: Annotated[dict[Name, Tally], Meta(max_length=MAX_DIVERGED)] = {}  # peer: tensor
 
 
 class TrainingStatus(Struct):

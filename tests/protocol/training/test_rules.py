@@ -129,13 +129,12 @@ def test_of_two_parties_exactly_one_yields_and_never_one_that_has_trained():
 
 def test_a_merge_ignores_the_mask_and_hyperparameters_of_weightless_members():
     parts = {
-        "a": RoundMetadata(used=b"\x04", hyper={"lr": [9.0]}, low=(1.0,), high=(1.0,)),
-        "c": RoundMetadata(used=b"\x00\x01", hyper={"lr": [2.0]}, low=(3.0,), high=(3.0,)),
+        "a": RoundMetadata(used=b"\x04", hyper={"lr": [9.0]}),
+        "c": RoundMetadata(used=b"\x00\x01", hyper={"lr": [2.0]}),
         "b": RoundMetadata(used=b"\x01", hyper={"lr": [1.0]}),
     }
     merged = round_metadata.merge(parts, {"a": 0.0, "b": 4.0, "c": 28.0})
     assert (merged.samples, merged.used, merged.hyper) == (32, b"\x01\x01", {"lr": [1.0]})
-    assert round_metadata.drift(merged) == pytest.approx(2 / 3)
 
 
 def test_samples_that_two_delegates_carry_are_noticed():

@@ -71,6 +71,10 @@ class Algorithm(ABC):
     def adopt_weights(self) -> None:
         """The script has replaced the model's weights: take them as the run's."""
 
+    def probed_names(self) -> list[list[str]]:
+        """For each fragment, the tensors whose probe `stage` puts in the metadata."""
+        return [self.replica.names]
+
     def clipping_advice(self, max_norm: float) -> str | None:
         """Why a framework must not clip each batch, and what to do instead. None if it may."""
         return None

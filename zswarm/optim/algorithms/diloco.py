@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zswarm.errors import ConfigError
 from zswarm.optim.algorithms.base import Algorithm
-from zswarm.optim.state import checkpoint
+from zswarm.optim.state import checkpoint, weight_probe
 from zswarm.optim.state.flat_buffer import (
     FlatBuffer,
     buffer_slot,
@@ -97,6 +97,9 @@ class DiLoCoAlgorithm(Algorithm):
         samples = tuple(self._samples - synced for synced in self._samples_synced)
         return ModelState(self.replica.history, samples, self._steps - self._steps_synced)
 
+    def probed_names(self) -> list[list[str]]:
+        return [self.replica.names[part.start : part.stop] for part in self._parts]
+
     def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
         replica = self.replica
         with replica.lock:
@@ -114,15 +117,18 @@ class DiLoCoAlgorithm(Algorithm):
             if fragment == len(self._parts) - 1:
                 read_buffers(replica.buffers(), views[len(part) :])
             samples = self._samples - self._samples_synced[fragment]
+            probe = b""
+            if contribute and tip.step % weight_probe.PROBE_EVERY == 0:
+                probe = weight_probe.probe(self.anchor[part.start : part.stop])
             if not contribute or not samples:
                 self._staged = Receipt(self._steps)
-                return RoundMetadata()
+                return RoundMetadata(probe=probe)
             weights = replica.weights()[part.start : part.stop]
             sent = [tensor.to(_CPU, copy=True) for tensor in weights] if training_goes_on else None
             for index, view, own in zip(part, views, sent or weights, strict=False):
                 torch.sub(self.anchor[index], own.to(view), out=view)
             self._staged = Receipt(self._steps, self._samples, sent)
-            return RoundMetadata(samples=samples)
+            return RoundMetadata(samples=samples, probe=probe)
 
     def commit(self) -> Receipt | None:
         staged, self._staged = self._staged, None

@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from zswarm.optim.algorithms.base import Algorithm
-from zswarm.optim.state import tensor_views
+from zswarm.optim.state import tensor_views, weight_probe
 from zswarm.optim.state.flat_buffer import (
     FlatBuffer,
     buffer_slot,
@@ -28,10 +28,9 @@ from zswarm.wire.training import History, RoundMetadata
 
 logger = logging.getLogger("zswarm.optim")
 
-PROBE_EVERY = 16  # global steps between looks at drift and at identical gradients
 DRIFT_TOLERANCE = 1e-4
 
-_PROBE_SIZE = 256
+_SKETCH_SIZE = 256
 
 
 class LargeBatch(Algorithm):
@@ -99,11 +98,11 @@ class LargeBatch(Algorithm):
         for mean, used in zip(means, self._used, strict=True):
             if not used and self._samples:
                 mean.zero_()
-        probe: tuple[float, ...] = ()
+        probe = b""
         sketch = 0
-        if tip.step % PROBE_EVERY == 0:
-            probe = tuple(tensor_views.sample(replica.weights(), _PROBE_SIZE))
-            values = tensor_views.sample(means, _PROBE_SIZE) if self._samples else []
+        if tip.step % weight_probe.PROBE_EVERY == 0:
+            probe = weight_probe.probe(replica.weights())
+            values = tensor_views.sample(means, _SKETCH_SIZE) if self._samples else []
             if any(values):
                 sketch = xxhash.xxh3_64_intdigest(struct.pack(f"{len(values)}d", *values)) >> 8
         mask = sum(1 << index for index, used in enumerate(self._used) if used)
@@ -111,8 +110,7 @@ class LargeBatch(Algorithm):
             samples=self._samples,
             used=mask.to_bytes((self._count + 7) // 8, "little"),
             hyper=read_hyper(replica.optimizer.param_groups),
-            low=probe,
-            high=probe,
+            probe=probe,
             sketch=sketch,
         )
 

@@ -19,9 +19,11 @@ class CompareWeights(Task):
 
 @dataclass(frozen=True, slots=True)
 class RankState:
-    """Attributes:
-    edited: The script has replaced this rank's weights since they were fingerprinted.
-    gradient: A sample of the gradient of the step() in progress.
+    """What one rank holds, for rank 0 to compare.
+
+    Attributes:
+        edited: The script has replaced this rank's weights since they were fingerprinted.
+        gradient: A sample of the gradient of the step() in progress.
     """
 
     fingerprint: str

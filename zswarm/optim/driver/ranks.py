@@ -7,13 +7,15 @@ import math
 import secrets
 from typing import Any
 
+from msgspec.structs import replace
+
 from zswarm.errors import ConfigError, NoDonorError, ZswarmError
 from zswarm.optim.distributed import commands
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.driver.task_runner import TaskRunner
 from zswarm.optim.state import checkpoint
-from zswarm.protocol.training import history, tasks
+from zswarm.protocol.training import drift, history, tasks
 
 _CHANGE_THE_MODEL = (tasks.TakeLocalStep, tasks.ApplyUpdate, tasks.InstallDownload)
 
@@ -40,6 +42,9 @@ class LeadingRank:
             return next(filter(None, values), "")
         if isinstance(task, tasks.InspectDownload):
             return _whole_download(values)
+        if isinstance(task, tasks.StageRound) and len(values) > 1 and values[0].probe:
+            probes = [values[0].probe, *values[1:]]
+            return replace(values[0], probe=drift.combine_shards(probes))
         return values[0]
 
     def keep_alive(self) -> None:
@@ -134,6 +139,8 @@ def follow_rank_0(
 
 def _shared(task: tasks.Task, value: Any) -> Any:
     """The values that rank 0 needs from every rank. Gathering the rest would only cost time."""
+    if isinstance(task, tasks.StageRound):
+        return value.probe if value is not None and value.probe else None
     needed = isinstance(task, tasks.AverageShards | tasks.InspectDownload | commands.CompareWeights)
     return value if needed else None
 

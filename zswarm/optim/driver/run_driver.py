@@ -24,7 +24,7 @@ from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.driver.state_transfer import StateTransfer
 from zswarm.optim.driver.task_runner import TaskRunner
 from zswarm.optim.options import Options
-from zswarm.optim.state import tensor_views
+from zswarm.optim.state import tensor_views, weight_probe
 from zswarm.optim.state.run_config import RunConfig
 from zswarm.protocol.training import events
 from zswarm.protocol.training.config_mismatch import ConfigMismatch
@@ -127,6 +127,8 @@ class RunDriver:
             shards=shards,
             sharing=options.allow_state_sharing,
             batch_size=batch_size * self._group.size,
+            allow_foreign_checkpoints=options.allow_foreign_checkpoints,
+            probe_labels=tuple(map(weight_probe.labels, algorithm.probed_names())),
         )
         coordinator = Coordinator(
             settings,

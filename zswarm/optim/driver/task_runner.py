@@ -18,6 +18,7 @@ from zswarm.optim.driver.averagers import RunAveragers
 from zswarm.optim.driver.state_transfer import StateTransfer
 from zswarm.optim.state import checkpoint, tensor_views
 from zswarm.protocol.training import tasks
+from zswarm.protocol.training.history import imported
 from zswarm.results import RoundResult
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress
 from zswarm.wire.training import History
@@ -153,6 +154,7 @@ class TaskRunner:
     def load_checkpoint(self, state: checkpoint.State) -> None:
         """From the script, which may go on to replace the weights."""
         history = checkpoint.check(self.algorithm, self._group.shard, state)
+        history = imported(history, state["zswarm"].get("run_id", self._run_id), self._run_id)
         with self._replica.lock:
             self._load(state, history, copy=True)
             self._replica.watch_weights(state["zswarm"]["fingerprint"])

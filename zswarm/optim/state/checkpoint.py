@@ -19,6 +19,7 @@ from zswarm.optim.state.hyperparameters import LOCAL_KEYS, check_group
 from zswarm.optim.state.replica import Replica
 from zswarm.optim.state.serialization import plain, restore
 from zswarm.text import printable
+from zswarm.wire.base import Name
 from zswarm.wire.training import History
 
 FORMAT = 1
@@ -89,6 +90,7 @@ def check(method: Checkpointed, shard: Shard, state: Any) -> History:
         replica.schedule.check(ours["scheduler"])
         if not isinstance(ours["fingerprint"], str | None):
             raise TypeError("fingerprint")
+        msgspec.convert(ours.get("run_id", ""), Name)
         method.check(ours)
         return msgspec.convert(ours["history"], History)
     except ConfigError:

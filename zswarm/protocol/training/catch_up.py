@@ -27,6 +27,7 @@ from zswarm.protocol.training import roster, tasks
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import WaitReason
 from zswarm.protocol.training.explain import explain_cut_off
+from zswarm.protocol.training.replacements import explain_replacement
 from zswarm.protocol.training.round_request import RETRY_AFTER
 from zswarm.protocol.training.run_state import RunState
 from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce
@@ -241,10 +242,18 @@ class CatchUp(RoundActivity):
         self._stop_following()
 
     def _install(self, history: History, donors: tuple[str, ...]) -> None:
-        run = self.run
+        run, own = self.run, self.run.model.history
 
         def installed(_: None) -> None:
             self.done = self.installed = True
+            # The constructor and load_state_from_peers() are asked to replace the state.
+            latest = run.backlog[-1].history if run.backlog else history
+            if not self._forced and (
+                why := explain_replacement(run, own, latest, run.labels(donors))
+            ):
+                run.log("warning", f"'{run.settings.run_id}': {why}")
+            run.tip, run.loaded_at = latest, history.rounds
+            run.adopted()
             self._deadline.data_moved(run.now)
             run.log(
                 "info",

@@ -29,6 +29,7 @@ from zswarm.protocol.training.broken_links import yields_to
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.explain import explain_cut_off, explain_left_out
 from zswarm.protocol.training.publisher import Publisher
+from zswarm.protocol.training.replacements import explain_takeover
 from zswarm.protocol.training.run_state import RunSettings, RunState
 from zswarm.protocol.training.step_due import StepRule
 from zswarm.protocol.training.stuck_detector import StuckDetector
@@ -62,6 +63,7 @@ class Coordinator:
         self._stuck_detector = StuckDetector(run)
         self._publisher = Publisher(run)
         self._links_broken = False
+        self._announced = ""  # the head of a loaded checkpoint that is known to replace the run's
         self._named: set[str] = set()  # the peers that the user knows the run goes on without
         self._handlers: dict[type, Callable[[Any], object]] = {
             events.JoinCalled: lambda _: self._begin(trainer_calls.Join(run)),
@@ -283,6 +285,19 @@ class Coordinator:
             self._publisher.update(phase, self._catching_up)
         if run.joined and (run.mismatched or run.unavailable or self._named or self._links_broken):
             self._name_those_left_out()
+        if run.loaded_by_script == "checkpoint" and self._announced != run.tip.head:
+            self._announce_takeover()
+
+    def _announce_takeover(self) -> None:
+        run, tip = self.run, self.run.tip
+        replaced = [
+            name
+            for name, peer in run.others.items()
+            if peer.established and peer.tip.origin != tip.origin and peer.tip.rank < tip.rank
+        ]
+        if replaced and not self._catching_up and not run.behind():
+            self._announced = tip.head
+            run.log("warning", f"'{run.settings.run_id}': {explain_takeover(run, replaced)}")
 
     def _name_those_left_out(self) -> None:
         """Once for each peer, and again only after it has been back."""

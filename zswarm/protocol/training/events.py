@@ -34,10 +34,12 @@ class JoinCalled:
 
 @dataclass(slots=True)
 class StepCalled:
-    """Attributes:
-    size: The samples of the batch, on all ranks together.
-    usable: False if there is no batch, or if its gradient is not finite.
-    unverified: The script may have replaced the weights since they were fingerprinted.
+    """step().
+
+    Attributes:
+        size: The samples of the batch, on all ranks together.
+        usable: False if there is no batch, or if its gradient is not finite.
+        unverified: The script may have replaced the weights since they were fingerprinted.
     """
 
     size: int
@@ -71,11 +73,13 @@ class Interrupted:
 
 @dataclass(slots=True)
 class PeersChanged:
-    """Attributes:
-    progress: Of the other live peers. A record that has not changed is the same object.
-    live: All live peers of the swarm, in this run or not.
-    unreachable: The live peers that this one has no working link to.
-    client: Whether others cannot dial this peer, which may change with its address.
+    """A record has changed, or a peer has come or gone.
+
+    Attributes:
+        progress: Of the other live peers. A record that has not changed is the same object.
+        live: All live peers of the swarm, in this run or not.
+        unreachable: The live peers that this one has no working link to.
+        client: Whether others cannot dial this peer, which may change with its address.
     """
 
     progress: Mapping[str, PeerProgress]

@@ -6,7 +6,7 @@ from zswarm.errors import NoGroupError
 from zswarm.protocol.training import roster
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.run_state import RunState
-from zswarm.wire.training import PeerProgress, Phase
+from zswarm.wire.training import History, PeerProgress, Phase
 
 _MAX_ROWS = 20
 
@@ -42,6 +42,19 @@ def explain_left_out(run: RunState, peer: PeerProgress) -> str:
     if peer.phase is Phase.STUCK:
         return "its trainer is stuck inside step(), most likely in the wrapped optimizer"
     return f"it cannot reach {run.labels(peer.unreachable) or 'all the others'}"
+
+
+def explain_divergence(run: RunState, tip: History, diverged: dict[str, int], right: str) -> str:
+    """`diverged` has, for each peer whose weights are wrong, the tensor that differs most."""
+    labels = run.settings.probe_labels[run.rule.fragment(tip)]
+    tensors = sorted({labels[index] for index in diverged.values() if index < len(labels)})
+    who = run.labels(diverged) + " (this peer)" * (run.me in diverged)
+    return (
+        f"'{run.settings.run_id}': at step {tip.step} the weights of {who} differ from those of "
+        f"{run.label(right)} far beyond rounding, most in {' and '.join(tensors) or 'one tensor'}. "
+        "They are replaced by the run's state. Look for code that changes weights or optimizer "
+        "state on some peers only. If there is none, please report this."
+    )
 
 
 def _describe(run: RunState, name: str) -> str:

@@ -17,12 +17,15 @@ def extended(
     history: History, round_id: str, samples: int, steps: int, drifted: bool = False
 ) -> History:
     """The history after one more round."""
+    head = digest(history.head, round_id)
     return History(
-        digest(history.head, round_id),
+        head,
         history.step + steps,
         history.rounds + 1,
         min(history.samples + samples, MAX_TALLY),
         drifted=drifted,
+        origin=history.origin or head[:16],
+        source=history.source,
     )
 
 
@@ -35,6 +38,13 @@ def edited(history: History, fingerprint: str) -> History:
     if history.rounds == 0:
         return History(digest(fingerprint), merit=PREFERRED)
     return forked(history, fingerprint)
+
+
+def imported(history: History, source: str, run_id: str) -> History:
+    """The history of a checkpoint that the run `source` wrote, as the run `run_id` knows it."""
+    if source == run_id or history.rounds == 0:
+        return history
+    return replace(history, origin=digest(history.head, run_id)[:16], source=source)
 
 
 def forked(history: History, salt: str) -> History:

@@ -19,7 +19,6 @@ def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> R
     used = 0
     for part in counted:
         used |= int.from_bytes(part.used, "little")
-    probes = [part for part in parts.values() if part.low and len(part.low) == len(part.high)]
     listed: dict[str, float] = {}
     for peer in order:
         for contributor, weight in (parts[peer].weights or {peer: weights[peer]}).items():
@@ -28,8 +27,6 @@ def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> R
         samples=min(round(math.fsum(weights[peer] for peer in order)), MAX_TALLY),
         used=used.to_bytes((used.bit_length() + 7) // 8, "little"),
         hyper=_commonest([part.hyper for part in counted if part.hyper]),
-        low=tuple(map(min, zip(*(probe.low for probe in probes), strict=False))),
-        high=tuple(map(max, zip(*(probe.high for probe in probes), strict=False))),
         weights=listed,
     )
 
@@ -49,13 +46,6 @@ def for_next_stage(merged: RoundMetadata, own: RoundMetadata) -> RoundMetadata:
     return replace(
         merged, weights=listed, shards=own.shards, reluctance=own.reluctance, failures=own.failures
     )
-
-
-def drift(merged: RoundMetadata) -> float:
-    """How far the members' weights are apart, relative to their size."""
-    pairs = list(zip(merged.low, merged.high, strict=False))
-    size = math.hypot(*(max(abs(low), abs(high)) for low, high in pairs))
-    return math.hypot(*(high - low for low, high in pairs)) / size if size else 0.0
 
 
 def _commonest(choices: list[Hyperparameters]) -> Hyperparameters:

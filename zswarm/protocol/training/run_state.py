@@ -21,10 +21,13 @@ from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase
 
 @dataclass(slots=True)
 class RunSettings:
-    """Attributes:
-    config, frozen: The digests that `PeerProgress` carries.
-    backlog_limit: How many results this peer can hold before it applies them.
-    shards: The peer ids of all ranks if this is an FSDP job, and otherwise empty.
+    """What the optimizer's arguments and its swarm fix for the whole run.
+
+    Attributes:
+        config, frozen: The digests that `PeerProgress` carries.
+        backlog_limit: How many results this peer can hold before it applies them.
+        shards: The peer ids of all ranks if this is an FSDP job, and otherwise empty.
+        probe_labels: For each fragment, the name of each tensor in its probe.
     """
 
     run_id: str
@@ -40,6 +43,8 @@ class RunSettings:
     shards: tuple[str, ...] = ()
     sharing: bool = True
     batch_size: int = 0
+    allow_foreign_checkpoints: bool = True
+    probe_labels: tuple[tuple[str, ...], ...] = ((),)
 
 
 class Activity:
@@ -71,17 +76,21 @@ class Activity:
 
 
 class RunState:
-    """Attributes:
-    tip: The model's history, extended by `backlog`. While catching up, it is the run's.
-    backlog: The committed rounds that the trainer has yet to apply, oldest first.
-    others: The peers with our settings that rounds and downloads can use.
-    unavailable: Those with our settings that are stuck, or that we cannot reach.
-    mismatched: Those with other settings.
-    absent: This peer joins no round before its trainer calls again.
-    cut_off_from: The peers for whose sake this one stays out of rounds.
-    missed_rounds: How many times in a row the run went on while this peer was seeking a group.
-        back_offs: How often it has therefore paused, since it was last in a round.
-    paused_for: The joiners that the run has paused for, and that have not contributed since.
+    """The state that the calls and the activities read and change.
+
+    Attributes:
+        tip: The model's history, extended by `backlog`. While catching up, it is the run's.
+        backlog: The committed rounds that the trainer has yet to apply, oldest first.
+        others: The peers with our settings that rounds and downloads can use.
+        unavailable: Those with our settings that are stuck, or that we cannot reach.
+        mismatched: Those with other settings.
+        absent: This peer joins no round before its trainer calls again.
+        cut_off_from: The peers for whose sake this one stays out of rounds.
+        missed_rounds: How many times in a row the run went on while this peer was seeking a group.
+            back_offs: How often it has therefore paused, since it was last in a round.
+        loaded_at: The rounds in the state that this peer last downloaded.
+        loaded_by_script: What the script has put in the model since this peer's last round.
+        paused_for: The joiners that the run has paused for, and that have not contributed since.
     """
 
     def __init__(
@@ -112,6 +121,7 @@ class RunState:
         self.live: Collection[str] = ()
         self.client = False
         self.unreachable: tuple[str, ...] = ()
+        self._protected: set[str] = set()  # origins that other peers protect
         self._best: History | None = None
         self._best_unavailable: History | None = None
 
@@ -127,6 +137,9 @@ class RunState:
         self.absent = True
         self.established = False
         self.cut_off_from: list[str] = []
+        self.loaded_at = 0
+        self.loaded_by_script: Literal["checkpoint", "weights"] | None = None
+        self._own_origin = ""  # of the history on which this peer last took part in the run
         self.failures = 0
         self.missed_rounds = self.back_offs = 0
         self.paused_for: set[str] = set()
@@ -171,6 +184,20 @@ class RunState:
     def patience(self) -> float:
         return self.timer.patience if self.settings.patience is None else self.settings.patience
 
+    def took_part(self) -> None:
+        """This peer has been in the round that made `tip`."""
+        self.established, self.timer.computed = True, 0.0
+        self.missed_rounds = self.back_offs = 0
+        self.adopted()
+
+    def adopted(self) -> None:
+        """`tip` is the run's, by a round or by a download."""
+        self.loaded_by_script, self._own_origin = None, self.tip.origin
+
+    def _protects(self, tip: History) -> bool:
+        allowed = self.settings.allow_foreign_checkpoints
+        return not allowed and tip.origin != "" and tip.origin == self._own_origin
+
     def rewind(self) -> None:
         """Forget the rounds that the model has not applied."""
         self.backlog.clear()
@@ -203,6 +230,7 @@ class RunState:
             failures=self.failures,
             min_group_size=settings.min_group_size,
             unreachable=self.unreachable,
+            protects=self._protects(tip),
         )
 
     # The others
@@ -227,8 +255,12 @@ class RunState:
                 self.others[name] = peer
                 self.heard[name] = heard[name] if before.get(name) is peer else self.now
         self.live, self.client = news.live, news.client
-        self._best = roster.best_history(self.others.values())
-        self._best_unavailable = roster.best_history(self.unavailable.values())
+        everybody = (*self.others.values(), *self.unavailable.values())
+        self._protected = {peer.tip.origin for peer in everybody if peer.protects}
+        self._best, self._best_unavailable = (
+            roster.best_history(peer for peer in peers.values() if not self.is_refused(peer.tip))
+            for peers in (self.others, self.unavailable)
+        )
         self.unreachable = tuple(sorted(self.unavailable.keys() & unreachable)[:MAX_UNREACHABLE])
 
     def best_history(self) -> History | None:
@@ -244,7 +276,16 @@ class RunState:
 
     def behind(self) -> bool:
         best = self.best_history()
-        return best is not None and best.head != self.tip.head and best.rank > self.tip.rank
+        if best is None or best.head == self.tip.head:
+            return False
+        return best.rank > self.tip.rank or (bool(self._protected) and self.is_refused(self.tip))
+
+    def is_refused(self, history: History) -> bool:
+        """Whether this history began elsewhere, and the run protects itself against those."""
+        protected = self._protected
+        if self._protects(self.tip):
+            protected = protected | {self.tip.origin}
+        return bool(protected) and history.rounds > 0 and history.origin not in protected
 
     def callers(self) -> list[PeerProgress]:
         return roster.callers(self.tip, self.others)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
-from zswarm.protocol.training import history, roster, round_metadata
+from zswarm.protocol.training import history, roster
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.patience import grace
 from zswarm.protocol.training.roster import Peers
@@ -17,18 +17,22 @@ from zswarm.wire.training import History, PeerProgress, Phase, RoundMetadata
 
 
 class StepRule(ABC):
-    """Attributes:
-    local_steps: Whether a batch moves the weights at once. If not, it waits in the round buffer,
-        and is good only for the weights that it was computed on.
-    target: The samples that the swarm gathers for a round; None if peers count steps instead.
-    fragments: The model syncs in this many parts, in turn.
-    overlap: The local steps that may pass while a round is in flight.
+    """Holds only settings. The state that it judges comes as arguments.
+
+    Attributes:
+        local_steps: Whether a batch moves the weights at once. If not, it waits in the round
+            buffer, and is good only for the weights that it was computed on.
+        target: The samples that the swarm gathers for a round; None if peers count steps instead.
+        fragments: The model syncs in this many parts, in turn.
+        overlap: The local steps that may pass while a round is in flight.
+        drift_tolerance: How far the peers' weights may be apart, relative to their size.
     """
 
     local_steps: ClassVar[bool]
     target: int | None = None
     fragments = 1
     overlap = 0
+    drift_tolerance = 1e-4
 
     def fragment(self, tip: History) -> int:
         """The fragment that the round after `tip` is about."""
@@ -61,7 +65,7 @@ class GlobalBatch(StepRule):
 
     def __init__(self, target: int, drift_tolerance: float) -> None:
         self.target = target
-        self._drift_tolerance = drift_tolerance
+        self.drift_tolerance = drift_tolerance
 
     def missing(self, tip: History, model: ModelState, others: Peers) -> int:
         if tip.drifted:
@@ -79,7 +83,7 @@ class GlobalBatch(StepRule):
     def extend(self, tip: History, decided: RoundMetadata) -> History:
         if tip.drifted:
             return history.extended(tip, decided.decision, samples=0, steps=0)
-        drifted = round_metadata.drift(decided) > self._drift_tolerance
+        drifted = decided.drift > self.drift_tolerance
         return history.extended(tip, decided.decision, decided.samples, 1, drifted)
 
 

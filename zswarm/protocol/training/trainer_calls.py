@@ -165,7 +165,10 @@ class Step(TrainerCall):
             self._sync()
 
     def _on_verified(self, batch_holds: bool) -> None:
-        self._state, self._batch_head = StepState.LOCAL_STEP, self.run.model.history.head
+        run = self.run
+        if self._stale() and run.loaded_by_script is None:
+            run.loaded_by_script = "weights"
+        self._state, self._batch_head = StepState.LOCAL_STEP, run.model.history.head
         if not batch_holds:
             self._usable, self.batch_spent = False, True
 
@@ -361,6 +364,7 @@ class Load(TrainerCall):
     def __init__(self, run: RunState, checkpoint: object) -> None:
         super().__init__(run, run.settings.timeout)
         self._task: tasks.Task | None = tasks.LoadCheckpoint(checkpoint)
+        self._head = run.model.history.head
         if run.activity is not None:
             run.activity.aborted = True
 
@@ -372,8 +376,10 @@ class Load(TrainerCall):
         task, self._task = self._task, None
         if task is not None:
             run.start(task)
-        else:
-            self._end()
+            return
+        if run.model.history.head != self._head:  # frameworks also load the state that they got
+            run.loaded_by_script = "checkpoint"
+        self._end()
 
     def _timeout_error(self) -> BaseException:
         run = self.run

@@ -23,9 +23,10 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoGroupError, NonFiniteError, OutcomeUnknownError, RoundError
-from zswarm.protocol.training import roster, round_metadata, tasks
+from zswarm.protocol.training import drift, roster, round_metadata, tasks
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import Group, RoundEnded
+from zswarm.protocol.training.explain import explain_divergence
 from zswarm.protocol.training.history import digest
 from zswarm.protocol.training.patience import longest_grace_of
 from zswarm.protocol.training.run_state import Activity, RunState
@@ -72,6 +73,8 @@ class TreeReduce:
             shards=settings.shards,
             reluctance=reluctance(run.client, role is Role.JOINER),
             failures=run.failures,
+            probe_of=run.me if own.probe else "",
+            loaded_at=run.loaded_at,
         )
         self._tip = run.tip
         self._fragment = run.rule.fragment(run.tip)
@@ -350,6 +353,7 @@ class TreeReduce:
 
     def _reduced(self, group: Group) -> None:
         merged = round_metadata.merge(group.parts, group.weights)
+        merged = drift.compare(merged, group.parts, self._run.rule.drift_tolerance)
         if not self._passed:
             self._first_round = group.result
             self._warn_of_twins(group)
@@ -392,11 +396,27 @@ class TreeReduce:
                 "differently, as with swarm.seed.",
             )
 
+    def _has_diverged(self, decided: RoundMetadata) -> bool:
+        """Whether this peer's weights are far from the majority's. Names those whose are."""
+        run = self._run
+        if not decided.probe:
+            return False
+        diverged = {name: tensor for name, tensor in decided.diverged.items() if name != run.me}
+        own = drift.distance(self._own.probe or decided.probe, decided.probe)
+        if own.relative > drift.FAR * run.rule.drift_tolerance:
+            diverged = {run.me: own.tensor}
+        if diverged:
+            run.log("warning", explain_divergence(run, self._tip, diverged, decided.probe_of))
+        return run.me in diverged
+
     # The end
 
     def _finish(self) -> None:
         run, decided = self._run, self._decided
         assert decided is not None
+        if self._has_diverged(decided):
+            self._give_up()  # which leaves this peer behind, so that it takes the others' state
+            return
         # An FSDP job's trainer is always at hand, and its ranks keep no copies.
         in_buffer = run.sharded or (
             run.applies_next and not run.backlog and self._role is not Role.JOINER
@@ -409,8 +429,7 @@ class TreeReduce:
                 return
             run.tip = run.rule.extend(self._tip, decided)
             run.backlog.append(tasks.Update(self._tip, run.tip, decided, output, in_buffer))
-            run.established, run.timer.computed = True, 0.0
-            run.missed_rounds = run.back_offs = 0
+            run.took_part()
             self.committed = decided
 
         run.start(

@@ -25,11 +25,13 @@ _LATER = object()  # the task ends by a later event
 
 
 class SimDriver(SimHost):
-    """Attributes:
-    hang_for: The wrapped optimizer's next step takes this long.
-    raises: Its next step raises, when it is half done.
-    locked_until: A donor's snapshot and a background round wait for a step that hangs.
-    spy: Called with each task as it starts.
+    """Does what `optim/driver/` does, on virtual time.
+
+    Attributes:
+        hang_for: The wrapped optimizer's next step takes this long.
+        raises: Its next step raises, when it is half done.
+        locked_until: A donor's snapshot and a background round wait for a step that hangs.
+        spy: Called with each task as it starts.
     """
 
     def __init__(

@@ -48,7 +48,7 @@ class TrainingFaults:
             self.partition: 4,
             self.load_checkpoint: 1,
             self.reload: 1,
-            self.drift: 1,
+            self.drift: 2,
         }
         self._moment: object = None
         self._skip = 0
@@ -151,4 +151,4 @@ class TrainingFaults:
         victim.next_call = events.ReloadCalled(self._rng.choice((None, 0.05, 1.0)))
 
     def drift(self, victim: SimScript) -> None:
-        victim.driver.model.drifts = True
+        victim.driver.model.drift = self._rng.choice((5e-4, 0.5))  # to be averaged, or replaced

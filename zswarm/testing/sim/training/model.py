@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from zswarm.protocol.training import drift
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.history import digest, edited, forked
 from zswarm.protocol.training.step_due import StepRule
@@ -30,9 +31,11 @@ class RoundOutput:
 
 
 class SimModel(ABC):
-    """Attributes:
-    weights: The run's weights at `history`, without this peer's local steps.
-    buffers: For each fragment, what each shard's round buffer holds.
+    """One peer's model, which checks the invariants whenever it changes.
+
+    Attributes:
+        weights: The run's weights at `history`, without this peer's local steps.
+        buffers: For each fragment, what each shard's round buffer holds.
     """
 
     def __init__(
@@ -43,7 +46,7 @@ class SimModel(ABC):
         self.weights: Weights = (start,) * shards
         self.buffers = [[Mean()] * shards for _ in range(rule.fragments)]
         self.edited = False
-        self.drifts = False  # the next step reports drift, so that a repair follows
+        self.drift = 0.0  # what its next probe adds to the weights, so that a repair follows
         self.check()
 
     def check(self) -> None:
@@ -94,6 +97,10 @@ class SimModel(ABC):
         self.applied(fragment, update.output.receipt)
         self.check()
 
+    def _probe(self) -> bytes:
+        value, self.drift = self.drift, 0.0
+        return drift.pack([(value, 1.0)])
+
     @abstractmethod
     def state(self) -> ModelState: ...
 
@@ -140,8 +147,7 @@ class LargeBatchModel(SimModel):
         if task.tip.drifted:
             self.buffers[0] = [Mean(weight) for weight in self.weights]
             return RoundMetadata(samples=1)
-        high, self.drifts = 1.0 + self.drifts, False
-        return RoundMetadata(self._samples, low=(1.0,), high=(high,))
+        return RoundMetadata(self._samples, probe=self._probe())
 
     def commit(self) -> None:
         self.discard()
@@ -193,7 +199,7 @@ class DiLoCoModel(SimModel):
         if samples:
             mean = sum(batch.size * batch.gradient for batch in batches) / samples
             self.buffers[fragment] = [Mean(mean, batches)] * self.shards
-        return RoundMetadata(samples)
+        return RoundMetadata(samples, probe=self._probe() if task.contribute else b"")
 
     def commit(self) -> object:
         staged, self._staged = self._staged, None

@@ -57,10 +57,12 @@ class SimHost:
 
 
 class SimMembership:
-    """Attributes:
-    cuts: Counts the faults that hold up what one peer sends to another.
-    bulk_cuts: The same for pairs whose pings and records still pass.
-    on_beat: Called at each beat while anything is amiss, and when a death is seen at once.
+    """The links between all hosts.
+
+    Attributes:
+        cuts: Counts the faults that hold up what one peer sends to another.
+        bulk_cuts: The same for pairs whose pings and records still pass.
+        on_beat: Called at each beat while anything is amiss, and when a death is seen at once.
     """
 
     def __init__(self, clock: Clock, peer_timeout: float) -> None:

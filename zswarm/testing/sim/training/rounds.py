@@ -62,9 +62,11 @@ class _SimRound:
 
 
 class SimRounds:
-    """Attributes:
-    spy: Called with "data" or "commit" and the members, as a round enters that phase.
-    data_seconds: The longest that a round's data takes.
+    """Runs the rounds of all peers.
+
+    Attributes:
+        spy: Called with "data" or "commit" and the members, as a round enters that phase.
+        data_seconds: The longest that a round's data takes.
     """
 
     def __init__(self, clock: Clock, rng: random.Random, net: SimMembership) -> None:

@@ -28,6 +28,7 @@ class TrainingSchedule:
         self._max_group_size = rng.choice((2, 3, 32)) if self.size > 2 else rng.choice((2, 32))
         self._min_group_size = rng.choice((1, 1, 1, 2))
         self._patience = rng.choice((None, None, None, 0.0, 1.5))
+        self._protects = rng.random() < 0.2
         self._timeout = rng.choice((None, None, 30.0, 3.0, 1.0))
         self._faults = TrainingFaults(world, rng.choice((1, 1, 2, 2, 3, 4)), self._spawn)
         self.tally[
@@ -61,6 +62,7 @@ class TrainingSchedule:
             patience=self._patience,
             min_group_size=rng.choice((1, self._min_group_size)),
             max_group_size=self._max_group_size,
+            allow_foreign_checkpoints=not self._protects or rng.random() < 0.3,
         )
         script.edits = rng.random() < 0.05
         script.driver.download_seconds = rng.choice((0.05, 0.5, 3.0))

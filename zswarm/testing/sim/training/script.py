@@ -15,13 +15,15 @@ _EXPECTED = (NoGroupError, NoDonorError, ZswarmTimeout, KeyboardInterrupt, Value
 
 
 class SimScript:
-    """Attributes:
-    pause_for: It spends this long outside the optimizer before its next batch, as an evaluation or
-        a hung data loader does.
-    next_call: It makes this call in place of its next step().
-    edits: It replaces the weights right after the constructor.
-    excused: The process has been frozen during the call in progress, so no deadline holds.
-    errors: All that its calls have raised.
+    """Loops until its process ends. Faults reach it through its attributes.
+
+    Attributes:
+        pause_for: It spends this long outside the optimizer before its next batch, as an
+            evaluation or a hung data loader does.
+        next_call: It makes this call in place of its next step().
+        edits: It replaces the weights right after the constructor.
+        excused: The process has been frozen during the call in progress, so no deadline holds.
+        errors: All that its calls have raised.
     """
 
     def __init__(

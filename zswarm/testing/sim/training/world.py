@@ -58,6 +58,7 @@ class TrainingWorld:
             peer_timeout=self.peer_timeout,
             shards=ranks if self.shards > 1 else (),
             batch_size=batch_size,
+            probe_labels=(("the weight",),) * self.rule.fragments,
             **{"backlog_limit": 64, **settings},
         )
         kind = DiLoCoModel if self.rule.local_steps else LargeBatchModel
