@@ -8,7 +8,7 @@ import pytest
 
 from bench import netlab
 from tests.waiting import until
-from zswarm import segments
+from zswarm import segments, system
 from zswarm.net.shared_memory import channel, segment
 from zswarm.wire import limits
 from zswarm.wire.address import Address
@@ -230,7 +230,7 @@ def test_a_segment_that_could_shrink_is_refused(start, raw):
     a = start(shared_memory=True)
     member = raw(a).greet()
     fd, handle = segments.create_segment(MIB)
-    member.tell(SegmentOffer(handle, channel._network_namespace()))
+    member.tell(SegmentOffer(handle, system.network_namespace()))
     assert member.hear() == SegmentAnswer(False)
     os.close(fd)
     member.tell(Stored(0, 0, MIB, encode(Credit(0, 0))))
@@ -241,7 +241,7 @@ def test_a_payload_outside_the_segment_is_dropped(start, raw):
     a, shared = start(shared_memory=True), channel.Segment()
     member = raw(a).greet()
     a.expect(LinkUp)
-    member.tell(SegmentOffer(shared.handle, channel._network_namespace()))
+    member.tell(SegmentOffer(shared.handle, system.network_namespace()))
     assert member.hear() == SegmentAnswer(True)
     shared.close()
     member.tell(

@@ -9,48 +9,32 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import stat
-import struct
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from zswarm import system
 from zswarm.wire.address import Address
-
-_TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
 
 
 @dataclass(frozen=True, slots=True)
 class Descriptor:
-    """A TCP socket that ZeroMQ owns. The inode tells it from a later one with its number."""
+    """A TCP socket that ZeroMQ owns. `identity` tells it from a later one with its number."""
 
     number: int
-    inode: int
+    identity: object
 
     @classmethod
     def of(cls, number: int) -> Descriptor | None:
         """The socket that has this number now. None if there is none."""
-        try:
-            status = os.fstat(number)
-        except OSError:
-            return None
-        return cls(number, status.st_ino) if stat.S_ISSOCK(status.st_mode) else None
+        identity = system.socket_identity(number)
+        return None if identity is None else cls(number, identity)
 
     @contextlib.contextmanager
     def _borrow(self) -> Iterator[socket.socket]:
-        copy = os.dup(self.number)
-        try:
-            if os.fstat(copy).st_ino != self.inode:
+        with system.duplicate_socket(self.number) as sock:
+            if system.socket_identity(sock.fileno()) != self.identity:
                 raise OSError("the socket is closed")
-            # The flag stops Python from changing the blocking mode, which duplicates share.
-            kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-            sock = socket.socket(type=kind, proto=0, fileno=copy)
-            try:
-                yield sock
-            finally:
-                sock.detach()
-        finally:
-            os.close(copy)
+            yield sock
 
     def local_address(self) -> Address | None:
         with contextlib.suppress(OSError), self._borrow() as sock:
@@ -60,10 +44,8 @@ class Descriptor:
 
     def bytes_received(self) -> int:
         """As the kernel counts them; 0 on a system that does not say."""
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError, struct.error), self._borrow() as sock:
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-                return int(_TCP_INFO.unpack(info)[0])
+        with contextlib.suppress(OSError), self._borrow() as sock:
+            return system.tcp_bytes_received(sock)
         return 0
 
     def disown(self) -> None:

@@ -6,6 +6,7 @@ import errno
 import socket
 from collections.abc import Callable
 
+from zswarm import system
 from zswarm.net.reactor import Reactor, Source, Timer
 from zswarm.wire.address import Address
 
@@ -58,6 +59,7 @@ class DialDiagnosis:
     def _connected(self) -> None:
         assert self._sock is not None and self._source is not None
         try:
+            system.check_connected(self._sock)
             self._sock.send(_OPENING)
         except (ConnectionResetError, BrokenPipeError):
             self._finish(HUNG_UP)

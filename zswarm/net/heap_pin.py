@@ -7,12 +7,12 @@ data flows we hold on to the frame with the highest address. No setting of the a
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 
 import zmq
 
+from zswarm import system
 from zswarm.net.context import TransportContext
 from zswarm.net.idle_timer import IdleTimer
 from zswarm.wire import limits
@@ -54,5 +54,4 @@ class HeapPin:
         self._highest.clear()
         if self._needs_trim:  # any small block above the freed frames would keep them resident
             self._needs_trim = False
-            with contextlib.suppress(AttributeError, OSError, TypeError):  # not glibc
-                ctypes.CDLL(None).malloc_trim(0)
+            system.trim_heap()

@@ -324,11 +324,12 @@ class Listener:
 
 
 def _cannot_listen(listen: Address, error: zmq.ZMQError) -> str:
-    if error.errno == errno.EADDRINUSE:
+    # ZeroMQ's numbers for these two are not those of the errno module on every system.
+    if error.errno == zmq.EADDRINUSE:
         cause = f"port {listen.port} is in use. Stop what holds it, or choose another (0: any)."
     elif error.errno == errno.EACCES:
         cause = f"port {listen.port} needs privileges. Choose one above 1023."
-    elif error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
+    elif error.errno in (zmq.EADDRNOTAVAIL, errno.ENODEV):
         cause = (
             f"{listen.host} is not an address of this machine. Listen on 0.0.0.0:{listen.port}, "
             "and give a public address as announce."

@@ -22,6 +22,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from zswarm import system
+
 logger = logging.getLogger("zswarm.net")
 
 _RANK = operator.attrgetter("rank")
@@ -106,7 +108,7 @@ class Reactor:
         self._cleanups: list[Callable[[], None]] = []
         self._asleep = False
         self._stopping = False
-        self._selector = selectors.DefaultSelector()
+        self._selector = system.make_selector()
         self._waker: _Waker | None = _Waker()
         self._waker_source = self.watch(self._waker.reader.fileno(), self._waker.drain)
 

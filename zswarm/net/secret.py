@@ -15,6 +15,7 @@ import zmq
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from zmq.utils import z85
 
+from zswarm import system
 from zswarm.errors import ConfigError
 from zswarm.text import printable
 
@@ -60,7 +61,7 @@ def generate_key() -> str:
 def write_key_file(path: str | os.PathLike[str]) -> None:
     """Write a new key to a new file that only its owner can read."""
     try:
-        fd = os.open(os.path.expanduser(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        fd = system.create_private_file(os.path.expanduser(path))
         with open(fd, "w", encoding="ascii") as file:
             file.write(generate_key() + "\n")
     except FileExistsError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import struct
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import zmq
 import zmq.backend
 import zmq.utils.garbage  # now, so that its exit handler runs after those that close our sockets
 
+from zswarm import system
 from zswarm.net.reactor import Reactor, Source
 from zswarm.wire import limits
 from zswarm.wire.base import Payload
@@ -65,8 +65,7 @@ def _renew_lock() -> None:
     _zero_copy_lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+system.after_fork_in_child(_renew_lock)
 
 
 def watch(reactor: Reactor, sock: Socket, drain: Callable[[], bool | None], rank: int) -> Source:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import os
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import zmq
 
+from zswarm import system
 from zswarm.errors import JoinError
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
@@ -319,5 +319,4 @@ def _close_all() -> None:
 
 
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+system.after_fork_in_child(_after_fork)

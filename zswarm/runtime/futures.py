@@ -24,9 +24,20 @@ class Cancellable(concurrent.futures.Future[T]):
         self._try_cancel = try_cancel
         self._announce = threading.Lock()
         # Ctrl-C inside result() can leave the future's lock held, and then nobody could settle it.
-        # So zswarm's own blocking calls wait on this latch, and read the result afterwards.
+        # So all blocking calls wait on this latch, and read the result afterwards.
         self.settled = settled = Latch()
         self.add_done_callback(lambda _: settled.set())
+
+    def result(self, timeout: float | None = None) -> T:
+        self.settled.wait(timeout)
+        try:
+            return super().result(0)
+        finally:
+            del self  # as in the base class: the error's traceback must not hold its own future
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.settled.wait(timeout)
+        return super().exception(0)
 
     def cancel(self) -> bool:
         if not self.done() and self._try_cancel():
@@ -39,10 +50,17 @@ class Cancellable(concurrent.futures.Future[T]):
             self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait()
 
 
+def result_of(future: concurrent.futures.Future[T], timeout: float | None = None) -> T:
+    """`future.result()` for the user's thread, which Ctrl-C must interrupt on every system."""
+    settled = Latch()
+    future.add_done_callback(lambda _: settled.set())
+    settled.wait(timeout)
+    return future.result(0)
+
+
 def wait_interruptibly(future: Cancellable[T]) -> T:
     """Wait for the result. Ctrl-C cancels the work or, if it is too late, briefly lets it end."""
     try:
-        future.settled.wait()
         return future.result()
     except (KeyboardInterrupt, SystemExit):
         if not future.cancel():

@@ -11,6 +11,8 @@ import os
 import sys
 import threading
 
+from zswarm import system
+
 _SHORT = 2e-5
 
 _lock = threading.Lock()
@@ -49,5 +51,4 @@ def _after_fork() -> None:
         restore_switch_interval()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+system.after_fork_in_child(_after_fork)

@@ -12,6 +12,7 @@ from zswarm.protocol.membership import StoreRefused
 from zswarm.protocol.peer import ViewChanged
 from zswarm.protocol.records import RecordChanged
 from zswarm.runtime.engine import Engine
+from zswarm.runtime.signal_safety import wait_for
 from zswarm.text import printable
 
 logger = logging.getLogger("zswarm")
@@ -77,7 +78,7 @@ class MembershipWatcher:
         Returns False after `timeout` seconds, and raises if the swarm stops.
         """
         with self._lock:
-            met = self._changed.wait_for(lambda: condition() or not self._engine.running, timeout)
+            met = wait_for(self._changed, lambda: condition() or not self._engine.running, timeout)
         self._engine.check()
         return met
 

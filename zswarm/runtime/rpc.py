@@ -16,6 +16,8 @@ from typing import Any
 from zswarm.errors import ConfigError, RemoteError, ZswarmTimeout
 from zswarm.protocol.rpc import CancelSend, SendFinished, SendValue, ValueArrived, ValueHandled
 from zswarm.runtime.engine import Engine
+from zswarm.runtime.futures import result_of
+from zswarm.runtime.signal_safety import wait_for
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed
@@ -72,8 +74,8 @@ class RpcService:
         data = _encode(value)
         with self._lock:
             patience = 0 if self._engine.reactor.on_thread() else 30 * self._engine.peer_timeout
-            if not self._changed.wait_for(
-                lambda: self._backlog.get(peer, 0) < _BACKLOG_BYTES, patience
+            if not wait_for(
+                self._changed, lambda: self._backlog.get(peer, 0) < _BACKLOG_BYTES, patience
             ):
                 raise ZswarmTimeout(f"{self._label(peer)} has taken nothing for {patience:g} s")
             self._post(peer, "send", topic, data)
@@ -83,7 +85,7 @@ class RpcService:
         value_id = self._post(peer, "request", topic, _encode(value), answer=answer)
         who = f"{self._label(peer)} for {topic!r}"
         try:
-            settled = answer.result(timeout)
+            settled = result_of(answer, timeout)
         except concurrent.futures.TimeoutError:
             raise ZswarmTimeout(
                 f"no reply from {who} within {timeout:g} s. Raise timeout if it is only slow."

@@ -17,6 +17,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from zswarm import system
+
 # How long a call from a signal handler waits for threads that the interrupted call may block.
 REENTRANT_WAIT_SECONDS = 2.0
 
@@ -59,6 +61,9 @@ class Latch:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it is set, for at most `timeout` seconds. Returns whether it is set."""
+        return system.wait_in_slices(self._wait, timeout)
+
+    def _wait(self, timeout: float | None) -> bool:
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             # Register before reading the flag: either we see it, or set() sees us.
@@ -70,6 +75,13 @@ class Latch:
         finally:
             self._waiters.discard(waiter)
         return self.is_set
+
+
+def wait_for(
+    changed: threading.Condition, predicate: Callable[[], bool], timeout: float | None
+) -> bool:
+    """`changed.wait_for()` for the user's thread, which Ctrl-C must interrupt on every system."""
+    return system.wait_in_slices(lambda seconds: changed.wait_for(predicate, seconds), timeout)
 
 
 class Closer:

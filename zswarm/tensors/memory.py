@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zswarm.system import free_pages, map_anonymous
+
 GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than giving it up
-_HUGE_PAGE = 2 * 1024 * 1024
 SMALL_BYTES = 64 * 1024  # malloc serves these without page faults
 
 
@@ -44,30 +43,6 @@ class Pages:
         size = self.tensor.dtype.itemsize
         if self._memory is not None:
             free_pages(self._memory, start * size, stop * size)
-
-
-def map_anonymous(nbytes: int) -> mmap.mmap:
-    """Private zeroed memory. A page costs memory only once it is written."""
-    if not hasattr(mmap, "MAP_PRIVATE"):
-        return mmap.mmap(-1, nbytes)
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE:
-        advise(memory, "MADV_HUGEPAGE", 0, nbytes)
-    return memory
-
-
-def free_pages(memory: mmap.mmap, start: int, stop: int) -> None:
-    """Give the whole pages within bytes [start, stop) back to the system."""
-    first, end = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-    if end > first:
-        advise(memory, "MADV_DONTNEED", first, end - first)
-
-
-def advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
-    """`madvise`, unless this system lacks that advice or refuses it, as for locked memory."""
-    if hasattr(mmap, advice):
-        with contextlib.suppress(OSError):
-            memory.madvise(getattr(mmap, advice), start, length)
 
 
 def is_contiguous_cpu(tensor: Tensor) -> bool:

@@ -7,22 +7,14 @@ change the whole process. OpenMP's own setting belongs to the calling thread alo
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from collections.abc import Callable
 
 import torch
 
+from zswarm import system
 
-def _find_setter() -> Callable[[int], object] | None:
-    # A look-up through torch's own library finds the OpenMP runtime that torch was linked with.
-    try:
-        return ctypes.PyDLL(sys.modules["torch._C"].__file__).omp_set_num_threads
-    except (AttributeError, KeyError, OSError):
-        return None
-
-
-_set_num_threads = _find_setter()
+# A look-up through torch's own library finds the OpenMP runtime that torch was linked with.
+_set_num_threads = system.linked_function(sys.modules["torch._C"].__file__, "omp_set_num_threads")
 
 
 def make_serial() -> int:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zswarm.tensors.memory import SMALL_BYTES, map_anonymous
+from zswarm.system import map_anonymous
+from zswarm.tensors.memory import SMALL_BYTES
 
 _SPARE_BYTES = 16 * 1024 * 1024  # about the most that a pool keeps while nobody uses it
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from zswarm import system
 from zswarm.cli.doctor import checks
 from zswarm.cli.doctor.checks import Check
 from zswarm.cli.exits import Exit
@@ -35,8 +36,13 @@ def run_checks(join_options: JoinOptions, listen: str | None, announce: str | No
     with contextlib.ExitStack() as stack:
         runner = _CheckRunner(join_options, listen, announce, stack)
         by_address = [_start(lambda at=at: runner.check_address(at)) for at in join_options.peers]  # type: ignore[misc]
-        found = [check for future in by_address for check in future.result()]
-        return found + [check for part in runner.swarm_checks for check in part.result()]
+        found = [check for future in by_address for check in _checks_of(future)]
+        return found + [check for part in runner.swarm_checks for check in _checks_of(part)]
+
+
+def _checks_of(future: Future[list[Check]]) -> list[Check]:
+    system.wait_in_slices(lambda most: bool(concurrent.futures.wait([future], most).done), None)
+    return future.result()
 
 
 class _CheckRunner:

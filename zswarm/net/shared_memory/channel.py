@@ -28,6 +28,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from zswarm import system
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
 from zswarm.net.idle_timer import IdleTimer
@@ -43,14 +44,6 @@ from zswarm.wire.link import Lane, Received
 SHARE_FROM = 64 * limits.KIB
 IDLE_SECONDS = 1.0
 _ALIGNMENT = 16
-
-
-def _network_namespace() -> str:
-    """Peers in different network namespaces stand for different machines, and must use TCP."""
-    try:
-        return os.readlink("/proc/thread-self/ns/net")
-    except OSError:
-        return ""
 
 
 def _reserved_slot(view: memoryview) -> Slot | None:
@@ -185,7 +178,7 @@ class SharedSender:
             reader.mapped = segment
             reader.unanswered.append(segment)
             segment.users += 1
-            link.send_link_message(SegmentOffer(segment.handle, _network_namespace()))
+            link.send_link_message(SegmentOffer(segment.handle, system.network_namespace()))
         return segment
 
     def _on_adopted(self, link: Link) -> None:
@@ -242,7 +235,8 @@ class SharedReader:
 
     def on_offer(self, link: Link, message: SegmentOffer, payload: Payload) -> None:
         self._unmap(link)
-        same_machine = self._enabled and message.network == _network_namespace()
+        # Peers in different network namespaces stand for different machines, and must use TCP.
+        same_machine = self._enabled and message.network == system.network_namespace()
         if same_machine and (fd := open_segment(message.handle)) is not None:
             memory = map_sealed(fd)
             os.close(fd)

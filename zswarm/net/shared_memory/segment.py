@@ -11,17 +11,14 @@ import bisect
 import contextlib
 import mmap
 import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from zswarm import system
 from zswarm.segments import create_segment
 from zswarm.wire import limits
-
-if sys.platform == "linux":
-    import fcntl
 
 RETAINED_BYTES = 512 * limits.MIB
 
@@ -53,8 +50,7 @@ class Segment:
         size = limits.MAX_SEGMENT_BYTES + RETAINED_BYTES
         self._fd, self.handle = create_segment(size)
         try:
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)
+            system.seal_size(self._fd)
             self._memory = mmap.mmap(self._fd, size)
         except OSError:
             os.close(self._fd)
@@ -93,8 +89,7 @@ class Segment:
         start = 0
         for begin, end in [*self._transient, *self._retained, (len(self._memory), 0)]:
             if begin > start:
-                with contextlib.suppress(OSError):
-                    self._memory.madvise(mmap.MADV_REMOVE, start, begin - start)
+                system.advise(self._memory, "MADV_REMOVE", start, begin - start)
             start = end
 
     def close(self) -> None:
@@ -124,7 +119,7 @@ def is_retained(offset: int) -> bool:
 def map_sealed(fd: int) -> mmap.mmap | None:
     """Map another peer's segment to read it, unless it could shrink: that would be a SIGBUS."""
     try:
-        sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        sealed = not system.may_shrink(fd)
         size = os.fstat(fd).st_size
         if sealed and 0 < size <= limits.MAX_SEGMENT_BYTES + RETAINED_BYTES:
             return mmap.mmap(fd, size, access=mmap.ACCESS_READ)

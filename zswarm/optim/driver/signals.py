@@ -18,8 +18,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ClassVar
 
+from zswarm import system
+
 _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "XCPU", "BREAK")
-_SIGNALS = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+_SIGNALS = system.signals_named(*_NAMES)
 
 # Code that hangs must stay interruptible. torchrun repeats a terminal's Ctrl-C at once, so only a
 # later repetition is a person insisting.
@@ -106,18 +108,9 @@ class DeferredSignals:
     def _repeat_if_overdue(self, number: int, since: float) -> None:
         while self._pending.get(number) == since:
             if time.monotonic() - since >= FORCE_AFTER:
-                _interrupt_main_thread(number)
+                system.interrupt_main_thread(number)
             time.sleep(0.1)
 
 
 def _nothing() -> None:
     pass
-
-
-def _interrupt_main_thread(number: int) -> None:
-    """A real signal also ends a system call that the main thread is blocked in."""
-    main = threading.main_thread().ident
-    if hasattr(signal, "pthread_kill") and main is not None:
-        signal.pthread_kill(main, number)
-    else:
-        signal.raise_signal(number)

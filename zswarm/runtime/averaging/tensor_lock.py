@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zswarm.errors import ZswarmError, ZswarmTimeout
+from zswarm.runtime.signal_safety import wait_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +53,8 @@ class TensorLock:
         with self._lock:
             if self.editing_here:
                 raise ZswarmError("step() was called inside get_tensors(): leave that block first")
-            if (self._editor is not None or self._queued) and not self._turn.wait_for(
+            if (self._editor is not None or self._queued) and not wait_for(
+                self._turn,
                 lambda: self._round is not None or (self._editor is None and not self._queued),
                 timeout,
             ):
@@ -101,8 +103,8 @@ class TensorLock:
         try:
             with self._lock:
                 self._queued.add(me)
-                if not self._turn.wait_for(
-                    lambda: self._round is None and self._editor is None, timeout
+                if not wait_for(
+                    self._turn, lambda: self._round is None and self._editor is None, timeout
                 ):
                     user = "a step" if self._editor is None else "a get_tensors() block"
                     raise ZswarmTimeout(f"{user} still has the tensors")

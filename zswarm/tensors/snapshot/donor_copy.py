@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import os
 import queue
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -14,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from zswarm import system
 from zswarm.errors import ConfigError
 from zswarm.segments import create_segment
 from zswarm.tensors.memory import allocate, bytes_of
@@ -51,7 +50,6 @@ class Snapshot:
         self.chunk_bytes = chunk_bytes_for(size)
         descriptor, self.handle = create_segment(size)
         self._file = io.FileIO(descriptor, "r+")
-        self._seeking = threading.Lock()  # only where there is no pread
         self._scratch = ScratchPool()
 
     def __del__(self) -> None:
@@ -107,22 +105,11 @@ class Snapshot:
         return Manifest(self.size, self.chunk_bytes, b"".join(hashes))
 
     def _read_into(self, view: memoryview, position: int) -> None:
-        if hasattr(os, "preadv"):
-            count = os.preadv(self._file.fileno(), [view], position)
-        else:
-            with self._seeking:
-                self._file.seek(position)
-                count = self._file.readinto(view)
-        if count != len(view):
+        if system.read_at(self._file.fileno(), view, position) != len(view):
             raise SnapshotAbandoned
 
     def _write(self, batch: list[memoryview], position: int) -> int:
-        if hasattr(os, "pwritev"):
-            count = os.pwritev(self._file.fileno(), batch, position)
-        else:
-            with self._seeking:
-                self._file.seek(position)
-                count = sum(self._file.write(piece) for piece in batch)
+        count = system.write_at(self._file.fileno(), batch, position)
         if count != sum(map(len, batch)):
             raise OSError("there is no memory left for the snapshot")
         return count

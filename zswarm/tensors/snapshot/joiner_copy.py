@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from zswarm.segments import open_segment
-from zswarm.tensors.memory import advise, free_pages, map_anonymous
+from zswarm.system import advise, free_pages, map_anonymous, read_at
 from zswarm.tensors.snapshot.layout import Bytes, unpack
 from zswarm.wire.schema import Schema
 from zswarm.wire.transfer import Manifest
@@ -66,9 +66,7 @@ class SnapshotCopy:
         start, length = self.manifest.span(index)
         chunk = self._bytes(start, length)
         try:
-            return os.preadv(descriptor, [chunk.data], start) == length and self._matches(
-                index, chunk
-            )
+            return read_at(descriptor, chunk.data, start) == length and self._matches(index, chunk)
         except OSError:
             return False
 

@@ -1,0 +1,333 @@
+"""All that differs between Linux, macOS and Windows. No other module asks which system it is on.
+
+|                          | Linux          | macOS               | Windows                    |
+|--------------------------|----------------|---------------------|----------------------------|
+| memory that peers share  | memfd, /proc   | none                | none                       |
+| giving pages back        | madvise        | madvise, as a hint  | with their whole mapping   |
+| telling sockets apart    | by inode       | by addresses        | by addresses               |
+| waiting for sockets      | epoll          | kqueue              | select, 512 at a time      |
+| Ctrl-C in a lock's wait  | interrupts it  | interrupts it       | only between short waits   |
+| a limit on descriptors   | `ulimit -n`    | `ulimit -n`         | none for sockets           |
+
+The branches test `sys.platform` itself, which is the form that `mypy --platform` understands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import io
+import mmap
+import os
+import select
+import selectors
+import signal
+import socket
+import stat
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+if sys.platform != "win32":
+    import fcntl
+    import resource
+
+_HUGE_PAGE = 2 * 1024 * 1024
+_TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
+_SELECT_LIMIT = 512  # the FD_SETSIZE that Python for Windows is built with
+_SELECT_TURN_SECONDS = 0.002
+_SLICE_SECONDS = 0.1
+
+# Private memory
+
+
+def map_anonymous(nbytes: int) -> mmap.mmap:
+    """Private zeroed memory. A page costs memory only once it is written."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if nbytes >= _HUGE_PAGE:
+        advise(memory, "MADV_HUGEPAGE", 0, nbytes)
+    return memory
+
+
+def free_pages(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Give the whole pages within bytes [start, stop) back to the system."""
+    first, end = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if end > first:
+        advise(memory, "MADV_DONTNEED", first, end - first)
+
+
+def advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
+    """`madvise`, unless this system lacks that advice or refuses it, as for locked memory."""
+    if sys.platform != "win32" and hasattr(mmap, advice):
+        with contextlib.suppress(OSError):
+            memory.madvise(getattr(mmap, advice), start, length)
+
+
+def trim_heap() -> None:
+    """Have malloc give its free pages back. Only glibc can be asked to."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def linked_function(library: str | None, name: str) -> Callable[..., object] | None:
+    """A C function of a loaded library or of one that it links to, called with the GIL held.
+
+    None if it is not found. Windows does not search the linked libraries.
+    """
+    try:
+        function: Callable[..., object] = getattr(ctypes.PyDLL(library), name)
+    except (AttributeError, OSError):
+        return None
+    return function
+
+
+# Memory that the processes of one machine share
+
+
+def has_memfd() -> bool:
+    """Whether there are files that live in memory alone, and that other processes can open."""
+    return sys.platform == "linux" and hasattr(os, "memfd_create")
+
+
+def create_memfd(name: str) -> int | None:
+    """A new memfd that only this user can open. None where there is no such thing."""
+    if sys.platform != "linux" or not has_memfd():
+        return None
+    try:
+        fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EACCES):  # a sandbox forbids the call
+            return None
+        raise
+    try:
+        os.fchmod(fd, 0o600)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def open_memfd(pid: str, number: str, name: str, writable: bool) -> int | None:
+    """Open that process's descriptor, if it is within reach and is the memfd of this name."""
+    if sys.platform != "linux" or not has_memfd():
+        return None
+    try:
+        # O_PATH pins the file without opening it, so a device or a pipe is never touched.
+        pinned = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH | os.O_CLOEXEC)
+    except OSError:
+        return None
+    try:
+        path = f"/proc/self/fd/{pinned}"
+        if os.readlink(path) != f"/memfd:{name} (deleted)":
+            return None
+        if not stat.S_ISREG(os.fstat(pinned).st_mode):
+            return None
+        return os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_CLOEXEC)
+    except OSError:
+        return None
+    finally:
+        os.close(pinned)
+
+
+def seal_size(fd: int) -> None:
+    """Fix the size of a memfd for good. Raises `OSError` for any other file."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "this system cannot seal a file")
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+
+
+def may_shrink(fd: int) -> bool:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    return True
+
+
+def network_namespace() -> str:
+    """The name of this thread's network namespace. Empty where there are none."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return os.readlink("/proc/thread-self/ns/net")
+    return ""
+
+
+# Files
+
+_seeking = threading.Lock()  # only where there is no pread
+
+
+def read_at(fd: int, view: memoryview, position: int) -> int:
+    """Fill `view` from a position in a file, beside other threads. Returns the bytes read."""
+    if sys.platform != "win32" and hasattr(os, "preadv"):
+        return os.preadv(fd, [view], position)
+    with _seeking, io.FileIO(fd, "r", closefd=False) as file:
+        file.seek(position)
+        return file.readinto(view)
+
+
+def write_at(fd: int, pieces: list[memoryview], position: int) -> int:
+    """Write at a position in a file, beside other threads. Returns the bytes written."""
+    if sys.platform != "win32" and hasattr(os, "pwritev"):
+        return os.pwritev(fd, pieces, position)
+    with _seeking, io.FileIO(fd, "r+", closefd=False) as file:
+        file.seek(position)
+        return sum(file.write(piece) for piece in pieces)
+
+
+def create_private_file(path: str) -> int:
+    """Open a file that must not exist yet, to write it.
+
+    Only its owner can read it, except on Windows, where it gets the permissions of its folder.
+    """
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+# Descriptors and sockets
+
+
+def descriptor_limit() -> int | None:
+    """What `ulimit -n` says. None if there is no limit."""
+    if sys.platform == "win32":
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def has_free_descriptors(count: int) -> bool:
+    """Whether this process could open so many more. It opens none, so it starves no thread."""
+    if (limit := descriptor_limit()) is None:
+        return True
+    # The system hands out the lowest free number, so the search from the top is short.
+    for number in reversed(range(limit)):
+        try:
+            os.get_inheritable(number)
+        except OSError:
+            if (count := count - 1) <= 0:
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def duplicate_socket(number: int) -> Iterator[socket.socket]:
+    """A socket that stays open even if its owner closes it. Raises `OSError` if there is none."""
+    copy = socket.dup(number)  # on Windows a socket is no file, and os.dup() does not know it
+    try:
+        # The flag stops Python from changing the blocking mode, which duplicates share.
+        kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+        sock = socket.socket(type=kind, proto=0, fileno=copy)
+    except OSError:
+        socket.close(copy)
+        raise
+    with sock:
+        yield sock
+
+
+def socket_identity(number: int) -> object | None:
+    """What tells this TCP socket from a later one with its number. None if it is no socket."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            status = os.fstat(number)
+            return status.st_ino if stat.S_ISSOCK(status.st_mode) else None
+        with duplicate_socket(number) as sock:
+            local = sock.getsockname()
+            with contextlib.suppress(OSError):  # it listens, or its connection has ended
+                return local, sock.getpeername()
+            return local, None
+    return None
+
+
+def tcp_bytes_received(sock: socket.socket) -> int:
+    """As the kernel counts them; 0 on a system that does not say."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, struct.error):
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            return int(_TCP_INFO.unpack(info)[0])
+    return 0
+
+
+def check_connected(sock: socket.socket) -> None:
+    """Raise the `OSError` with which a non-blocking connect has ended, if any.
+
+    Only Linux would also raise it from the first send. The others say "broken pipe" or "not
+    connected" there, whatever the cause.
+    """
+    if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(code, os.strerror(code))
+
+
+def make_selector() -> selectors.BaseSelector:
+    """A selector for any number of sockets."""
+    return _BatchedSelector() if sys.platform == "win32" else selectors.DefaultSelector()
+
+
+class _BatchedSelector(selectors.SelectSelector):
+    """Gives `select` no more sockets at once than it takes on Windows.
+
+    With more than one batch it sleeps only briefly, on the first, and may return nothing before its
+    timeout. The caller's loop then comes back to look at all of them.
+    """
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        keys = list(self.get_map().values())
+        if len(keys) <= _SELECT_LIMIT:
+            return super().select(timeout)
+        batches = [keys[at : at + _SELECT_LIMIT] for at in range(0, len(keys), _SELECT_LIMIT)]
+        ready = [event for batch in batches for event in _select(batch, 0)]
+        pause = _SELECT_TURN_SECONDS if timeout is None else min(timeout, _SELECT_TURN_SECONDS)
+        return ready if ready or pause <= 0 else _select(batches[0], pause)
+
+
+def _select(
+    keys: list[selectors.SelectorKey], timeout: float
+) -> list[tuple[selectors.SelectorKey, int]]:
+    readers = [key.fd for key in keys if key.events & selectors.EVENT_READ]
+    writers = [key.fd for key in keys if key.events & selectors.EVENT_WRITE]
+    # Windows reports a connect that failed as exceptional, and not as writable.
+    readable, writable, failed = select.select(readers, writers, writers, timeout)
+    events = dict.fromkeys(readable, selectors.EVENT_READ)
+    for fd in writable + failed:
+        events[fd] = events.get(fd, 0) | selectors.EVENT_WRITE
+    return [(key, events[key.fd]) for key in keys if key.fd in events]
+
+
+# Signals and processes
+
+
+def wait_in_slices(wait: Callable[[float | None], bool], timeout: float | None) -> bool:
+    """`wait(timeout)`, which says whether its condition came about, in a way that Ctrl-C ends.
+
+    On Windows no signal interrupts a wait for a lock, and so none for a queue, an event or a
+    future. There the main thread waits for a moment at a time, and handlers run in between.
+    """
+    if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while timeout is None or timeout > _SLICE_SECONDS:
+            if wait(_SLICE_SECONDS):
+                return True
+            timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
+    return wait(timeout)
+
+
+def signals_named(*names: str) -> list[int]:
+    """Those of these signals that this system has. A name is given without its SIG."""
+    return [getattr(signal, f"SIG{name}") for name in names if hasattr(signal, f"SIG{name}")]
+
+
+def interrupt_main_thread(number: int) -> None:
+    """Send it a signal. Except on Windows, that also ends a system call that it is blocked in."""
+    main = threading.main_thread().ident
+    if sys.platform != "win32" and main is not None:
+        signal.pthread_kill(main, number)
+    else:
+        signal.raise_signal(number)
+
+
+def after_fork_in_child(callback: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=callback)
