@@ -78,6 +78,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 self._driver.open(self.batch_size_per_step or 0)
             with self._call() as signals:
                 self._driver.call(JoinCalled(), signals)
+            self._replica.guard.watch_loads()
         except BaseException:
             self._driver.close()
             raise
@@ -184,7 +185,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         driver = self._driver
         driver.batch_spent = False
         try:
-            with self._call() as signals:
+            with self._call() as signals, self._replica.guard.stepping():
                 try:
                     driver.call(self._read_batch(batch_size), signals)
                 finally:

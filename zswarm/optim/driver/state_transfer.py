@@ -40,8 +40,14 @@ class _CheckpointSource:
     @contextlib.contextmanager
     def reading(self) -> Iterator[tuple[tuple[int, ...], Sequence[Tensor], Any]]:
         with self._algorithm.replica.lock:
+            self._require_own_weights()
             state = checkpoint.save(self._algorithm, self._shard, for_joiner=True)
             yield self.version(), [], state
+            self._require_own_weights()  # a script that writes in place takes no lock
+
+    def _require_own_weights(self) -> None:
+        if self._algorithm.replica.guard.replaced():
+            raise NoDonorError("its script has replaced the run's weights since its last step()")
 
     def editing(self, timeout: float | None) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -21,7 +21,7 @@ from zswarm.protocol.training import tasks
 from zswarm.protocol.training.history import imported
 from zswarm.results import RoundResult
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress
-from zswarm.wire.training import History
+from zswarm.wire.training import History, RoundMetadata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TaskRunner:
             tasks.WatchWeights: lambda _: self._replica.watch_weights(),
             tasks.SetHistory: self._set_history,
             tasks.LoadCheckpoint: lambda task: self.load_checkpoint(task.checkpoint),
-            tasks.StageRound: lambda t: algorithm.stage(t.tip, t.contribute, t.training_goes_on),
+            tasks.StageRound: self._stage,
             tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.fragment),
             tasks.StartRound: lambda task: self.averagers.start(task, self.report),
             tasks.CancelRound: lambda _: self.averagers.cancel(),
@@ -107,12 +107,18 @@ class TaskRunner:
         if self._running.acquire(blocking=False):
             try:
                 self._replica.schedule.release()
+                self._replica.guard.remove_hooks()
                 for buffer in self.algorithm.buffers:
                     buffer.release()
             finally:
                 self._running.release()
 
     # Rounds
+
+    def _stage(self, task: tasks.StageRound) -> RoundMetadata:
+        with self._replica.lock:  # so that no load begins meanwhile
+            contribute = task.contribute and not self._replica.guard.in_doubt()
+            return self.algorithm.stage(task.tip, contribute, task.training_goes_on)
 
     def _finish_round(self, task: tasks.FinishRound) -> RoundOutput | None:
         receipt = self.algorithm.commit()

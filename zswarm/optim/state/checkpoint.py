@@ -55,7 +55,7 @@ def save(method: Checkpointed, shard: Shard, for_joiner: bool = False) -> State:
         "parameters": dict(zip(replica.names, replica.weights(), strict=True)),
         "buffers": dict(zip(replica.buffer_names, replica.buffers(), strict=True)),
         # Weights that no longer match it were replaced by the script, unknown to the history.
-        "fingerprint": replica.unverified,
+        "fingerprint": replica.guard.fingerprint(),
         "scheduler": replica.schedule.save(),
         **method.save(for_joiner),
     }

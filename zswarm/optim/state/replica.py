@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from zswarm.errors import ConfigError
 from zswarm.optim.state import tensor_views
 from zswarm.optim.state.lr_scheduler import SchedulerSlot
+from zswarm.optim.state.weight_guard import WeightGuard
 from zswarm.protocol.training.history import forked
 from zswarm.text import printable
 from zswarm.wire.training import History
@@ -38,6 +39,7 @@ class Replica:
         edits: Counts changes that `history` does not show.
         unverified: The state's fingerprint while the script may still replace it, which is
             until the first step() after a start or a load.
+        guard: Notices when the script replaces the weights later.
         set_aside: This peer's weights, while the model holds others.
     """
 
@@ -82,6 +84,7 @@ class Replica:
                 )
         self._buffers = _persistent_buffers(model) if model is not None else {}
         self.buffer_names = list(self._buffers)
+        self.guard = WeightGuard(self, model)
         self.sharded = any(map(tensor_views.is_sharded, self.parameters))
 
     def weights(self) -> list[Tensor]:
@@ -117,6 +120,7 @@ class Replica:
         """
         with self.lock:
             self.is_changing = True
+            self.guard.forget()
             try:
                 yield
             except BaseException:

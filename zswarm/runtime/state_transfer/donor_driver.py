@@ -44,6 +44,7 @@ class _ServedPrefix:
     source: StateSource
     waiting: list[int] = field(default_factory=list)  # the numbers of snapshots to make
     working: bool = False  # whether a thread is making them
+    failure: str = ""  # why the latest snapshot could not be made
     # A dropped snapshot keeps its place until its memory is really free.
     room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_SNAPSHOTS))
 
@@ -153,7 +154,7 @@ class DonorDriver:
                 snapshot = Snapshot(layout.size)
                 hashing = snapshot.fill(layout, wanted)
             # Outside `reading`, so that training goes on while the hashes are finished.
-            manifest = hashing.result()
+            manifest, served.failure = hashing.result(), ""
             with self._lock:
                 if kept := wanted():
                     self._snapshots[number] = (served, snapshot)
@@ -166,7 +167,10 @@ class DonorDriver:
     def _report_failure(self, number: int, served: _ServedPrefix, error: Exception) -> None:
         if number in self._snapshots:  # otherwise it failed because it was dropped
             reason = printable(f"{type(error).__name__}: {error}")
-            logger.warning("cannot share the state of '%s': %s", printable(served.prefix), reason)
+            if reason != served.failure:  # joiners ask again and again
+                prefix = printable(served.prefix)
+                logger.warning("cannot share the state of '%s': %s", prefix, reason)
+            served.failure = reason
             self._post(SnapshotFailed(number, reason))
 
     def _on_read(self, action: ReadChunks) -> None:

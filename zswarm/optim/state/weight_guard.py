@@ -1,0 +1,130 @@
+"""Notices when the script puts other weights in the model between two calls of step().
+
+Frameworks do so to evaluate an EMA, or to end with the best checkpoint. Such weights are not those
+that the history names, so joiners, rounds and checkpoints must not take them for the run's.
+
+    model.load_state_dict()   A hook has the replica hash its state first. The next step() compares.
+    any other way             A few weights are copied as step() ends, and compared when a joiner,
+                              a round or a checkpoint wants the state. `p.data.copy_()`, which EMA
+                              libraries use, runs no hook and bumps no version counter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+    from zswarm.optim.state.replica import Replica
+
+_TENSORS = 8
+_VALUES = 32  # of each
+_MATCHES_NO_STATE = "replaced"
+
+
+class WeightGuard:
+    """Its state is guarded by the replica's lock."""
+
+    def __init__(self, replica: Replica, model: nn.Module | None) -> None:
+        self._replica, self._model = weakref.proxy(replica), model
+        self._hooks: list[RemovableHandle] = []
+        # The sample that the last step() left. None inside step(), and after zswarm has loaded.
+        self._left: Tensor | None = None
+        self._swapped = False  # since the last step(), a load has found the weights replaced
+        # Whether the script has trained on weights that it changed in place, as by clipping them.
+        # Its changes then belong to the run. A tensor, so that step() need not wait for the device.
+        self._edits_are_training = torch.tensor(False)
+
+    def watch_loads(self) -> None:
+        """Hook the modules that own trainable parameters, since each may be loaded by itself."""
+        trained = set(map(id, self._replica.parameters))
+        for module in self._model.modules() if self._model is not None else ():
+            register = getattr(module, "register_load_state_dict_pre_hook", None)  # torch 2.5
+            if register and not trained.isdisjoint(map(id, module.parameters(recurse=False))):
+                self._hooks.append(register(_LoadHook(self)))
+
+    def before_load(self) -> None:
+        with self._replica.lock:
+            if self._replica.unverified is None:
+                # A load may undo a swap that was made in place. A hash would then be of the swap.
+                self._swapped = self._swapped or self.replaced()
+                if not self._swapped:
+                    self._replica.watch_weights()
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Surrounds step(), in which zswarm itself changes the weights."""
+        replica = self._replica
+        with replica.lock:
+            if self._left is not None and replica.unverified is None:
+                differs = self._differs(self._left)
+                self._edits_are_training = self._edits_are_training.to(differs.device) | differs
+            self.forget()
+        try:
+            yield
+        finally:
+            with replica.lock:
+                if replica.unverified is None:
+                    self._left = self._sample()
+
+    def forget(self) -> None:
+        """zswarm is about to change the weights."""
+        self._left, self._swapped = None, False
+
+    def replaced(self) -> bool:
+        """Whether the model is known to hold other weights than the last step() left."""
+        with self._replica.lock:
+            if self._left is None or not self._differs(self._left):
+                return False
+            return self._replica.unverified is not None or not self._edits_are_training
+
+    def in_doubt(self) -> bool:
+        """Whether the weights are replaced, or a load may be replacing them right now."""
+        return self._left is not None and (self._replica.unverified is not None or self.replaced())
+
+    def fingerprint(self) -> str | None:
+        """For a checkpoint: what its state must hash to if it is the one that its history names."""
+        unverified: str | None = self._replica.unverified
+        return unverified or (_MATCHES_NO_STATE if self.replaced() else None)
+
+    def _differs(self, left: Tensor) -> Tensor:
+        now = self._sample()
+        if now.shape != left.shape:
+            return torch.tensor(True)
+        return (now != left.to(now)).any()
+
+    def _sample(self) -> Tensor:
+        tensors = [tensor for tensor in self._replica.weights() if tensor.numel()]
+        rows = []
+        for tensor in tensors[:: -(-len(tensors) // _TENSORS) or 1]:
+            if tensor.device == tensors[0].device:
+                middle = tuple(size // 2 for size in tensor.shape[:-1])
+                rows.append(torch.atleast_1d(tensor[middle])[:_VALUES])
+        return torch.cat(rows) if rows else torch.empty(0)
+
+
+class _LoadHook:
+    """Keeps neither the run alive, nor the model from being copied or pickled."""
+
+    def __init__(self, guard: WeightGuard) -> None:
+        self._guard = weakref.ref(guard)
+
+    def __call__(self, *_: Any) -> None:
+        if (guard := self._guard()) is not None:
+            guard.before_load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy is no part of the run. It gets "".format, which takes any arguments, does nothing,
+        # and can be unpickled where zswarm is not installed.
+        return getattr, ("", "format")
