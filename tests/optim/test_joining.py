@@ -424,7 +424,7 @@ def test_timeout_bounds_the_constructors_download(yard):
 
 
 def test_a_lone_peer_has_nobody_to_load_from(yard):
-    with pytest.raises(NoDonorError, match="no other peer"):
+    with pytest.raises(NoDonorError, match="no other peer.*by themselves"):
         yard.peer(target_batch_size=4).opt.load_state_from_peers()
 
 

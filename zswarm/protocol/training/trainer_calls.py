@@ -318,7 +318,9 @@ class Reload(TrainerCall):
         self.fail(
             NoDonorError(
                 f"no other peer is in the run '{self.run.settings.run_id}' with this model and "
-                "these settings. Check initial_peers and run_id."
+                "these settings. The first peer of a run has nothing to load, and no peer needs "
+                "this call to join: the constructor and step() load the state by themselves. If "
+                "there should be other peers, check initial_peers and run_id."
             )
         )
         self._end()
