@@ -4,7 +4,6 @@ python examples/train_trainer.py
 python examples/train_trainer.py --peers ADDRESS
 """
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import zswarm
@@ -29,26 +28,25 @@ with flags.join(args) as swarm:
         eval_steps=25,
         save_steps=50,
         per_device_train_batch_size=4,
-        dataloader_drop_last=True,
+        learning_rate=1e-4,
         max_grad_norm=0,  # zswarm clips the global gradient
         seed=swarm.seed,  # so that peers draw different batches
         report_to="none",
-    )
-    opt = zswarm.Optimizer(
-        swarm,
-        torch.optim.AdamW(model.to(settings.device).parameters(), lr=1e-4),
-        run_id="trainer",
-        target_batch_size=16,
-        model=model,
-        max_grad_norm=1.0,
-        min_group_size=args.min_peers,
     )
     trainer = Trainer(
         model,
         settings,
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
         eval_dataset=[{"input_ids": row, "labels": row} for row in held_out[:32]],
-        optimizers=(opt, None),
     )
-    SwarmCallback.attach(trainer)
+    opt = zswarm.Optimizer(
+        swarm,
+        trainer.create_optimizer(),
+        run_id="trainer",
+        target_batch_size=16,
+        model=model,
+        max_grad_norm=1.0,
+        min_group_size=args.min_peers,
+    )
+    SwarmCallback.attach(trainer, opt)
     trainer.train()

@@ -3,6 +3,7 @@ import csv
 import lightning
 import pytest
 from lightning.pytorch.loggers import CSVLogger
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import zswarm
@@ -35,8 +36,11 @@ class Module(lightning.LightningModule):
         return self.opt
 
 
-def fit(swarm, folder, max_steps=5, resume=None, **settings):
-    module, data = Module(swarm), DataLoader(TensorDataset(*kit.batch(0, 8)), batch_size=4)
+def fit(swarm, folder, max_steps=5, resume=None, module=None, **settings):
+    module, data = (
+        module or Module(swarm),
+        DataLoader(TensorDataset(*kit.batch(0, 8)), batch_size=4),
+    )
     lightning.Trainer(
         accelerator="cpu",
         max_epochs=-1,
@@ -96,3 +100,43 @@ def test_the_trainers_own_max_steps_is_refused(yard):
     trainer = lightning.Trainer(max_steps=5, callbacks=[SwarmCallback(5)], barebones=True)
     with pytest.raises(zswarm.ConfigError, match="only this peer's batches"):
         trainer.fit(Module(yard.swarm()), DataLoader(TensorDataset(*kit.batch(0, 8))))
+
+
+def test_a_second_fit_goes_on_with_the_first_ones_optimizer_and_refuses_another(yard, tmp_path):
+    module = fit(yard.swarm(), tmp_path, max_steps=2)
+    first = module.opt
+    with pytest.raises(zswarm.ConfigError, match="already"):
+        fit(None, tmp_path, module=module)
+    module.configure_optimizers = lambda: first
+    fit(None, tmp_path, module=module)
+    assert (first.local_epoch, module.batches) == (5, 15)
+    kit.assert_same(module, fit(yard.swarm(alone=True), tmp_path))
+
+
+def test_a_second_fit_after_a_close_joins_the_run_again(yard, tmp_path):
+    module = fit(yard.swarm(), tmp_path, max_steps=2)
+    fit(yard.swarm(), tmp_path, max_steps=3)
+    module.opt.close()
+    fit(None, tmp_path, module=module)
+    assert (module.opt.local_epoch, module.batches) == (5, 12)
+
+
+def test_settings_reach_the_optimizer_through_lightnings_wrapper(yard, tmp_path):
+    class Setting(Module):
+        def training_step(self, batch):
+            wrapper = self.optimizers()
+            wrapper.batch_size_per_step, wrapper.allow_state_sharing = 6, False
+            wrapper.scheduler = wrapper.scheduler or ExponentialLR(wrapper.wrapped, 0.5)
+            return super().training_step(batch)
+
+    module = fit(None, tmp_path, max_steps=2, module=Setting(yard.swarm()))
+    assert (module.batches, module.opt.allow_state_sharing) == (4, False)
+    assert module.opt.param_groups[0]["lr"] == 0.01 / 4
+
+
+def test_a_checkpoint_loaded_to_validate_is_not_served_as_the_runs_latest(yard, tmp_path):
+    module = fit(yard.swarm(), tmp_path)
+    data = DataLoader(TensorDataset(*kit.batch(0, 8)))
+    lightning.Trainer(barebones=True).validate(module, data, ckpt_path=tmp_path / "step-2.ckpt")
+    with pytest.raises(zswarm.NoDonorError, match="has replaced the run's weights"):
+        yard.peer(Module(None), kit.adam, target_batch_size=12, timeout=1)

@@ -1,12 +1,16 @@
+import pathlib
+
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import SchedulerType, Trainer, TrainerCallback, TrainingArguments
 
 import zswarm
 from tests.optim import kit
 from zswarm.integrations.transformers import SwarmCallback
 
-pytestmark = pytest.mark.filterwarnings("ignore:zswarm steps this scheduler")
+pytestmark = pytest.mark.filterwarnings("error:zswarm steps this scheduler")
+
+MANUAL = pathlib.Path(__file__).parents[2] / "docs" / "ecosystem.md"
 
 
 class Model(torch.nn.Module):
@@ -32,12 +36,16 @@ class Reporter(TrainerCallback):
         return {step: logs[name] for step, logs in self.logs if name in logs}
 
 
+def rows(count):
+    return [{"x": x, "labels": y} for x, y in zip(*kit.batch(0, count), strict=True)]
+
+
 def make_trainer(swarm, folder, kind=zswarm.Optimizer, options=None, **settings):
     """An epoch has two batches, and a global step takes three."""
     model = Model(swarm.seed)
     options = options or {"target_batch_size": 12}
     opt = kind(swarm, kit.adam(model.parameters()), run_id="run", model=model, **options)
-    data = [{"x": x, "labels": y} for x, y in zip(*kit.batch(0, 8), strict=True)]
+    data = rows(8)
     defaults = {"max_steps": 6, "max_grad_norm": 0, "per_device_train_batch_size": 4}
     args = TrainingArguments(
         str(folder), use_cpu=True, disable_tqdm=True, report_to="none", **{**defaults, **settings}
@@ -153,4 +161,101 @@ def test_a_release_that_cannot_lift_its_limit_on_batches_is_refused(yard, tmp_pa
     trainer, _, _ = make_trainer(yard.swarm(), tmp_path)
     monkeypatch.delattr(Trainer, "set_initial_training_values")
     with pytest.raises(zswarm.ConfigError, match="too old"):
+        SwarmCallback.attach(trainer)
+
+
+def test_the_manuals_recipe_runs_clean_with_the_trainers_own_optimizer(
+    yard, tmp_path, monkeypatch, recwarn, caplog
+):
+    recipe = MANUAL.read_text().partition("## The transformers Trainer")[2].split("```")[1]
+    monkeypatch.chdir(tmp_path)
+    names = {"zswarm": zswarm, "Trainer": Trainer, "TrainingArguments": TrainingArguments}
+    names |= {"swarm": yard.swarm(), "model": Model(), "data": rows(64), "held_out": rows(4)}
+    exec(recipe.removeprefix("python"), names)
+    logged = names["trainer"].state.log_history
+    assert [logs["step"] for logs in logged if "eval_loss" in logs] == [25, 50]
+    assert names["opt"].param_groups[0]["initial_lr"] == names["args"].learning_rate
+    assert [str(w.message) for w in recwarn if "pin_memory" not in str(w.message)] == []
+    assert [record for record in caplog.records if record.name.startswith("zswarm")] == []
+
+
+def test_a_short_last_batch_is_weighed_by_its_true_size(yard, tmp_path):
+    trainer, opt, _ = make_trainer(yard.swarm(), tmp_path, options={"target_batch_size": 5})
+    trainer.args.lr_scheduler_type, trainer.train_dataset = "constant", rows(5)
+    twin = kit.network()
+    twin.load_state_dict(trainer.model.net.state_dict())
+    plain = kit.adam(twin.parameters())
+    for _ in range(6):
+        kit.plain_step(twin, plain, kit.batch(0, 5))
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert (opt.total_samples, opt.batch_size_per_step) == (30, 4)
+    kit.assert_same(twin, trainer.model.net, atol=1e-5)
+
+
+def test_a_batch_size_in_tokens_is_scaled_for_a_short_accumulation(yard, tmp_path):
+    options = {"target_batch_size": 110, "batch_size_per_step": 80}
+    trainer, opt, _ = make_trainer(
+        yard.swarm(), tmp_path, options=options, gradient_accumulation_steps=2
+    )
+    trainer.train_dataset = rows(11)
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert opt.total_samples == 6 * 110
+
+
+@pytest.mark.parametrize("name", [kind.value for kind in SchedulerType])
+def test_each_schedule_is_the_trainers_own_or_is_refused_up_front(yard, tmp_path, name):
+    extra = {"min_lr_rate": 0.1} if "min_lr" in name else {}
+    extra = {"num_decay_steps": 2} if "decay" in name else extra
+    settings = {"lr_scheduler_type": name, "lr_scheduler_kwargs": extra, "warmup_steps": 2}
+    settings |= {"logging_steps": 1, "eval_strategy": "epoch", "save_strategy": "no"}
+    trainer, opt, reporter = make_trainer(yard.swarm(), tmp_path, **settings)
+    if name in ("greedy", "reduce_lr_on_plateau"):
+        with pytest.raises(zswarm.ConfigError, match=f"'{name}' goes by evaluations"):
+            SwarmCallback.attach(trainer)
+        assert opt.scheduler is opt.batch_size_per_step is None
+        with pytest.raises(zswarm.ConfigError, match="needs 'metrics'"):
+            opt.scheduler = trainer.create_scheduler(6, opt.wrapped)
+        return
+    plain = kit.adam(Model().parameters())
+    own = Trainer(Model(), trainer.args, eval_dataset=rows(1)).create_scheduler(6, plain)
+    rates = {}
+    for step in range(1, 7):
+        plain.step()
+        own.step()
+        rates[step] = own.get_last_lr()[0]
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert reporter.of("learning_rate") == pytest.approx(rates)
+
+
+def test_a_schedule_that_the_trainer_has_made_already_is_stepped_by_zswarm_alone(yard, tmp_path):
+    trainer, opt, reporter = make_trainer(yard.swarm(), tmp_path, logging_steps=3)
+    trainer.create_optimizer_and_scheduler(6)
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert trainer.lr_scheduler is opt.scheduler
+    assert reporter.of("learning_rate") == pytest.approx({3: 0.005, 6: 0})
+
+
+def test_the_best_model_is_not_served_as_the_runs_latest(yard, tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    settings |= {"load_best_model_at_end": True, "greater_is_better": True}
+    trainer, _, _ = make_trainer(yard.swarm(), tmp_path, **settings)
+    SwarmCallback.attach(trainer)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
+    with pytest.raises(zswarm.NoDonorError, match="has replaced the run's weights"):
+        make_trainer(yard.swarm(), tmp_path, options={"target_batch_size": 12, "timeout": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "told"),
+    [("model_init", Model, "pass model instead"), ("is_fsdp_enabled", True, "fully_shard")],
+)
+def test_a_trainer_that_would_replace_the_parameters_is_refused(yard, tmp_path, name, value, told):
+    trainer, _, _ = make_trainer(yard.swarm(), tmp_path)
+    setattr(trainer, name, value)
+    with pytest.raises(zswarm.ConfigError, match=told):
         SwarmCallback.attach(trainer)

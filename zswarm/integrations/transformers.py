@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import (
@@ -14,12 +15,16 @@ from transformers import (
     TrainingArguments,
     get_scheduler,
 )
+from transformers.trainer_pt_utils import find_batch_size
 
 from zswarm.errors import ConfigError
 from zswarm.integrations.clipping import require_no_clipping
 from zswarm.optim.base import SwarmOptimizer
+from zswarm.optim.state.lr_scheduler import required_arguments
 
 _ENDLESS = 10**12  # local steps
+_METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+_SCHEDULE_LENGTHS = ("num_stable_steps", "num_decay_steps", "timescale")  # in lr_scheduler_kwargs
 
 
 class SwarmCallback(DefaultFlowCallback):
@@ -28,8 +33,9 @@ class SwarmCallback(DefaultFlowCallback):
     `max_steps`, `logging_steps`, `eval_steps`, `save_steps` and the learning rate's schedule then
     go by global step. Install it with `attach`:
 
-        trainer = Trainer(model, args, train_dataset=data, optimizers=(opt, None))
-        SwarmCallback.attach(trainer)
+        trainer = Trainer(model, args, train_dataset=data)
+        opt = zswarm.Optimizer(swarm, trainer.create_optimizer(), ...)
+        SwarmCallback.attach(trainer, opt)
     """
 
     def __init__(self, optimizer: SwarmOptimizer) -> None:
@@ -37,50 +43,97 @@ class SwarmCallback(DefaultFlowCallback):
         self._step = 0
         self._began = self._logged = 0  # the Trainer's step at those times
         self._batches = self._batches_logged = 0
+        self._rows = self._most_rows = 0  # of the local step in progress, and of any
+        self._full_size: int | None = None  # `batch_size_per_step` as training began
+        self._short_size: int | None = None  # what stands in for it during this step
 
     @classmethod
-    def attach(cls, trainer: Trainer) -> SwarmCallback:
+    def attach(cls, trainer: Trainer, optimizer: SwarmOptimizer | None = None) -> SwarmCallback:
         """Install the callback in place of the Trainer's `DefaultFlowCallback`.
 
         If the optimizer has no `batch_size_per_step` or no scheduler, it gets those of the Trainer.
 
         Args:
-            trainer: A Trainer made with `optimizers=(opt, None)`, before `train()`.
+            trainer: A Trainer, before `train()`.
+            optimizer: The zswarm optimizer, usually around `trainer.create_optimizer()`. Not needed
+                if the Trainer was made with `optimizers=(opt, None)`.
 
         Returns:
             The callback.
 
         Raises:
-            ConfigError: The Trainer has no zswarm optimizer or no `max_steps`, it clips the
-                gradients of a `zswarm.Optimizer`, or transformers is too old.
+            ConfigError: There is no zswarm optimizer, transformers is too old, or the Trainer has
+                no `max_steps`, clips the gradients of a `zswarm.Optimizer`, schedules by a metric,
+                or would replace the optimizer or its parameters. Nothing has changed.
         """
         args = trainer.args
         if not hasattr(trainer, "set_initial_training_values"):
             raise ConfigError("this release of transformers is too old: install 4.50 or later")
-        optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        if not isinstance(optimizer, SwarmOptimizer):
-            raise ConfigError("this Trainer has no zswarm optimizer: pass optimizers=(opt, None)")
-        if args.max_steps <= 0:
-            raise ConfigError("peers share no epochs: set max_steps, which counts global steps")
-        require_no_clipping(optimizer, "the Trainer's max_grad_norm", args.max_grad_norm)
-        if optimizer.batch_size_per_step is None:
-            optimizer.batch_size_per_step = args.train_batch_size * args.gradient_accumulation_steps
-        if optimizer.scheduler is None:
-            optimizer.scheduler = trainer.lr_scheduler or _scheduler(args, optimizer)
-        trainer.lr_scheduler = optimizer.scheduler
+        found: Any = trainer.optimizer if optimizer is None else optimizer
+        while not isinstance(found, SwarmOptimizer) and hasattr(found, "optimizer"):
+            found = found.optimizer  # accelerate's wrapper
+        if not isinstance(found, SwarmOptimizer):
+            raise ConfigError(
+                "this Trainer has no zswarm optimizer: wrap trainer.create_optimizer() in one, and "
+                "call SwarmCallback.attach(trainer, opt)"
+            )
+        _check(trainer, found)
+        if found.scheduler is None:
+            found.scheduler = trainer.lr_scheduler or _scheduler(args, found)
+        if found.batch_size_per_step is None:
+            found.batch_size_per_step = _nominal_size(args)
+        found.algorithm.replica.schedule.warns_of_steps = False  # the Trainer cannot but step it
+        trainer.optimizer, trainer.lr_scheduler = found, found.scheduler
+        trainer._created_lr_scheduler = False  # or train() would make a second one
 
-        callback, callbacks = cls(optimizer), trainer.callback_handler.callbacks
+        callback, callbacks = cls(found), trainer.callback_handler.callbacks
         # First in the list, so that the callbacks that report see the global step.
         callbacks[:] = [callback, *(c for c in callbacks if not isinstance(c, DefaultFlowCallback))]
+        callback._count_rows(trainer)
         _lift_epoch_limit(trainer)
         return callback
+
+    def _count_rows(self, trainer: Any) -> None:
+        """No event of a callback shows the batch."""
+        training_step = trainer.training_step
+
+        def counting_step(model: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
+            full = trainer.args.train_batch_size
+            self._rows += min(_rows_of(inputs) or full, full)
+            return training_step(model, inputs, *rest, **named)
+
+        trainer.training_step = counting_step
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._began = self._logged = state.global_step
-        self._batches = self._batches_logged = 0
+        self._batches = self._batches_logged = self._rows = 0
         self._step = state.global_step = self._optimizer.local_epoch
+        self._restore_size()  # the last train() may have raised inside step()
+        self._full_size = self._optimizer.batch_size_per_step
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """Weigh a short batch, such as the last of an epoch, by its true size."""
+        rows, self._rows, full = self._rows, 0, self._full_size
+        self._most_rows = max(self._most_rows, rows)
+        if not rows or full is None or self._optimizer.batch_size_per_step != full:
+            return  # the script sets the size of each batch itself
+        # Any other size than the arguments' counts something else, such as tokens.
+        size = rows if full == _nominal_size(args) else -(-full * rows // self._most_rows)
+        self._optimizer.batch_size_per_step = self._short_size = size
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._restore_size()
+
+    def _restore_size(self) -> None:
+        short, self._short_size = self._short_size, None
+        if short is not None and short == self._optimizer.batch_size_per_step:
+            self._optimizer.batch_size_per_step = self._full_size
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -113,16 +166,62 @@ class SwarmCallback(DefaultFlowCallback):
             self._optimizer.report(loss=logs[name])
 
 
+def _check(trainer: Trainer, optimizer: SwarmOptimizer) -> None:
+    """Raise ConfigError for the settings under which the Trainer would not train the run."""
+    args = trainer.args
+    if args.max_steps <= 0:
+        raise ConfigError("peers share no epochs: set max_steps, which counts global steps")
+    require_no_clipping(optimizer, "the Trainer's max_grad_norm", args.max_grad_norm)
+    if trainer.model_init is not None:
+        raise ConfigError(
+            "with model_init, train() replaces the model and the optimizer: pass model instead"
+        )
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        raise ConfigError(
+            "with fsdp or deepspeed, train() replaces the optimizer's parameters. Use DDP, or a "
+            "loop of your own that calls fully_shard() before it makes the optimizer."
+        )
+    if optimizer.scheduler is not None:
+        return
+    if trainer.lr_scheduler is None:
+        name = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
+        by_metric = name in _METRIC_SCHEDULES
+    else:
+        name = type(trainer.lr_scheduler).__name__
+        by_metric = bool(required_arguments(trainer.lr_scheduler))
+    if by_metric:
+        raise ConfigError(
+            f"the schedule '{name}' goes by evaluations, of which each peer has its own and a "
+            "joiner has none. Choose an lr_scheduler_type that goes by step, such as 'cosine'."
+        )
+
+
+def _nominal_size(args: TrainingArguments) -> int:
+    return int(args.train_batch_size * args.gradient_accumulation_steps)
+
+
+def _rows_of(inputs: Any) -> int | None:
+    """The samples in a batch, if that can be told."""
+    if not isinstance(inputs, Mapping):
+        return None
+    # Not just any tensor: some models get several images or patches for each sample.
+    rows: int | None = find_batch_size([inputs.get("input_ids"), inputs.get("labels"), inputs])
+    if rows == 1 and (positions := inputs.get("position_ids")) is not None:
+        return int((positions == 0).sum())  # the collator has packed them into one row
+    return rows
+
+
 def _scheduler(args: TrainingArguments, optimizer: SwarmOptimizer) -> Any:
     """Build the scheduler that `args` ask for. DiLoCo steps it once for each local step."""
     each = optimizer.algorithm.scheduler_steps
-    options = args.lr_scheduler_kwargs
+    options = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
+    options |= {key: each * options[key] for key in _SCHEDULE_LENGTHS if options.get(key)}
     return get_scheduler(
         args.lr_scheduler_type,
         optimizer.wrapped,
         num_warmup_steps=each * args.get_warmup_steps(args.max_steps),
         num_training_steps=each * args.max_steps,
-        scheduler_specific_kwargs=options if isinstance(options, dict) else None,
+        scheduler_specific_kwargs=options,
     )
 
 

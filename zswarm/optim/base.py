@@ -14,6 +14,7 @@ import torch
 
 from zswarm import arguments
 from zswarm.errors import ConfigError, RemoteError, ZswarmError
+from zswarm.optim import accelerate_wrapper
 from zswarm.optim import options as checks
 from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed.replica_group import ReplicaGroup
@@ -60,8 +61,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if not isinstance(swarm, Swarm):
             raise ConfigError(f"swarm must be a zswarm.Swarm, not a {type(swarm).__name__}")
         self.swarm = swarm
-        self.batch_size_per_step = batch_size_per_step
         self.algorithm, self._options, self._group = algorithm, options, group
+        self.batch_size_per_step = batch_size_per_step
+        accelerate_wrapper.forward_settings(SwarmOptimizer)
         self._replica = algorithm.replica
         self._calls = threading.RLock()
         self._in_call = False
@@ -133,11 +135,13 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     @property
     def batch_size_per_step(self) -> int | None:
-        return self._batch_size
+        return self._options.batch_size_per_step
 
     @batch_size_per_step.setter
     def batch_size_per_step(self, size: int | None) -> None:
-        self._batch_size = None if size is None else checks.batch_size("batch_size_per_step", size)
+        # Not kept on `self`, which may be Lightning's wrapper: that is a subclass of this class.
+        size = None if size is None else checks.batch_size("batch_size_per_step", size)
+        self._options.batch_size_per_step = size
 
     @property
     def scheduler(self) -> Any:
@@ -287,6 +291,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
         As in torch, its tensors are the live ones: save or copy it before the next step().
         """
+        accelerate_wrapper.forward_settings(SwarmOptimizer)  # its prepare() calls this method
         with self._calls, self._replica.lock:
             if self._replica.is_changing and DeferredSignals.forcing:
                 raise ZswarmError(

@@ -41,6 +41,7 @@ class Options:
     allow_state_sharing: bool
     check_frozen: bool
     allow_foreign_checkpoints: bool
+    batch_size_per_step: int | None = None  # the optimizer's setter checks it
 
     def __post_init__(self) -> None:
         run_id = self.run_id

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import warnings
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ class SchedulerSlot:
         self._optimizer = optimizer
         self.scheduler: Any = None
         self._kind: Any = None
+        self.warns_of_steps = True  # once; off where a framework's calls are expected
         # Frameworks make the scheduler after the optimizer, which may have joined a run by then.
         self._kept: dict[str, Any] | None = None
 
@@ -46,7 +48,7 @@ class SchedulerSlot:
         if scheduler is None:
             return
         self._kind = type(scheduler)
-        scheduler.__class__ = _guarded(self._kind)
+        scheduler.__class__ = _guarded(self._kind, self)
         self.load(self._kept)
 
     def _check(self, scheduler: Any) -> None:
@@ -55,10 +57,10 @@ class SchedulerSlot:
                 "scheduler must be a learning rate scheduler, or a function that makes one from "
                 f"the optimizer, not a {type(scheduler).__name__}"
             )
-        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        if needed := required_arguments(scheduler):
             raise ConfigError(
-                "scheduler is a ReduceLROnPlateau, which needs a metric that zswarm does not "
-                "have. Leave scheduler out, and step it yourself."
+                f"scheduler is a {type(scheduler).__name__}, whose step() needs '{needed[0]}', "
+                "which zswarm does not have. Leave scheduler out, and step it yourself."
             )
         groups = getattr(getattr(scheduler, "optimizer", self._optimizer), "param_groups", None)
         if groups is not self._optimizer.param_groups:
@@ -120,14 +122,22 @@ class SchedulerSlot:
                 self.step()
 
 
-def _guarded(kind: Any) -> type:
+def required_arguments(scheduler: Any) -> list[str]:
+    """Those of its step(), such as the metric of ReduceLROnPlateau."""
+    return [
+        name
+        for name, given in inspect.signature(scheduler.step).parameters.items()
+        if given.default is given.empty
+        and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+    ]
+
+
+def _guarded(kind: Any, slot: SchedulerSlot) -> type:
     """A subclass whose step() does nothing. An instance attribute would land in state_dict()."""
-    warned = False
 
     def step(self: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal warned
-        if not warned:
-            warned = True
+        if slot.warns_of_steps:
+            slot.warns_of_steps = False
             warnings.warn(
                 "zswarm steps this scheduler itself, so scheduler.step() has no effect",
                 stacklevel=2,

@@ -23,7 +23,11 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
 _REFUSED = {
     "LBFGS": "it evaluates the loss several times a step",
     "ZeroRedundancyOptimizer": "its state is spread over ranks. Use FSDP2 (fully_shard)",
-    "AcceleratedOptimizer": "it is accelerate's wrapper. Wrap first, then call prepare()",
+    "AcceleratedOptimizer": "it is accelerate's wrapper. Wrap first, then call prepare(). Under "
+    "FSDP2, prepare() the model alone, wrap a new optimizer, and call prepare_optimizer()",
+    "LayerWiseDummyOptimizer": "it steps inside backward(). Choose one that is not layerwise",
+    "Lomo": "it steps inside backward()",
+    "AdaLomo": "it steps inside backward()",
     "SwarmOptimizer": "it is a zswarm optimizer already",
 }
 
