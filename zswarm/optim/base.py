@@ -23,6 +23,7 @@ from zswarm.optim.driver.run_driver import RunDriver
 from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint, tensor_views
+from zswarm.optim.state.replica import UNFREEZING
 from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
 from zswarm.swarm import Swarm
 
@@ -225,7 +226,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             size = self._size_of(batch_size)
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
-            replica.require_same_parameters()
+            replica.follow_changes()
             if self._is_retry():
                 size = 0
             gradients = self._driver.tasks.gradients = replica.gradients()
@@ -276,7 +277,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self.wrapped.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise ConfigError("a run's parameters are fixed: add the group before wrapping")
+        raise ConfigError(f"a run's parameter groups are fixed. {UNFREEZING}.")
 
     def report(self, **metrics: Any) -> None:
         """Give up to 32 numbers to the dashboard. `loss` also makes its curve.

@@ -101,15 +101,25 @@ class DiLoCo(SwarmOptimizer):
         """Let the model hold the run's one set of weights for a while, to evaluate or export it.
 
         Outside this block it also holds this peer's local steps since each fragment's round.
+
+        Raises:
+            ConfigError: The model is sharded by FSDP2, and was not passed as `model`.
         """
+        if self._replica.sharded and self._replica.model is None:
+            raise ConfigError(
+                "global_weights() must drop the copies of the weights that FSDP keeps after a "
+                "forward pass, and needs the modules for that: pass model= to DiLoCo"
+            )
         with self._calls:
             if self._replica.set_aside is not None:  # inside another such block
                 yield
                 return
             try:
                 with DeferredSignals():
+                    self._replica.reshard()
                     self._diloco.show_anchor()
                 yield
             finally:
                 with DeferredSignals():
+                    self._replica.reshard()
                     self._diloco.hide_anchor()

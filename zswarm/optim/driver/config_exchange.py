@@ -29,8 +29,9 @@ class ConfigExchange:
             answer = self._swarm.request(peer, self._topic, None, timeout=_ASK_TIMEOUT)
         except ZswarmError:
             answer = None
-        found = training.config_difference(self._config.sections, training.decode_config(answer))
-        return found or "it did not say how"
+        theirs = training.decode_config(answer)
+        found = training.config_difference(self._config.sections, theirs)
+        return found + self._config.advice(theirs) if found else "it did not say how"
 
     def refusal(self, peer: str) -> SchemaMismatchError:
         """The error for this peer, which has to yield to that one."""

@@ -45,7 +45,9 @@ def write_buffers(buffers: Sequence[Tensor], views: Sequence[Tensor]) -> None:
     for values, view in zip(buffers, views, strict=True):
         if view.is_floating_point():
             # Attention masks hold infinities, which cannot be averaged and have to stay.
-            view = torch.where(values.isinf(), values, view.to(values))
+            # So does a NaN, unless another peer has a number there.
+            stays = values.isinf() | (values.isnan() & (view == 0).to(values.device))
+            view = torch.where(stays, values, view.to(values))
         values.copy_(view)
 
 

@@ -32,11 +32,10 @@ def install(
             that may come from a model of another dtype.
     """
     parameters = _parameters_by_index(optimizer, saved)
-    old = {index: optimizer.state.pop(p, None) for index, p in parameters.items()}
-    for index in old.keys() - saved["state"].keys():
-        del old[index]
     for index in saved["state"]:
-        _Installer(parameters.get(index), copy, cast).replace(saved["state"], old, index)
+        parameter = parameters.get(index)
+        own = {} if parameter is None else {index: optimizer.state.get(parameter)}
+        _Installer(parameter, copy, cast).replace(saved["state"], own, index)
     with _shielded_from_casts(optimizer):
         optimizer.load_state_dict(saved)
 
@@ -59,22 +58,24 @@ class _Installer:
         self._parameter, self._copy, self._cast = parameter, copy, cast
 
     def replace(self, saved: Any, old: dict[Any, Any], key: Any) -> None:
-        """Replace the tensors under `saved[key]` with installed ones, and use up `old[key]`."""
-        value = saved[key]
-        if isinstance(value, Tensor):
-            saved[key] = self._tensor(value, old, key)
-        elif isinstance(value, dict):
-            own = old.pop(key, None)
-            own = dict(own) if isinstance(own, dict) else {}
-            for inner in value:
+        """Replace the tensors under `saved[key]`, and those under `old[key]`, by installed ones."""
+        value, known = saved[key], key in old
+        if isinstance(value, dict):
+            own = old[key] if isinstance(old.get(key), dict) else {}
+            for inner in list(value):
                 self.replace(value, own, inner)
+            return
+        if isinstance(value, Tensor):
+            saved[key] = self._tensor(tensor_views.local(value), old, key)
         elif type(value) in (list, tuple):
-            own = old.pop(key, None)
-            own = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+            own = dict(enumerate(old[key])) if type(old.get(key)) in (list, tuple) else {}
+            _free(old, key)
             items = list(value)
             for position in range(len(items)):
                 self.replace(items, own, position)
             saved[key] = type(value)(items)
+        if known:  # an optimizer's own load_state_dict() may look at its present state
+            old[key] = saved[key]
 
     def _tensor(self, saved: Tensor, old: dict[Any, Any], key: Any) -> Tensor:
         if self._parameter is None or key == "step":  # torch knows where a step count lives
@@ -82,28 +83,33 @@ class _Installer:
         part = tensor_views.local(self._parameter)
         cast = self._cast and saved.is_floating_point() and part.is_floating_point()
         dtype = part.dtype if cast else saved.dtype
-        if saved.layout != torch.strided or saved.is_quantized or type(saved) is not Tensor:
-            old.pop(key, None)
+        if tensor_views.is_opaque(saved):
+            _free(old, key)
             return saved.to(part.device, dtype, copy=self._copy)
         mirrors = saved.shape == part.shape
         strides = tensor_views.dense_strides(part if mirrors else saved)
 
         def fits(tensor: Any) -> bool:
-            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            if not isinstance(tensor, Tensor) or tensor_views.is_opaque(tensor):
                 return False
             tensor = tensor_views.local(tensor)
-            found = (type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-            return found == (Tensor, saved.shape, strides, dtype, part.device)
+            found = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            return found == (saved.shape, strides, dtype, part.device) and not tensor.is_inference()
 
         if fits(old.get(key)):
-            own: Tensor = old.pop(key)
+            own: Tensor = old[key]
             tensor_views.local(own).copy_(saved)
             return own
-        old.pop(key, None)  # before its successor is made
+        _free(old, key)  # before its successor is made
         if self._copy or not fits(saved):
             new = torch.empty_strided(saved.shape, strides, dtype=dtype, device=part.device)
             saved = new.copy_(saved)
         return tensor_views.shaped_like(self._parameter, saved) if mirrors else saved
+
+
+def _free(old: dict[Any, Any], key: Any) -> None:
+    if key in old:
+        old[key] = None
 
 
 @contextlib.contextmanager

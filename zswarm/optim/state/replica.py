@@ -12,12 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from zswarm.errors import ConfigError
-from zswarm.optim.state import tensor_views
+from zswarm.optim.state import optimizer_state, tensor_views
 from zswarm.optim.state.lr_scheduler import SchedulerSlot
+from zswarm.optim.state.model_buffers import ModelBuffers
 from zswarm.optim.state.weight_guard import WeightGuard
 from zswarm.protocol.training.history import forked
 from zswarm.text import printable
 from zswarm.wire.training import History
+
+UNFREEZING = (
+    "To train some parameters only later, give them all to the optimizer with requires_grad=True, "
+    "wrap it, and freeze them afterwards. They can then be unfrozen at any step"
+)
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
 _REFUSED = {
@@ -38,7 +44,8 @@ class Replica:
     Attributes:
         parameters, names: The trainable parameters, which rounds carry.
         listed: All parameters of the optimizer's groups, in the order of its state_dict().
-        frozen: The other parameters, by name. They are hashed once, and never sent.
+        frozen: The other parameters, and the buffers that cannot be averaged, by name. They are
+            hashed once, and never sent.
         lock: Held while the state changes, and while a snapshot or a round reads it.
         edits: Counts changes that `history` does not show.
         unverified: The state's fingerprint while the script may still replace it, which is
@@ -60,9 +67,12 @@ class Replica:
 
         while model is not None and type(model).__name__ in _WRAPPERS:
             model = next(model.children())
-        named = {id(p): (name, p) for name, p in model.named_parameters()} if model else {}
+        self.model = model
+        modules = () if model is None else model.modules()
+        self._fsdp_modules: list[Any] = [m for m in modules if _is_a(m, "FSDPModule")]
+        self.reshard()  # or the model would list other parameters than the optimizer
+        named = {} if model is None else {id(p): (name, p) for name, p in model.named_parameters()}
         self.listed = self._listed()
-        self._trainable = [p.requires_grad for p in self.listed]
         labelled = {
             id(p): named.get(id(p), (f"#{index}", p)) for index, p in enumerate(self.listed)
         }
@@ -86,26 +96,44 @@ class Replica:
                     f"parameter '{printable(name)}' has no values yet: "
                     "load the weights, or run the lazy module once, before wrapping the optimizer"
                 )
-        self._buffers = _persistent_buffers(model) if model is not None else {}
-        self.buffer_names = list(self._buffers)
+        for name, p in zip(self.names, self.parameters, strict=True):
+            _require_writable(name, p)
+        self._frozen_listed = [(n, p) for n, p in labelled.values() if not p.requires_grad]
+        self._forms = [(p.shape, p.dtype) for p in self.parameters]
+        self._placements = self._current_placements()
+        self._buffers = ModelBuffers(model, self.parameters)
+        self.buffer_names = self._buffers.names
+        self.frozen |= self._buffers.constants
         self.guard = WeightGuard(self, model)
         self.sharded = any(map(tensor_views.is_sharded, self.parameters))
 
     def weights(self) -> list[Tensor]:
+        """Raises ConfigError if a parameter has changed its shape."""
+        self._require_same_forms(dtypes=False)
         return self.set_aside or [tensor_views.real(p) for p in self.parameters]
 
     def buffers(self) -> list[Tensor]:
-        # Looked up each time, as modules may assign a new tensor to a buffer.
-        return [tensor_views.real(getattr(owner, key)) for owner, key in self._buffers.values()]
+        """To be written only inside `changing`. Raises ConfigError if one has changed its shape."""
+        return self._buffers.values()
 
     def gradients(self) -> list[Tensor | None]:
         found: list[Tensor | None] = []
         for p in self.parameters:
             grad = p.grad
+            if grad is not None and grad.layout != torch.strided:
+                grad = grad.to_dense()
             if grad is not None and (type(grad) is not Tensor or not grad.is_floating_point()):
                 grad = tensor_views.real(grad.resolve_conj())
-            found.append(grad.to_dense() if grad is not None and grad.is_sparse else grad)
+            found.append(grad)
         return found
+
+    def reshard(self) -> None:
+        """Drop the whole parameters that FSDP2 keeps after a forward pass with no backward pass.
+
+        Its next forward pass would use them, whatever the shards hold by then. Not collective.
+        """
+        for module in self._fsdp_modules:
+            module.reshard()
 
     def fingerprint(self) -> str:
         return fingerprint(self.weights(), self.optimizer.state_dict()["state"])
@@ -126,7 +154,9 @@ class Replica:
             self.is_changing = True
             self.guard.forget()
             try:
-                yield
+                self.reshard()
+                with self._buffers.writing():
+                    yield
             except BaseException:
                 self.history = forked(self.history, secrets.token_hex(16))
                 raise
@@ -135,16 +165,46 @@ class Replica:
             finally:
                 self.is_changing = False
 
-    def require_same_parameters(self) -> None:
-        """A parameter that the run does not know would be trained on local gradients alone."""
-        listed = self._listed()
-        if list(map(id, listed)) != list(map(id, self.listed)) or any(
-            p.requires_grad and not was for p, was in zip(listed, self._trainable, strict=True)
-        ):
+    def follow_changes(self) -> None:
+        """At the start of step(): keep up with what the script has done to the model's tensors.
+
+        Raises:
+            ConfigError: It was something that the other peers cannot follow. Nothing has changed.
+        """
+        # A parameter that the run does not know would be trained on local gradients alone.
+        if list(map(id, self._listed())) != list(map(id, self.listed)):
             raise ConfigError(
-                "the optimizer's parameters were replaced, added to or unfrozen after it was "
-                "wrapped. Close this optimizer, and wrap again under a new run_id."
+                "the optimizer's parameters were replaced or added to after it was wrapped. "
+                f"{UNFREEZING}."
             )
+        for name, p in self._frozen_listed:
+            if p.requires_grad:
+                raise ConfigError(
+                    f"parameter '{printable(name)}' was unfrozen, but it is not part of the run, "
+                    f"as it was frozen when the optimizer was wrapped. {UNFREEZING}."
+                )
+        self._require_same_forms(dtypes=True)
+        self._buffers.require_unchanged()
+        if (placements := self._current_placements()) != self._placements:
+            for name, p in zip(self.names, self.parameters, strict=True):
+                _require_writable(name, p)
+            with self.lock:
+                state = self.optimizer.state_dict()
+                optimizer_state.install(self.optimizer, state, copy=False, cast=False)
+            self._placements = placements
+
+    def _current_placements(self) -> list[tuple[object, ...]]:
+        return [(p.stride(), p.device) for p in self.parameters]
+
+    def _require_same_forms(self, dtypes: bool) -> None:
+        for name, p, (shape, dtype) in zip(self.names, self.parameters, self._forms, strict=True):
+            if p.shape != shape or (dtypes and p.dtype != dtype):
+                raise ConfigError(
+                    f"parameter '{printable(name)}' changed from "
+                    f"{tensor_views.describe(shape, dtype)} to "
+                    f"{tensor_views.describe(p.shape, p.dtype)} after the optimizer was wrapped. "
+                    "Convert or resize the model before wrapping."
+                )
 
     def _listed(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -179,11 +239,21 @@ def _check(optimizer: Any, model: Any) -> None:
         raise ConfigError("model uses the first FSDP, whose shards are opaque: use fully_shard()")
 
 
-def _persistent_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    found = {}
-    for name, buffer in model.named_buffers():
-        if id(buffer) in saved:
-            path, _, key = name.rpartition(".")
-            found[name] = model.get_submodule(path), key
-    return found
+def _is_a(value: object, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def _require_writable(name: str, parameter: Tensor) -> None:
+    """Rounds and joiners write a trainable parameter's values in place."""
+    if tensor_views.is_opaque(parameter):
+        what, remedy = "sparse, or a subclass that wraps other tensors", "a plain dense tensor"
+    elif parameter.is_conj():
+        what, remedy = "a conjugate view", "its resolve_conj()"
+    elif tensor_views.repeats(parameter):
+        what, remedy = "expanded, so that its elements share memory", "its clone()"
+    else:
+        return
+    raise ConfigError(
+        f"parameter '{printable(name)}' is {what}. Make it of {remedy}, or freeze it before "
+        "wrapping the optimizer."
+    )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from zswarm.optim.state import tensor_views
 from zswarm.optim.state.hyperparameters import LOCAL_KEYS
-from zswarm.optim.state.replica import Replica
+from zswarm.optim.state.replica import UNFREEZING, Replica
 from zswarm.protocol.training.history import digest
 from zswarm.wire.training import ConfigSections
 
@@ -59,12 +60,21 @@ class RunConfig:
         self.frozen = ""
         if frozen_hashes is not None:
             frozen = [
-                (f"frozen parameter '{name}'", f"{_layout(p)} with hash {digest(*parts)[:12]}")
+                (f"frozen {_role(p)} '{name}'", f"{_layout(p)} with hash {digest(*parts)[:12]}")
                 for (name, p), *parts in zip(replica.frozen.items(), *frozen_hashes, strict=True)
             ]
             self.sections.append(frozen)
             self.frozen = digest(*(value for _, value in frozen))
 
+    def advice(self, theirs: ConfigSections) -> str:
+        """For a peer that trains more or fewer tensors. Otherwise empty."""
+        differs = len(theirs) > 1 and len(theirs[1]) != len(self.sections[1])
+        return f". {UNFREEZING}" if differs else ""
+
 
 def _layout(tensor: Tensor) -> str:
-    return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+    return tensor_views.describe(() if tensor.is_nested else tensor.shape, tensor.dtype)
+
+
+def _role(tensor: Tensor) -> str:
+    return "parameter" if isinstance(tensor, nn.Parameter) else "buffer"

@@ -1,0 +1,310 @@
+"""Every layout, aliasing and dtype of a model's tensors, and changes to them while training."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import zswarm
+from tests.optim.kit import (
+    LOCKSTEP,
+    acquainted,
+    adam,
+    assert_same,
+    batch,
+    converge,
+    lockstep,
+    loss_of,
+    network,
+    plain_step,
+    sgd,
+    values,
+)
+
+LARGE_BATCH = {"target_batch_size": 4}
+# With these, DiLoCo on one peer is the wrapped optimizer alone.
+DILOCO = {"sync_every": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
+both_methods = pytest.mark.parametrize("method", [LARGE_BATCH, DILOCO], ids=["batch", "diloco"])
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Wrapped(torch.Tensor):
+    """Keeps its values in another tensor, as quantized weights do."""
+
+    def __new__(cls, inner):
+        made = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        made.inner = inner
+        return made
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+        return cls(function(arguments[0].inner, *arguments[1:], **(options or {})))
+
+
+def inference_tensor(seed):
+    with torch.inference_mode():
+        return torch.full((3,), seed + 0.5)
+
+
+def quantized(seed):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.quantize_per_tensor(torch.full((3,), seed + 1.0), 0.5, 0, torch.qint8)
+
+
+def odd_buffers(seed):
+    base = torch.arange(12.0).view(3, 4) + seed
+    complex_ = torch.complex(base, base + 1)
+    return {
+        "transposed": base.clone().t(),
+        "strided": base.clone()[:, ::3],
+        "single": base.clone()[:1, 1],
+        "expanded": base[0].clone().expand(5, 4),
+        "expanded_by_some": base[0].clone().expand(3, 4) if seed else base.clone(),
+        "windows": base.flatten().clone().unfold(0, 4, 2),
+        "conjugate": complex_.clone().conj(),
+        "negative": complex_.clone().conj().imag,
+        "complex": complex_.to(torch.complex128),
+        "scalar": torch.tensor(seed + 0.1),
+        "empty": torch.empty(0, 3),
+        "flags": base > 5,
+        "huge": torch.tensor([2**62 + 1 + seed, -(2**53) - 1]),
+        "unsigned": torch.tensor([2**64 - 1 - seed], dtype=torch.uint64),
+        "short": torch.tensor([65535 - seed], dtype=torch.uint16),
+        "float8": base.to(torch.float8_e4m3fn),
+        "coarse": base.bfloat16(),
+        "non_finite": torch.tensor([torch.nan, torch.inf, -torch.inf, seed]),
+        "subclass": base.clone().as_subclass(Tagged),
+        "inference": inference_tensor(seed),
+        "nothing": None,
+    }
+
+
+def with_buffers(buffers, seed=0):
+    model = network(seed)
+    for name, buffer in buffers.items():
+        model.register_buffer(name, buffer)
+    return model
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def assert_buffers(model, expected):
+    for name, buffer in expected.items():
+        ours = getattr(model, name)
+        assert type(ours) is type(buffer), name
+        if buffer is not None:
+            assert (ours.dtype, repr(ours.tolist())) == (buffer.dtype, repr(buffer.tolist())), name
+
+
+@both_methods
+def test_buffers_of_every_kind_pass_whole_through_rounds_joiners_and_checkpoints(yard, method):
+    options = {**method, "patience": LOCKSTEP}
+    first = yard.peer(with_buffers(odd_buffers(0)), **options)
+    first.step()
+    joiner = yard.peer(with_buffers(odd_buffers(1), 1), **options)
+    assert_buffers(joiner.model, odd_buffers(0))
+    acquainted(first, joiner)
+    lockstep([first, joiner])
+    resumed = yard.peer(with_buffers(odd_buffers(2), 2), run_id="resumed", **method)
+    resumed.opt.load_state_dict(through_a_file(joiner.opt.state_dict()))
+    for peer in (first, joiner, resumed):
+        assert_buffers(peer.model, odd_buffers(0))
+        assert peer.model.expanded.stride() == (0, 1)
+
+
+OPAQUE = {
+    "coo": lambda seed: (torch.eye(3) * (seed + 1)).to_sparse(),
+    "quantized": quantized,
+    "wrapped": lambda seed: Wrapped(torch.full((3,), seed + 1.0)),
+}
+
+
+@pytest.mark.parametrize("make", OPAQUE.values(), ids=OPAQUE)
+def test_a_buffer_that_cannot_be_averaged_must_be_equal_and_constant(yard, make):
+    first = yard.peer(with_buffers({"graph": make(0)}), **LARGE_BATCH)
+    first.step()
+    with pytest.raises(zswarm.SchemaMismatchError, match="frozen buffer 'graph'"):
+        yard.peer(with_buffers({"graph": make(1)}), **LARGE_BATCH)
+    joiner = yard.peer(with_buffers({"graph": make(0)}, 1), **LARGE_BATCH)
+    assert torch.equal(joiner.model[0].weight, first.model[0].weight)
+    joiner.opt.close()
+    first.model.graph = make(0)
+    first.step()
+    first.model.graph = make(1)
+    with pytest.raises(zswarm.ConfigError, match=r"buffer 'graph' has changed.*persistent=False"):
+        first.step()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(3).expand(2, 3),
+        lambda: torch.ones(3, dtype=torch.complex64).conj(),
+        lambda: torch.eye(3).to_sparse(),
+        lambda: Wrapped(torch.ones(3)),
+    ],
+)
+def test_a_parameter_that_cannot_be_written_is_refused_unless_it_is_frozen(yard, make):
+    model = network()
+    model.odd = nn.Parameter(make())
+    with pytest.raises(zswarm.ConfigError, match=r"parameter 'odd' is .* or freeze it"):
+        yard.peer(model, **LARGE_BATCH)
+    model.odd.requires_grad_(False)
+    peer = yard.peer(model, **LARGE_BATCH)
+    peer.step()
+    assert peer.opt.local_epoch == 1
+
+
+def test_a_buffer_that_views_a_parameter_does_not_undo_the_outer_step(yard):
+    plain, viewed = network(), network()
+    viewed.register_buffer("view", viewed[0].weight.detach().t())
+    for name, model in {"plain": plain, "viewed": viewed}.items():
+        peer = yard.peer(model, run_id=name, sync_every=2)
+        for step in range(4):
+            peer.step(batch(step, 4))
+    assert_same(viewed[0], plain[0])
+    assert torch.equal(viewed.view.t(), viewed[0].weight)
+
+
+CHANGES = {
+    "resized": (
+        lambda m: m.stat.resize_(5),
+        r"buffer 'stat' changed from \(3,\) float32 to \(5,\)",
+    ),
+    "none": (lambda m: setattr(m, "stat", None), "buffer 'stat' was removed or set to None"),
+    "integer": (lambda m: setattr(m, "stat", m.stat.long()), "buffer 'stat' changed .* int64"),
+    "sparse": (lambda m: setattr(m, "stat", m.stat.to_sparse()), "buffer 'stat' changed between"),
+    "filled": (lambda m: setattr(m, "later", torch.ones(1)), "buffer 'later' was added"),
+    "added": (lambda m: m[0].register_buffer("x", torch.ones(1)), "buffer '0.x' was added"),
+    "untied": (lambda m: setattr(m, "twin", m.stat + 1), "buffer 'twin' was added, or untied"),
+    "half": (lambda m: m[0].half(), "parameter '0.weight' changed .* float16 .* before wrapping"),
+    "grown": (lambda m: setattr(m[2].bias, "data", torch.ones(3)), "parameter '2.bias' changed"),
+}
+
+
+@pytest.mark.parametrize(("change", "message"), CHANGES.values(), ids=CHANGES)
+def test_a_change_that_peers_cannot_follow_is_refused_by_name(yard, change, message):
+    stat = torch.ones(3)
+    peer = yard.peer(with_buffers({"stat": stat, "twin": stat, "later": None}), **DILOCO)
+    peer.step()
+    before = peer.model[2].weight.clone()
+    change(peer.model)
+    with pytest.raises(zswarm.ConfigError, match=message):
+        peer.opt.step()
+    assert peer.opt.local_epoch == 1 and torch.equal(peer.model[2].weight, before)
+
+
+@both_methods
+def test_a_buffer_resized_during_a_background_round_is_named_and_the_others_go_on(yard, method):
+    good, bad = (yard.peer(with_buffers({"stat": torch.ones(0)}), **method) for _ in range(2))
+    acquainted(good, bad)
+    bad.model.stat.resize_(4)
+    good.train_to(2)
+    for _ in range(2):
+        with pytest.raises(zswarm.ConfigError, match=r"buffer 'stat' changed.*one forward pass"):
+            bad.step()
+
+
+@both_methods
+def test_replaced_tensors_and_modules_are_followed(yard, method):
+    def change(model):
+        model[0].weight.data = model[0].weight.data.t().contiguous().t()
+        model[1].running_mean = model[1].running_mean.clone()
+        model[1].register_buffer("cache", torch.ones(2), persistent=False)
+        norm = copy.deepcopy(model[1])
+        norm.weight, norm.bias = model[1].weight, model[1].bias
+        model[1] = norm
+
+    reference = network(norm=True)
+    optimizer = torch.optim.AdamW(reference.parameters())
+    peer = yard.peer(network(norm=True), lambda p: torch.optim.AdamW(p, fused=True), **method)
+    for step in range(4):
+        if step == 2:
+            change(peer.model)
+        plain_step(reference, optimizer, batch(step, 4))
+        peer.step(batch(step, 4))
+    assert torch.allclose(peer.model[0].weight, reference[0].weight, atol=1e-6)
+    saved = peer.opt.state_dict()["zswarm"]["buffers"]
+    assert torch.equal(saved["1.running_var"], peer.model[1].running_var)
+
+
+def quantisation_aware(seed, version):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    model = nn.Sequential(quantization.QuantStub(), *network(seed))
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
+    return quantization.prepare_qat(model)
+
+
+@both_methods
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("version", [1, 0], ids=["default", "unfused"])
+def test_quantisation_aware_training_equals_plain_torch(yard, method, version):
+    def model(seed):
+        made = quantisation_aware(seed, version)
+        if version == 0:  # the remedy that the refusal gives
+            made(batch(9, 4)[0])
+        return made
+
+    reference, peer = model(0), yard.peer(model(0), **method)
+    optimizer = sgd(reference.parameters())
+    for step in range(4):
+        if step == 2:
+            donor, peer = peer, yard.peer(model(1), **method)
+            donor.opt.close()
+        plain_step(reference, optimizer, batch(step, 4))
+        peer.step(batch(step, 4))
+    assert_same(reference, peer.model, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [{"target_batch_size": 8}, {"sync_every": 1}], ids=str)
+def test_layers_frozen_after_wrapping_can_be_unfrozen_before_a_peer_joins(yard, method):
+    def peer():
+        return yard.peer(inner=adam, patience=LOCKSTEP, **method)
+
+    def train(peers, steps):
+        acquainted(*peers)
+        while peers[0].opt.local_epoch < steps:
+            for each in peers:
+                each.model[0].requires_grad_(each.opt.local_epoch >= 3)
+            lockstep(peers)
+
+    peers = [peer(), peer()]
+    frozen = values(peers[0].model[0])
+    train(peers, 3)
+    assert_same(frozen, peers[1].model[0])
+    train(peers, 5)
+    peers.append(peer())
+    train(peers, 7)
+    converge(*peers)
+    assert not torch.equal(frozen["weight"], peers[2].model[0].weight)
+    assert_same(*(each.model for each in peers))
+
+
+def test_the_other_ways_to_unfreeze_point_to_that_one(yard):
+    model, advice = network(), "wrap it, and freeze them afterwards"
+    model[0].requires_grad_(False)
+    peer = yard.peer(model, **LARGE_BATCH)
+    peer.step()
+    with pytest.raises(zswarm.SchemaMismatchError, match=advice):
+        yard.peer(**LARGE_BATCH)
+    with pytest.raises(zswarm.ConfigError, match=advice):
+        peer.opt.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    model[0].requires_grad_(True)
+    loss_of(model, batch(0, 4)).backward()
+    with pytest.raises(zswarm.ConfigError, match=f"'0.weight' was unfrozen.*{advice}"):
+        peer.opt.step()
