@@ -181,6 +181,10 @@ def main():
     with zswarm.Swarm(args.peers) as swarm:
         if args.engine == "accelerate":
             seen = accelerated(swarm)
+        elif args.engine == "fsdp-variants":
+            from tests.integrations.fsdp_script import fsdp_variants
+
+            seen = fsdp_variants(swarm)
         else:
             seen = two_sites(swarm, args.site, args.engine)
     torch.save(seen, args.out / f"{args.site}-{dist.get_rank()}.pt")

@@ -98,10 +98,23 @@ class Optimizer(SwarmOptimizer):
         if isinstance(optimizer, torch.optim.SparseAdam):
             raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
         replica = Replica(optimizer, model)
+        if max_grad_norm is not None:
+            _require_norm_across_shards(replica.parameters[0])
         device = _device(accumulate_on, replica)
         algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, device)
         group = ReplicaGroup(process_group, replica.sharded)
         super().__init__(swarm, algorithm, options, group, scheduler, batch_size_per_step)
+
+
+def _require_norm_across_shards(parameter: Any) -> None:
+    """Otherwise the first global step would fail halfway."""
+    if tensor_views.is_offloaded(parameter):
+        backends = torch.distributed.get_backend_config(parameter.device_mesh.get_group(0))
+        if "cpu" not in backends:
+            raise ConfigError(
+                "max_grad_norm under CPUOffloadPolicy adds up norms on the CPU, which the backend "
+                f"'{backends}' cannot do: call init_process_group('cuda:nccl,cpu:gloo')"
+            )
 
 
 def _device(choice: Any, replica: Replica) -> torch.device:

@@ -173,6 +173,12 @@ class Replica:
         """
         # A parameter that the run does not know would be trained on local gradients alone.
         if list(map(id, self._listed())) != list(map(id, self.listed)):
+            if not self.sharded and any(map(tensor_views.is_sharded, self._listed())):
+                raise ConfigError(
+                    "the optimizer's parameters were sharded after it was wrapped. With "
+                    "accelerate's FSDP2, prepare() the model alone, then make and wrap the "
+                    "optimizer, and pass that to prepare_optimizer()."
+                )
             raise ConfigError(
                 "the optimizer's parameters were replaced or added to after it was wrapped. "
                 f"{UNFREEZING}."

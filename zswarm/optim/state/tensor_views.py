@@ -17,6 +17,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "to_local")
 
 
+def is_offloaded(tensor: Any) -> bool:
+    """Whether it is a shard that FSDP's CPUOffloadPolicy keeps away from its mesh's device."""
+    return is_sharded(tensor) and local(tensor).device.type != tensor.device_mesh.device_type
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory and outside autograd."""
     part: Any = tensor.detach()
@@ -81,6 +86,10 @@ def shaped_like(parameter: Any, part: Tensor) -> Tensor:
     """The inverse of local(): `part` as this rank's share of a tensor laid out as `parameter`."""
     if not is_sharded(parameter):
         return part
+    if is_offloaded(parameter):  # from_local() would move `part` to the mesh's device
+        whole: Tensor = torch.empty_like(parameter, dtype=part.dtype)
+        local(whole).copy_(part)
+        return whole
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(
