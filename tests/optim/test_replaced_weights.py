@@ -118,3 +118,10 @@ def test_copies_of_the_model_are_no_part_of_the_run(yard):
         twin.load_state_dict(old)
         kit.assert_same(twin, old)
     assert peer.opt.state_dict()["zswarm"]["fingerprint"] is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_load_into_a_scripted_model_is_noticed_without_a_hook(yard):
+    peer, _, old = trained(yard, model=torch.jit.script(kit.network()), target_batch_size=4)
+    load(peer.model, old)
+    assert peer.opt.state_dict()["zswarm"]["fingerprint"] is not None

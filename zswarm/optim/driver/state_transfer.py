@@ -47,7 +47,10 @@ class _CheckpointSource:
 
     def _require_own_weights(self) -> None:
         if self._algorithm.replica.guard.replaced():
-            raise NoDonorError("its script has replaced the run's weights since its last step()")
+            raise NoDonorError(
+                "its script has replaced the run's weights since its last step(), as by loading "
+                "an older checkpoint"
+            )
 
     def editing(self, timeout: float | None) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from zswarm.optim.state import tensor_views
+
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
@@ -46,6 +48,8 @@ class WeightGuard:
         """Hook the modules that own trainable parameters, since each may be loaded by itself."""
         trained = set(map(id, self._replica.parameters))
         for module in self._model.modules() if self._model is not None else ():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # it takes no hooks
             register = getattr(module, "register_load_state_dict_pre_hook", None)  # torch 2.5
             if register and not trained.isdisjoint(map(id, module.parameters(recurse=False))):
                 self._hooks.append(register(_LoadHook(self)))
@@ -65,17 +69,20 @@ class WeightGuard:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Surrounds step(), in which zswarm itself changes the weights."""
-        replica = self._replica
+        replica, found = self._replica, None
         with replica.lock:
+            version = replica.history.head, replica.edits
             if self._left is not None and replica.unverified is None:
-                differs = self._differs(self._left)
+                differs = _differ(self._left, found := self._sample())
                 self._edits_are_training = self._edits_are_training.to(differs.device) | differs
             self.forget()
         try:
             yield
         finally:
             with replica.lock:
-                if replica.unverified is None:
+                if found is not None and version == (replica.history.head, replica.edits):
+                    self._left = found
+                elif replica.unverified is None:
                     self._left = self._sample()
 
     def forget(self) -> None:
@@ -85,7 +92,7 @@ class WeightGuard:
     def replaced(self) -> bool:
         """Whether the model is known to hold other weights than the last step() left."""
         with self._replica.lock:
-            if self._left is None or not self._differs(self._left):
+            if self._left is None or not _differ(self._left, self._sample()):
                 return False
             return self._replica.unverified is not None or not self._edits_are_training
 
@@ -98,20 +105,19 @@ class WeightGuard:
         unverified: str | None = self._replica.unverified
         return unverified or (_MATCHES_NO_STATE if self.replaced() else None)
 
-    def _differs(self, left: Tensor) -> Tensor:
-        now = self._sample()
-        if now.shape != left.shape:
-            return torch.tensor(True)
-        return (now != left.to(now)).any()
-
     def _sample(self) -> Tensor:
-        tensors = [tensor for tensor in self._replica.weights() if tensor.numel()]
-        rows = []
-        for tensor in tensors[:: -(-len(tensors) // _TENSORS) or 1]:
-            if tensor.device == tensors[0].device:
+        """The start of the middle row of a few tensors. An embedding's first may never change."""
+        weights = self._replica.set_aside or self._replica.parameters
+        rows: list[Tensor] = []
+        for tensor in map(tensor_views.real, weights[:: -(-len(weights) // _TENSORS)]):
+            if tensor.numel() and (not rows or tensor.device == rows[0].device):
                 middle = tuple(size // 2 for size in tensor.shape[:-1])
-                rows.append(torch.atleast_1d(tensor[middle])[:_VALUES])
+                rows.append(tensor[middle][:_VALUES] if tensor.dim() else tensor[None])
         return torch.cat(rows) if rows else torch.empty(0)
+
+
+def _differ(before: Tensor, now: Tensor) -> Tensor:
+    return (now != before.to(now)).any() if now.shape == before.shape else torch.tensor(True)
 
 
 class _LoadHook:
