@@ -62,5 +62,6 @@ def explain_takeover(run: RunState, replaced: list[str]) -> str:
     own, step = run.model.history, max(run.others[name].tip.step for name in replaced)
     return (
         f"this peer has loaded {describe_source(own)}, at step {own.step}. It has more samples "
-        f"than the run, so it replaces the model of {run.labels(replaced)} at step {step}. {_REFUSE}"
+        f"than the run, so it replaces the model of {run.labels(replaced)} at step {step}. "
+        + _REFUSE
     )
