@@ -14,9 +14,11 @@ The branches test `sys.platform` itself, which is the form that `mypy --platform
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import errno
+import functools
 import io
 import mmap
 import os
@@ -40,6 +42,7 @@ _TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
 _SELECT_LIMIT = 512  # the FD_SETSIZE that Python for Windows is built with
 _SELECT_TURN_SECONDS = 0.002
 _SLICE_SECONDS = 0.1
+_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 
 # Private memory
 
@@ -314,9 +317,26 @@ def wait_in_slices(wait: Callable[[float | None], bool], timeout: float | None) 
     return wait(timeout)
 
 
-def signals_named(*names: str) -> list[int]:
-    """Those of these signals that this system has. A name is given without its SIG."""
-    return [getattr(signal, f"SIG{name}") for name in names if hasattr(signal, f"SIG{name}")]
+# `_signal` is `signal` without the conversions to enums, which would add 0.1 ms to each step().
+get_signal_handler: Callable[[int], object] = _signal.getsignal
+
+
+def swap_signal_handler(number: int, handler: object) -> None:
+    """Change only Python's handler. C code, such as faulthandler, may have put its own in front."""
+    if sys.platform == "win32":
+        _signal.signal(number, handler)
+    else:
+        sigaction, saved = _libc().sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+        sigaction(number, None, saved)
+        try:
+            _signal.signal(number, handler)
+        finally:
+            sigaction(number, saved, None)
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
 
 
 def interrupt_main_thread(number: int) -> None:

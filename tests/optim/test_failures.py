@@ -82,7 +82,7 @@ def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard):
     peers = yard.peers(2, target_batch_size=4, patience=LOCKSTEP)
     missed = []
 
-    report = peers[1].tasks.report
+    report = peers[1].tasks.on_event
 
     def miss_one(event):
         if isinstance(event, RoundEnded) and event.group and not missed:
@@ -90,7 +90,7 @@ def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard):
             event = RoundEnded(error=OutcomeUnknownError("cut off"))
         report(event)
 
-    peers[1].tasks.report = miss_one
+    peers[1].tasks.on_event = miss_one
     lockstep(peers)
     converge(*peers)
     assert missed and {peer.opt.total_samples for peer in peers} == {8}

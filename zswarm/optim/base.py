@@ -203,7 +203,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         return loss
 
     @contextlib.contextmanager
-    def _call(self, may_be_closed: bool = False) -> Iterator[DeferredSignals]:
+    def _call(self) -> Iterator[DeferredSignals]:
         """One call that may change the model. Other threads wait for it, and signals are held."""
         with self._calls, DeferredSignals() as signals, torch.no_grad():
             if self._in_call:
@@ -211,8 +211,6 @@ class SwarmOptimizer(torch.optim.Optimizer):
                     "a signal handler or a hook cannot step or load an optimizer that is inside "
                     "step(): set a flag there, and act on it in the training loop"
                 )
-            if not may_be_closed:
-                self._driver.require_open()
             self._in_call = True
             try:
                 yield signals
@@ -223,6 +221,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         """Check the batch, and add up the ranks'. If one rank raises, so do the others."""
         replica, error, size, finite = self._replica, None, 0, True
         try:
+            self._driver.require_open()
             size = self._size_of(batch_size)
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
@@ -233,14 +232,22 @@ class SwarmOptimizer(torch.optim.Optimizer):
             finite = tensor_views.all_finite([grad for grad in gradients if grad is not None])
         except Exception as raised:
             error = raised
-        size, flawed, unverified, failed = self._group.total(
-            size, not finite, replica.unverified is not None, error is not None
+        size, flawed, unverified = self._agree(
+            error, size, not finite, replica.unverified is not None
         )
-        if failed:
-            raise error or RemoteError("another rank's step() was refused: see its error")
         if flawed:
             self._note_skipped()
         return StepCalled(size, usable=size > 0 and not flawed, unverified=bool(unverified))
+
+    def _agree(self, error: Exception | None, *counts: int) -> list[int]:
+        """Add up the ranks' counts. If any rank has an error, all raise before the call begins."""
+        try:
+            failed, *totals = self._group.total(error is not None, *counts)
+        except Exception as broken:  # such as a process group that was destroyed after close()
+            raise error or broken from None
+        if failed:
+            raise error or RemoteError("another rank of this job has refused the call")
+        return totals
 
     def _grads(self) -> list[torch.Tensor]:
         return [p.grad for p in self._replica.parameters if p.grad is not None]
@@ -294,10 +301,16 @@ class SwarmOptimizer(torch.optim.Optimizer):
         """
         accelerate_wrapper.forward_settings(SwarmOptimizer)  # its prepare() calls this method
         with self._calls, self._replica.lock:
-            if self._replica.is_changing and DeferredSignals.forcing:
+            if DeferredSignals.forcing and self._driver.tasks.changes_model:
                 raise ZswarmError(
                     "a global step is half applied, so there is no whole state to save. Keep the "
                     "previous checkpoint."
+                )
+            if self._replica.is_half_updated:
+                logger.warning(
+                    "'%s': the last update of the model broke off, so this state may be half "
+                    "stepped. Keep the previous checkpoint too.",
+                    self.run_id,
                 )
             state = checkpoint.save(self.algorithm, self._group.shard)
         state["zswarm"]["run_id"] = self.run_id
@@ -315,7 +328,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         checkpoint.check_inner(replica, state_dict)
         if "zswarm" in state_dict:
             checkpoint.check(self.algorithm, self._group.shard, state_dict)
-        with self._call(may_be_closed=True) as signals:
+        with self._call() as signals:
             if "zswarm" in state_dict:
                 self._driver.load(state_dict, signals)
                 return
@@ -345,6 +358,12 @@ class SwarmOptimizer(torch.optim.Optimizer):
             raise ConfigError("progress must be None, True, False or a function of (done, total)")
         tasks = self._driver.tasks
         with self._call() as signals:
+            error = None
+            try:
+                self._driver.require_open()
+            except ZswarmError as closed:
+                error = closed
+            self._agree(error)
             tasks.progress = progress
             try:
                 self._driver.call(ReloadCalled(timeout), signals)
@@ -356,7 +375,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leave the run at once. The swarm stays open, and state_dict() still works.
 
-        It may be called from any thread or from a signal handler. A step() that is waiting raises.
+        Another thread or a signal handler may call it, but no callback of `Swarm.watch`. A step()
+        that is waiting then raises.
         """
         if os.getpid() == self._pid:
             self._driver.close()

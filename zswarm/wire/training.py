@@ -76,7 +76,12 @@ class History(Struct, frozen=True, gc=False):
     source: Name = ""  # the `run_id` of the checkpoint that was imported, if one was
 
     @property
-    def rank(self) -> tuple[int, int, str]:
+    def length(self) -> tuple[int, int]:
+        """Samples first, then rounds, then merit, which is below 4 and so shares their number."""
+        return self.samples, self.rounds * 4 + self.merit
+
+    @property
+    def order(self) -> tuple[int, int, str]:
         """A strict total order in which a history is above each of its ancestors."""
         return self.samples, self.rounds * 4 + self.merit, self.head
 
@@ -109,7 +114,7 @@ class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
     pace: Seconds = 0.0  # the time that a batch takes; 0 if unknown
     elapsed: Seconds = 0.0  # the time spent on this batch so far
     patience: Seconds = 0.0  # how long this peer would wait for another's batch
-    room: Tally = 0  # it can hold results until the history has this many rounds
+    holds_until: Tally = 0  # its backlog is full once the history has this many rounds
     shards: Ranks = ()  # the ranks of an FSDP job
     client: bool = False
     failures: Tally = 0  # attempts of several rounds that it has given up

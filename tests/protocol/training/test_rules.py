@@ -27,23 +27,23 @@ def test_a_history_outranks_its_ancestors_even_by_rounds_without_samples(samples
     chain = [History("f" * 32, merit=PREFERRED)]
     for index, count in enumerate(samples):
         chain.append(history.extended(chain[-1], str(index), count, 0))
-    assert all(a.rank < b.rank for a, b in itertools.pairwise(chain))
+    assert all(a.order < b.order for a, b in itertools.pairwise(chain))
 
 
 def test_more_samples_beat_more_steps_and_a_tie_goes_by_hash():
-    assert history.extended(START, "a", 201, 1).rank > NEXT.rank
-    assert history.extended(START, "b", 100, 1).rank != TIP.rank
+    assert history.extended(START, "a", 201, 1).order > NEXT.order
+    assert history.extended(START, "b", 100, 1).order != TIP.order
 
 
 def test_replaced_weights_win_before_training_and_lose_after_it():
     assert history.edited(START, "x") == history.edited(History("1" * 32), "x")
     assert (
-        History("f" * 32, merit=YIELDS).rank
-        < START.rank
-        < history.edited(START, "x").rank
-        < TIP.rank
+        History("f" * 32, merit=YIELDS).order
+        < START.order
+        < history.edited(START, "x").order
+        < TIP.order
     )
-    assert START.rank < history.edited(TIP, "x").rank < TIP.rank
+    assert START.order < history.edited(TIP, "x").order < TIP.order
 
 
 def test_a_joiners_head_puts_nobody_behind():
@@ -55,8 +55,8 @@ def test_a_round_expects_laggards_and_joiners_with_room_but_nobody_who_is_absent
     others = {
         "lagging": peer(Phase.CALLING, START),
         "out": peer(Phase.ABSENT),
-        "roomy": peer(Phase.CATCHING_UP, room=2),
-        "full": peer(Phase.CATCHING_UP, room=1),
+        "roomy": peer(Phase.CATCHING_UP, holds_until=2),
+        "full": peer(Phase.CATCHING_UP, holds_until=1),
     }
     assert roster.expected(TIP, others) == ["lagging", "roomy"]
     assert roster.full_joiners(TIP, others) == {"full"}

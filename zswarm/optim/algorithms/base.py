@@ -53,7 +53,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
-        """Fill the buffer for the round after `tip`. See `StageRound`."""
+        """Fill the buffer for the round after `tip`. See `PrepareRound`."""
 
     @abstractmethod
     def commit(self) -> Any:

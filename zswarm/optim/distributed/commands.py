@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm import errors
-from zswarm.protocol.training.tasks import Ranks, Task
+from zswarm.protocol.training.tasks import RunsOn, Task
 from zswarm.wire.training import History
 
 
@@ -14,7 +14,7 @@ from zswarm.wire.training import History
 class CompareWeights(Task):
     """Value: a `RankState`."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class RankState:
 class AdoptEdit(Task):
     """Take the weights that the script has put in the model as the run's, under this history."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     history: History
 
 
@@ -44,7 +44,7 @@ class AdoptEdit(Task):
 class CopyState(Task):
     """Under DDP: load rank 0's checkpoint, unless this is rank 0."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     checkpoint: dict[str, Any]
 
 
@@ -52,7 +52,7 @@ class CopyState(Task):
 class ShareDownload(Task):
     """Under DDP: `InstallDownload`, with the state that only rank 0 has downloaded."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     history: History
     loaded: Any  # the `LoadedState`
 
@@ -61,7 +61,7 @@ class ShareDownload(Task):
 class KeepAlive(Task):
     """Sent during a wait, so that no collective times out and every rank's signals are handled."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
 
 
 @dataclass(frozen=True, slots=True)

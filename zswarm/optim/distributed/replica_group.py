@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from zswarm.errors import ConfigError
 from zswarm.optim.distributed.commands import CallEnded, RankError
-from zswarm.protocol.training.tasks import Ranks, Task
+from zswarm.protocol.training.tasks import RunsOn, Task
 
 _PIECE = 32 << 20
 
@@ -46,7 +47,7 @@ class ReplicaGroup:
 
     def involves_others(self, task: Task) -> bool:
         return self.size > 1 and (
-            task.ranks is Ranks.ALL or (task.ranks is Ranks.SHARDS and self.sharded)
+            task.runs_on is RunsOn.ALL or (task.runs_on is RunsOn.SHARDS and self.sharded)
         )
 
     def total(self, *counts: int) -> list[int]:
@@ -95,18 +96,14 @@ class ReplicaGroup:
 
     def receive(self) -> Task | CallEnded:
         """On the other ranks."""
-
-        def take(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return self._broadcast(torch.empty(shape, dtype=dtype, device="cpu"))
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, description: Any) -> Tensor:
-                return take(*description)
-
-        size = int(take((1,), torch.int64))
+        size = int(self._take((1,), torch.int64))
         if size == 0:
             return _PLAIN_END
-        return Unpacker(io.BytesIO(take((size,), torch.uint8).numpy().data)).load()  # type: ignore[no-any-return]
+        stream = io.BytesIO(self._take((size,), torch.uint8).numpy().data)
+        return _Unpacker(stream, self._take).load()  # type: ignore[no-any-return]
+
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._broadcast(torch.empty(shape, dtype=dtype, device="cpu"))
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         """In pieces, so that NCCL needs no room for a whole gradient on the device."""
@@ -133,6 +130,15 @@ class _Packer(pickle.Pickler):
             return None
         self.tensors.append(value)
         return tuple(value.shape), value.dtype
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, take: Callable[..., Tensor]) -> None:
+        super().__init__(stream)
+        self._take = take
+
+    def persistent_load(self, description: Any) -> Tensor:
+        return self._take(*description)
 
 
 def _device(backend: str) -> torch.device:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import time
 
@@ -45,7 +44,6 @@ def run_call(
     interrupt: BaseException | None = None
     keep_alive_at = time.monotonic() + _KEEP_ALIVE
     while True:
-        action = None
         try:
             # Only with nothing to do is the model sure to be whole, so only then do handlers run.
             if inbox.empty():
@@ -53,17 +51,19 @@ def run_call(
                 if others_wait and time.monotonic() >= keep_alive_at:
                     keep_alive_at = time.monotonic() + _KEEP_ALIVE
                     leader.keep_alive()
+            action = inbox.get(timeout=_KEEP_ALIVE)
+        except queue.Empty:
+            continue
         except BaseException as error:
+            # We stay until the call has wound down, or the next one would find it still open.
             interrupt = interrupt or error
             dispatcher.handle(events.Interrupted(error))
-        with contextlib.suppress(queue.Empty):
-            action = inbox.get(timeout=_KEEP_ALIVE)
+            continue
         if isinstance(action, events.EndCall):
             # The call may have ended by itself just as the handler raised.
-            return events.EndCall(interrupt or action.error, action.batch_spent)
+            return action if interrupt is None else events.EndCall(interrupt, action.batch_spent)
         if action is not None:
-            with signals.hanging_allowed():
-                outcome = run_task(action.task, leader, runner)
+            outcome = run_task(action.task, leader, runner)
             dispatcher.handle(outcome)
             if isinstance(outcome, events.TaskFailed) and not isinstance(outcome.error, Exception):
                 interrupt = interrupt or outcome.error

@@ -1,4 +1,4 @@
-"""Runs each task on the ranks that it concerns, and keeps them level if one of them raises."""
+"""Runs each task on the ranks that it concerns, and keeps them alike if one of them raises."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from zswarm.errors import ConfigError, NoDonorError, ZswarmError
+from zswarm.errors import ConfigError, NoDonorError
 from zswarm.optim.distributed import commands
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.signals import DeferredSignals
@@ -29,20 +29,20 @@ class LeadingRank:
 
     def run(self, task: tasks.Task) -> Any:
         """Returns the value that the coordinator expects of the whole job."""
-        if isinstance(task, tasks.VerifyWeights):
-            return self._verify_weights(task.has_batch)
         try:
+            if isinstance(task, tasks.VerifyWeights):
+                return self._verify_weights(task.has_batch)
             values = self._run_everywhere(self._as_command(task))
         except BaseException:
-            if self._group.size > 1 and isinstance(task, _CHANGE_THE_MODEL):
-                with contextlib.suppress(ZswarmError):  # the first error is the one to report
-                    self._level_ranks(task)
+            if self._group.involves_others(task):
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    self._resynchronize(task)
             raise
         if isinstance(task, tasks.AverageShards):
             return next(filter(None, values), "")
         if isinstance(task, tasks.InspectDownload):
             return _whole_download(values)
-        if isinstance(task, tasks.StageRound) and len(values) > 1 and values[0].probe:
+        if isinstance(task, tasks.PrepareRound) and len(values) > 1 and values[0].probe:
             probes = [values[0].probe, *values[1:]]
             return replace(values[0], probe=drift.combine_shards(probes))
         return values[0]
@@ -78,8 +78,12 @@ class LeadingRank:
             raise elsewhere.exception()
         return [value, *values[1:]]
 
-    def _level_ranks(self, failed: tasks.Task) -> None:
-        """Some ranks have changed their model and others have not."""
+    def _resynchronize(self, failed: tasks.Task) -> None:
+        """Some ranks have carried the task out, and others have not."""
+        # The rank that raised has lost its batches, and all shards must hold the same ones.
+        self._run_everywhere(tasks.DiscardBatches())
+        if not isinstance(failed, _CHANGE_THE_MODEL):
+            return
         if not self._group.sharded:
             self._copy_state()
         elif not isinstance(failed, tasks.TakeLocalStep):
@@ -127,8 +131,7 @@ def follow_rank_0(
             if isinstance(command, commands.KeepAlive):
                 signals.deliver()
             else:
-                with signals.hanging_allowed():
-                    value = runner.run(command)
+                value = runner.run(command)
         except BaseException as raised:
             error, own_error = raised, own_error or raised
         group.exchange_outcomes(_shared(command, value), error)
@@ -139,7 +142,7 @@ def follow_rank_0(
 
 def _shared(task: tasks.Task, value: Any) -> Any:
     """The values that rank 0 needs from every rank. Gathering the rest would only cost time."""
-    if isinstance(task, tasks.StageRound):
+    if isinstance(task, tasks.PrepareRound):
         return value.probe if value is not None and value.probe else None
     needed = isinstance(task, tasks.AverageShards | tasks.InspectDownload | commands.CompareWeights)
     return value if needed else None

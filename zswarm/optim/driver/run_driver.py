@@ -139,7 +139,7 @@ class RunDriver:
             now=time.monotonic(),
         )
         dispatcher = self.dispatcher = Dispatcher(swarm, coordinator)
-        self.tasks.report = dispatcher.handle
+        self.tasks.on_event = dispatcher.handle
         self._configs = ConfigExchange(swarm, options.run_id, config)
         self._closers.append(self._configs.close)
         self._closers.append(ProgressTracker(swarm, dispatcher).close)
@@ -210,6 +210,7 @@ class RunDriver:
                 self.dispatcher.handle(events.SharingChanged(sharing))
 
     def close(self) -> None:
+        self._swarm.engine.check_may_block("close()")
         with DeferredSignals(), self._closing:
             self.closed = True
             while self._closers:

@@ -9,19 +9,19 @@ the handler on the main one. So the handlers are replaced for the length of a ca
 from __future__ import annotations
 
 import _thread
-import contextlib
 import inspect
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
 
 from zswarm import system
 
-_NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "XCPU", "BREAK")
-_SIGNALS = system.signals_named(*_NAMES)
+# All of them, since any handler may raise: torch's does when a DataLoader's worker dies.
+# Only a profiler's is left alone, as its samples would all fall at the end of the call.
+_SIGNALS = [int(n) for n in signal.valid_signals() if n != getattr(signal, "SIGPROF", None)]
 
 # Code that hangs must stay interruptible. torchrun repeats a terminal's Ctrl-C at once, so only a
 # later repetition is a person insisting.
@@ -36,25 +36,23 @@ class DeferredSignals:
 
     Attributes:
         wake: Called by the stand-in handler, so that a thread that waits can call `deliver()`.
-        forcing: Whether a handler is running inside `hanging_allowed()`.
+        in_user_code: The threads that are inside a task. There, and only there, a second Ctrl-C or
+            a long overdue signal gets through.
+        forcing: Whether such a signal's handler is running.
     """
 
+    in_user_code: ClassVar[set[int]] = set()
     forcing: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        self.wake: Callable[[], object] = _nothing
-        self._may_hang = False
+        self.wake: Callable[[], object] | None = None
         self._holding = False
         self._handlers: dict[int, Any] = {}
         self._pending: dict[int, float] = {}  # when each first came
 
     def __enter__(self) -> DeferredSignals:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                handler = signal.getsignal(number)
-                if callable(handler):
-                    self._handlers[number] = handler
-                    signal.signal(number, self._on_signal)
+            self._stand_in()
             # Until here, and again after __exit__, the stand-in passes signals on. So it does no
             # harm if an interrupt leaves it installed.
             self._holding = True
@@ -64,19 +62,12 @@ class DeferredSignals:
         self._holding = False
         try:
             for number, handler in self._handlers.items():
-                if signal.getsignal(number) == self._on_signal:  # a handler may have set another
-                    signal.signal(number, handler)
+                if (
+                    system.get_signal_handler(number) == self._on_signal
+                ):  # a handler may have set another
+                    system.swap_signal_handler(number, handler)
         finally:
             self.deliver()
-
-    @contextlib.contextmanager
-    def hanging_allowed(self) -> Iterator[None]:
-        """Around the user's code: there a repeated or long overdue signal gets through."""
-        self._may_hang = True
-        try:
-            yield
-        finally:
-            self._may_hang = False
 
     def deliver(self) -> None:
         """Run the handlers of the signals that have come. Raises what they raise."""
@@ -86,7 +77,16 @@ class DeferredSignals:
             try:
                 self._handlers[number](number, inspect.currentframe())
             finally:
+                if self._holding:
+                    self._stand_in()  # for any handler that this one has installed
                 self.deliver()
+
+    def _stand_in(self) -> None:
+        for number in _SIGNALS:
+            handler = system.get_signal_handler(number)
+            if callable(handler) and handler != self._on_signal:
+                self._handlers[number] = handler
+                system.swap_signal_handler(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
@@ -96,8 +96,11 @@ class DeferredSignals:
             self._pending[number] = now
             # Not a threading.Timer, whose start takes locks that the interrupted code may hold.
             _thread.start_new_thread(self._repeat_if_overdue, (number, now))
-            self.wake()
-        elif self._may_hang and now - self._pending[number] >= INSIST_AFTER:
+            if self.wake is not None:
+                self.wake()
+        elif threading.get_ident() in self.in_user_code and now - self._pending[number] >= (
+            INSIST_AFTER if number == signal.SIGINT else FORCE_AFTER
+        ):
             del self._pending[number]
             DeferredSignals.forcing = True
             try:
@@ -110,7 +113,3 @@ class DeferredSignals:
             if time.monotonic() - since >= FORCE_AFTER:
                 system.interrupt_main_thread(number)
             time.sleep(0.1)
-
-
-def _nothing() -> None:
-    pass

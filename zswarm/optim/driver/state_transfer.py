@@ -34,7 +34,7 @@ class _CheckpointSource:
 
     def version(self) -> tuple[int, ...]:
         replica = self._algorithm.replica
-        samples, rounds, head = replica.history.rank
+        samples, rounds, head = replica.history.order
         return samples, rounds, int(head[:15], 16), replica.edits
 
     @contextlib.contextmanager

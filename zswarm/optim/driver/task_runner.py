@@ -15,6 +15,7 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed import commands
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.averagers import RunAveragers
+from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.driver.state_transfer import StateTransfer
 from zswarm.optim.state import checkpoint, tensor_views
 from zswarm.protocol.training import tasks
@@ -43,7 +44,7 @@ class TaskRunner:
 
     Attributes:
         averagers, transfer: Set by the driver. Under DDP only rank 0 has them.
-        report: Takes the events that follow a task: `RoundEnded` and `DownloadEnded`.
+        on_event: Takes the events that follow a task: `RoundEnded` and `DownloadEnded`.
         gradients, progress: Those of the call in progress.
     """
 
@@ -54,11 +55,12 @@ class TaskRunner:
         self.algorithm, self._group, self._run_id = algorithm, group, run_id
         self._replica = algorithm.replica
         self.communicates = group.sharded or group.rank == 0
-        self.report: Callable[[object], object] = lambda event: None
+        self.on_event: Callable[[object], object] = lambda event: None
         self.gradients: list[Tensor | None] = []
         self.progress: Progress = None
         self.last_round: RoundResult | None = None
         self.last_load: LoadedState | None = None
+        self.changes_model = False  # whether the task that is running may
         self._running = threading.Lock()
         self._closed = False
         self._handlers: dict[type, Callable[[Any], Any]] = {
@@ -69,9 +71,9 @@ class TaskRunner:
             tasks.WatchWeights: lambda _: self._replica.watch_weights(),
             tasks.SetHistory: self._set_history,
             tasks.LoadCheckpoint: lambda task: self.load_checkpoint(task.checkpoint),
-            tasks.StageRound: self._stage,
+            tasks.PrepareRound: self._stage,
             tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.fragment),
-            tasks.StartRound: lambda task: self.averagers.start(task, self.report),
+            tasks.StartRound: lambda task: self.averagers.start(task, self.on_event),
             tasks.CancelRound: lambda _: self.averagers.cancel(),
             tasks.AverageShards: lambda task: self.averagers.average_shard(task),
             tasks.FinishRound: self._finish_round,
@@ -93,10 +95,15 @@ class TaskRunner:
                 if self._closed:
                     raise ZswarmError(f"the optimizer of '{self._run_id}' is closed")
                 try:
+                    self.changes_model = not task.waits_for_peers
+                    DeferredSignals.in_user_code.add(threading.get_ident())
                     return self._handlers[type(task)](task)
                 except BaseException:
                     self.algorithm.discard()  # the round buffer may be half written
                     raise
+                finally:
+                    DeferredSignals.in_user_code.discard(threading.get_ident())
+                    self.changes_model = False
         finally:
             if self._closed:
                 self.close()
@@ -115,7 +122,7 @@ class TaskRunner:
 
     # Rounds
 
-    def _stage(self, task: tasks.StageRound) -> RoundMetadata:
+    def _stage(self, task: tasks.PrepareRound) -> RoundMetadata:
         with self._replica.lock:  # so that no load begins meanwhile
             contribute = task.contribute and not self._replica.guard.in_doubt()
             return self.algorithm.stage(task.tip, contribute, task.training_goes_on)
@@ -149,7 +156,7 @@ class TaskRunner:
     # Loading
 
     def _start_download(self, task: tasks.StartDownload) -> None:
-        self.transfer.start(task, self.progress if self._group.rank == 0 else False, self.report)
+        self.transfer.start(task, self.progress if self._group.rank == 0 else False, self.on_event)
 
     def _install(self, history: History, loaded: LoadedState) -> None:
         with self._replica.lock:

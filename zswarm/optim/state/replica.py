@@ -60,7 +60,7 @@ class Replica:
         self.schedule = SchedulerSlot(optimizer)
         self.lock = threading.RLock()
         self.history = History(secrets.token_hex(16))
-        self.is_changing = False
+        self.is_half_updated = False
         self.edits = 0
         self.unverified: str | None = None
         self.set_aside: list[Tensor] | None = None
@@ -151,7 +151,6 @@ class Replica:
         A change that breaks off leaves a state that no other peer has, and the history says so.
         """
         with self.lock:
-            self.is_changing = True
             self.guard.forget()
             try:
                 self.reshard()
@@ -159,11 +158,9 @@ class Replica:
                     yield
             except BaseException:
                 self.history = forked(self.history, secrets.token_hex(16))
+                self.is_half_updated = True
                 raise
-            else:
-                self.history = history
-            finally:
-                self.is_changing = False
+            self.history, self.is_half_updated = history, False
 
     def follow_changes(self) -> None:
         """At the start of step(): keep up with what the script has done to the model's tensors.

@@ -1,6 +1,6 @@
 """Takes a peer's place in a round that is called while its trainer is computing a batch.
 
-    (a round is called) --> the trainer's grace --> STAGING --> AVERAGING --> done
+    (a round is called) --> the trainer's grace --> PREPARING --> AVERAGING --> done
 
 It never touches the model: the result waits in the backlog for the next step(). A peer that cannot
 take part says that it is absent, so that no group waits for it.
@@ -10,18 +10,18 @@ from __future__ import annotations
 
 import math
 
-from zswarm.errors import NoGroupError, NonFiniteError, RoundError
+from zswarm.errors import NoGroupError
 from zswarm.protocol.training import tasks
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.patience import grace, longest_grace
 from zswarm.protocol.training.round_request import RETRY_AFTER
 from zswarm.protocol.training.run_state import RunState
-from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce
+from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce, may_retry
 from zswarm.wire.training import RoundMetadata
 
 
-class CallListener:
-    """Decides, while the trainer is away, when to stop waiting for it and answer a call."""
+class BackgroundTrigger:
+    """Decides, while the trainer is away, when to stop waiting for it and join a round."""
 
     def __init__(self, run: RunState) -> None:
         self._run = run
@@ -83,9 +83,11 @@ class BackgroundRound(RoundActivity):
         else:
             fragment = run.rule.fragment(run.tip)
             current = all(run.rule.fragment(update.parent) != fragment for update in run.backlog)
-            run.start(tasks.StageRound(run.tip, current, training_goes_on=True), self._on_staged)
+            run.start(
+                tasks.PrepareRound(run.tip, current, training_goes_on=True), self._on_prepared
+            )
 
-    def _on_staged(self, own: RoundMetadata) -> None:
+    def _on_prepared(self, own: RoundMetadata) -> None:
         self.attempt = TreeReduce(self.run, own, Role.CALLED, self._deadline)
 
     def _end(self, error: BaseException | None) -> None:
@@ -94,5 +96,5 @@ class BackgroundRound(RoundActivity):
         if isinstance(error, NoGroupError):
             run.absent = True
             run.log("warning", f"'{run.settings.run_id}' missed a round: {error}")
-        elif isinstance(error, NonFiniteError) or not isinstance(error, RoundError):
+        elif not may_retry(error):
             self.error = error

@@ -18,8 +18,6 @@ import math
 from zswarm.errors import (
     NoDonorError,
     NoGroupError,
-    NonFiniteError,
-    RoundError,
     ZswarmError,
     ZswarmTimeout,
 )
@@ -30,7 +28,7 @@ from zswarm.protocol.training.explain import explain_cut_off
 from zswarm.protocol.training.replacements import explain_replacement
 from zswarm.protocol.training.round_request import RETRY_AFTER
 from zswarm.protocol.training.run_state import RunState
-from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce
+from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce, may_retry
 from zswarm.wire.training import History, Phase, RoundMetadata
 
 _DOWNLOAD_AGAIN_AFTER = 0.5
@@ -46,7 +44,7 @@ class CatchUpState(enum.Enum):
 
 
 class CatchUp(RoundActivity):
-    """Runs only inside a call of the trainer, and ends with the rounds to replay in the backlog.
+    """Begins inside a call of the trainer, and ends with the rounds to replay in the backlog.
 
     Args:
         forced: Load even if this peer's own history is the best.
@@ -59,7 +57,6 @@ class CatchUp(RoundActivity):
         super().__init__(run)
         self._deadline, self._forced, self._starting = deadline, forced, starting
         self.state = CatchUpState.DISCARDING
-        self.installed = False
         self._start = run.tip  # the history that we began to follow
         self._heads: set[str] = set()  # its head, and those of the rounds collected since
         self._download = 0  # the number of the one in progress
@@ -141,11 +138,11 @@ class CatchUp(RoundActivity):
 
     def _follow(self) -> None:
         run, best = self.run, self.run.best_history()
-        # A round that we have no room for is about to outdate the download. Until then we stay a
-        # joiner in the others' eyes, so that they pause after it.
+        # If a round is under way and our backlog is full, the download is about to be out of date.
+        # Installing it would end our phase as a joiner, and the run pauses only for joiners.
         if self._download_ended and (run.room > 0 or not run.callers()):
             run.start(tasks.InspectDownload(), self._on_inspected)
-        elif best is None or run.behind() or best.rank[:2] < self._start.rank[:2]:
+        elif best is None or run.behind() or best.length < self._start.length:
             self._stop_following()
         elif (
             not self._download_ended
@@ -158,11 +155,11 @@ class CatchUp(RoundActivity):
         if run.task is not None or not self.following:
             return
         if run.room > 0 and run.callers() and run.due(self._attend_at):
-            run.start(tasks.StageRound(run.tip, False, training_goes_on=True), self._on_staged)
+            run.start(tasks.PrepareRound(run.tip, False, training_goes_on=True), self._on_prepared)
 
     # The rounds
 
-    def _on_staged(self, own: RoundMetadata) -> None:
+    def _on_prepared(self, own: RoundMetadata) -> None:
         self.attempt = TreeReduce(self.run, own, Role.JOINER, self._deadline)
 
     def _on_attempt_ended(self, attempt: TreeReduce) -> None:
@@ -174,7 +171,7 @@ class CatchUp(RoundActivity):
         self._attend_at = run.now + RETRY_AFTER
         if isinstance(error, NoGroupError):
             self._trouble = str(error)
-        elif isinstance(error, NonFiniteError) or not isinstance(error, RoundError):
+        elif not may_retry(error):
             self.error = error
 
     # The download
@@ -193,7 +190,7 @@ class CatchUp(RoundActivity):
         self.error = self._nobody_shares()
         if self.error is None and run.due(self._deadline.at):
             self.error = self.timeout_error()
-        if self.error is not None or not self._is_owned():
+        if self.error is not None or not self._has_an_owner():
             self._stop_following()
         elif run.due(self._download_at) and (donors := sorted(self._donors(self._heads))):
             donors = run.rng.sample(donors, min(len(donors), _MAX_DONORS))
@@ -202,7 +199,7 @@ class CatchUp(RoundActivity):
             ranks = tuple(run.others[name].shards or (name,) for name in donors)
             run.start(tasks.StartDownload(self._download, ranks, self._deadline.left(run.now)))
 
-    def _is_owned(self) -> bool:
+    def _has_an_owner(self) -> bool:
         """Whether some peer still has a state on the history that we follow, or will have."""
         run = self.run
         return any(
@@ -215,15 +212,15 @@ class CatchUp(RoundActivity):
         best = run.best_history()
         if history is None:
             self._on_download_failed(download)
-        elif run.behind() and best is not None and best.rank > history.rank:
-            # As a joiner we are expected from the start of the next step. With this state we
-            # would step out, and come back in the middle of another.
+        elif run.behind() and best is not None and best.order > history.order:
+            # The run has taken a step without us, so this state is already old. If we start over
+            # at once, the others still count us as a joiner and wait for us in their next step.
             self._stop_following()
         elif history.head in self._heads:
             while run.backlog and run.backlog[0].parent.head != history.head:
                 run.backlog.popleft()
             self._install(history, download.donors)
-        elif history.rank > run.tip.rank:
+        elif history.order > run.tip.order:
             run.backlog.clear()
             self._install(history, download.donors)
         else:
@@ -245,7 +242,7 @@ class CatchUp(RoundActivity):
         run, own = self.run, self.run.model.history
 
         def installed(_: None) -> None:
-            self.done = self.installed = True
+            self.done = self.succeeded = True
             # The constructor and load_state_from_peers() are asked to replace the state.
             latest = run.backlog[-1].history if run.backlog else history
             if not self._forced and (
@@ -273,7 +270,7 @@ class CatchUp(RoundActivity):
         owners = {
             name: peer
             for name, peer in peers.items()
-            if peer.phase is not Phase.CATCHING_UP and peer.tip.rank[:2] >= tip.rank[:2]
+            if peer.phase is not Phase.CATCHING_UP and peer.tip.length >= tip.length
         }
         lagging = any(  # it was in the last round, and its record is on the way
             peer.sharing and peer.tip.rounds == tip.rounds - 1 and peer.phase is not Phase.ABSENT

@@ -24,7 +24,7 @@ from typing import Any
 
 from zswarm.errors import ZswarmError
 from zswarm.protocol.training import events, trainer_calls
-from zswarm.protocol.training.background_round import CallListener
+from zswarm.protocol.training.background_round import BackgroundTrigger
 from zswarm.protocol.training.broken_links import yields_to
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.explain import explain_cut_off, explain_left_out
@@ -33,7 +33,7 @@ from zswarm.protocol.training.replacements import explain_takeover
 from zswarm.protocol.training.run_state import RunSettings, RunState
 from zswarm.protocol.training.step_due import StepRule
 from zswarm.protocol.training.stuck_detector import StuckDetector
-from zswarm.protocol.training.tasks import TakeLocalStep
+from zswarm.protocol.training.tasks import ApplyUpdate, TakeLocalStep
 from zswarm.protocol.training.tree_reduce import RoundActivity, TreeReduce
 from zswarm.wire.training import Phase
 
@@ -59,7 +59,7 @@ class Coordinator:
         self.run = run = RunState(settings, rule, model, label, rng, now)
         self.call: trainer_calls.TrainerCall | None = None
         self.closed = False
-        self._listener = CallListener(run)
+        self._background = BackgroundTrigger(run)
         self._stuck_detector = StuckDetector(run)
         self._publisher = Publisher(run)
         self._links_broken = False
@@ -170,13 +170,19 @@ class Coordinator:
             run.activity.aborted = True
             if (attempt := self._attempt) is not None:
                 attempt.task_failed()
+        if isinstance(run.task, ApplyUpdate):
+            run.backlog.clear()  # even if it changed nothing, or it would be tried for ever
         self._end_task(failed.model)
         self._report(failed.error)
         self._follow_the_model()
 
     def _end_task(self, model: events.ModelState) -> None:
+        run = self.run
+        assert run.task is not None
         self._stuck_detector.task_ended()
-        self.run.task, self.run.after_task, self.run.model = None, None, model
+        if self.call is not None and run.task_by_trainer and not run.task.waits_for_peers:
+            self.call.deadline.worked(run.now - run.task_began)
+        run.task, run.after_task, run.model = None, None, model
 
     def _follow_the_model(self) -> None:
         """Drop a backlog that no longer fits, as after a load or an update that broke off."""
@@ -226,7 +232,7 @@ class Coordinator:
                 if self.call is not None and (self.call.error is not None) != failed:
                     continue
             if run.task is None and self.call is None and run.activity is None:
-                self._listener.advance()
+                self._background.advance()
             if run.task is None and self.call is call and run.activity is activity:
                 return
 
@@ -293,7 +299,7 @@ class Coordinator:
         replaced = [
             name
             for name, peer in run.others.items()
-            if peer.established and peer.tip.origin != tip.origin and peer.tip.rank < tip.rank
+            if peer.established and peer.tip.origin != tip.origin and peer.tip.order < tip.order
         ]
         if replaced and not self._catching_up and not run.behind():
             self._announced = tip.head

@@ -51,5 +51,5 @@ class Publisher:
             if not run.due(self._sent_at + (_REFRESH if minor == self._minor else gap)):
                 return
         self._urgent, self._minor, self._sent_at = urgent, minor, run.now
-        run.due(run.now + _REFRESH)
+        run.wake(run.now + _REFRESH)
         run.actions.append(Publish(run.progress(phase, catching_up)))

@@ -15,7 +15,7 @@ def best_history(peers: Iterable[PeerProgress]) -> History | None:
     """The best history whose state some peer has. One that is catching up only knows the head."""
     best = None
     for peer in peers:
-        if peer.phase is not Phase.CATCHING_UP and (best is None or peer.tip.rank > best.rank):
+        if peer.phase is not Phase.CATCHING_UP and (best is None or peer.tip.order > best.order):
             best = peer.tip
     return best
 
@@ -30,7 +30,7 @@ def full_joiners(tip: History, others: Peers) -> set[str]:
     return {
         name
         for name, peer in others.items()
-        if peer.phase is Phase.CATCHING_UP and peer.room <= tip.rounds
+        if peer.phase is Phase.CATCHING_UP and peer.holds_until <= tip.rounds
     }
 
 
@@ -43,7 +43,7 @@ def expected(tip: History, others: Peers) -> list[str]:
         name
         for name, peer in others.items()
         if peer.phase not in NOT_COMING
-        and (peer.phase is not Phase.CATCHING_UP or peer.room > tip.rounds)
+        and (peer.phase is not Phase.CATCHING_UP or peer.holds_until > tip.rounds)
     ]
 
 

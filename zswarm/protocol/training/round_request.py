@@ -1,9 +1,9 @@
 """A peer that finds a step due asks for a round, and persists until there has been one.
 
-    STAGING --> WAITING <--> PAUSED        for a joiner whose backlog is full
-                 |   ^
-                 v   | the attempt failed
-               AVERAGING --> done
+    PREPARING --> WAITING <--> PAUSED, for a joiner whose backlog is full
+                   |   ^
+                   v   | the attempt failed
+                 AVERAGING --> done
 
 WAITING lasts while the run has fewer contributors than `min_group_size`. The request also ends,
 without a round, when the run has gone on without this peer or the step is no longer due.
@@ -14,13 +14,12 @@ from __future__ import annotations
 import enum
 import math
 
-from zswarm.errors import NoGroupError, NonFiniteError, RoundError
 from zswarm.protocol.training import roster, tasks
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import WaitReason
 from zswarm.protocol.training.explain import explain_quorum, no_group_error
 from zswarm.protocol.training.run_state import RunState
-from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce
+from zswarm.protocol.training.tree_reduce import Role, RoundActivity, TreeReduce, may_retry
 from zswarm.wire.training import Phase, RoundMetadata
 
 MAX_PAUSE = 120.0  # for a joiner whose backlog is full
@@ -28,18 +27,18 @@ RETRY_AFTER = 0.02
 
 
 class RequestState(enum.Enum):
-    STAGING = enum.auto()
+    PREPARING = enum.auto()
     WAITING = enum.auto()
     PAUSED = enum.auto()
     AVERAGING = enum.auto()
 
 
 class RoundRequest(RoundActivity):
-    """With `overlap` the trainer leaves after STAGING, and the rest happens in the background."""
+    """With `overlap` the trainer leaves after PREPARING, and the rest happens in the background."""
 
     def __init__(self, run: RunState, deadline: Deadline) -> None:
         super().__init__(run)
-        self.state = RequestState.STAGING
+        self.state = RequestState.PREPARING
         self._deadline = deadline
         self._own = RoundMetadata()
         self._calling = False
@@ -61,13 +60,13 @@ class RoundRequest(RoundActivity):
             self._on_attempt_ended(attempt)
         if self.done or self.aborted:
             self.done = True
-        elif self.state is RequestState.STAGING:
-            stage = tasks.StageRound(run.tip, True, training_goes_on=run.rule.overlap > 0)
-            run.start(stage, self._on_staged)
+        elif self.state is RequestState.PREPARING:
+            prepare = tasks.PrepareRound(run.tip, True, training_goes_on=run.rule.overlap > 0)
+            run.start(prepare, self._on_prepared)
         else:
             self._decide()
 
-    def _on_staged(self, own: RoundMetadata) -> None:
+    def _on_prepared(self, own: RoundMetadata) -> None:
         self._own, self.state = own, RequestState.WAITING
 
     def _decide(self) -> None:
@@ -90,7 +89,7 @@ class RoundRequest(RoundActivity):
 
     def _still_due(self) -> bool:
         run = self.run
-        if run.rule.missing(run.tip, run.model, run.companions()) > 0:
+        if run.rule.missing(run.tip, run.model, run.willing_peers()) > 0:
             return False
         return self._own.samples > 0 or bool(run.others)
 
@@ -116,9 +115,9 @@ class RoundRequest(RoundActivity):
         run, error = self.run, attempt.error
         self.state, self._retry_at = RequestState.WAITING, run.now + RETRY_AFTER
         if attempt.committed is not None:
-            weights = attempt.committed.weights
+            self.succeeded, weights = True, attempt.committed.weights
             run.paused_for = {n for n in run.paused_for if n in run.others and not weights.get(n)}
-        if isinstance(error, RoundError | NoGroupError) and not isinstance(error, NonFiniteError):
+        if may_retry(error):
             self._trouble = str(error)
         else:
             self.error = error

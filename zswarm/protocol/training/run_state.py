@@ -54,6 +54,7 @@ class Activity:
 
     Attributes:
         error: Why it ended without doing its job, if the trainer has to know.
+        succeeded: It has committed its round, or installed its download.
         aborted: It has been told to end as soon as it can do so cleanly.
     """
 
@@ -61,6 +62,7 @@ class Activity:
         self.run = run
         self.began = run.now
         self.done = False
+        self.succeeded = False
         self.aborted = False
         self.error: BaseException | None = None
 
@@ -84,8 +86,9 @@ class RunState:
         others: The peers with our settings that rounds and downloads can use.
         unavailable: Those with our settings that are stuck, or that we cannot reach.
         mismatched: Those with other settings.
+        established: This peer has been in a round of the run.
         absent: This peer joins no round before its trainer calls again.
-        cut_off_from: The peers for whose sake this one stays out of rounds.
+        cut_off_from: The peers that stay in rounds although this one cannot reach them.
         missed_rounds: How many times in a row the run went on while this peer was seeking a group.
             back_offs: How often it has therefore paused, since it was last in a round.
         loaded_at: The rounds in the state that this peer last downloaded.
@@ -147,7 +150,7 @@ class RunState:
         self.downloads = 0
         self.overlapped_steps = 0
         self.dropped_batches = 0  # in a row
-        self.warned_of_twins = False
+        self.warned_of_same_data = False
 
     # Time and actions
 
@@ -155,9 +158,13 @@ class RunState:
         """Whether `at` has come. If not, the coordinator asks to be woken then."""
         if self.now >= at - 1e-6:
             return True
+        self.wake(at)
+        return False
+
+    def wake(self, at: float) -> None:
+        """Ask to be woken. Each event clears this, and whoever still waits asks again."""
         if at < self.wake_at:
             self.wake_at = at
-        return False
 
     def start(self, task: Task, then: Callable[[Any], object] | None = None) -> None:
         """Have the driver run a task. `then` gets its value, unless it fails."""
@@ -224,7 +231,7 @@ class RunState:
             pace=timer.pace,
             elapsed=0.0 if self.in_call else min(self.now - timer.began, 1e9),
             patience=self.patience,
-            room=tip.rounds + self.room,
+            holds_until=tip.rounds + self.room,
             shards=settings.shards,
             client=self.client,
             failures=self.failures,
@@ -272,13 +279,13 @@ class RunState:
         best, other = self._best, self._best_unavailable
         if other is None or self.established:
             return best
-        return other if best is None or other.rank > best.rank else best
+        return other if best is None or other.order > best.order else best
 
     def behind(self) -> bool:
         best = self.best_history()
         if best is None or best.head == self.tip.head:
             return False
-        return best.rank > self.tip.rank or (bool(self._protected) and self.is_refused(self.tip))
+        return best.order > self.tip.order or (bool(self._protected) and self.is_refused(self.tip))
 
     def is_refused(self, history: History) -> bool:
         """Whether this history began elsewhere, and the run protects itself against those."""
@@ -295,7 +302,7 @@ class RunState:
         least = self.settings.min_group_size
         return least == 1 or least <= self._quorum([least])
 
-    def companions(self, catching_up: bool = False) -> Peers:
+    def willing_peers(self, catching_up: bool = False) -> Peers:
         """Those who would come to our round: one that asks for more peers must not hold it up."""
         others = self.others
         if all(peer.min_group_size <= 1 for peer in others.values()):

@@ -49,7 +49,7 @@ class StuckDetector:
                 return True  # it may need our state
             if peer.phase is not Phase.CALLING:
                 continue
-            if shard_partners is None or peer.tip.rank > run.tip.rank:
+            if shard_partners is None or peer.tip.order > run.tip.order:
                 return True
             # Shards move for as long as it takes. Only a partner that has started over is waiting.
             if name in shard_partners.parts and peer.failures > shard_partners.parts[name].failures:

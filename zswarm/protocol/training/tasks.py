@@ -14,7 +14,7 @@ from zswarm.errors import ZswarmError
 from zswarm.wire.training import History, RoundMetadata
 
 
-class Ranks(enum.Enum):
+class RunsOn(enum.Enum):
     """Which ranks of a torch.distributed job carry a task out."""
 
     FIRST = enum.auto()
@@ -23,8 +23,11 @@ class Ranks(enum.Enum):
 
 
 class Task:
+    """Its class says where it runs, and whether its time counts against the call's timeout."""
+
     __slots__ = ()
-    ranks: ClassVar[Ranks] = Ranks.SHARDS
+    waits_for_peers: ClassVar[bool] = False
+    runs_on: ClassVar[RunsOn] = RunsOn.SHARDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +60,7 @@ class AccumulateBatch(Task):
 class TakeLocalStep(Task):
     """Step the wrapped optimizer with the gradients of the step() in progress."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     size: int
 
 
@@ -70,7 +73,7 @@ class DiscardBatches(Task):
 class ApplyUpdate(Task):
     """Take the global step of a committed round."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     update: Update
 
 
@@ -78,7 +81,7 @@ class ApplyUpdate(Task):
 class WatchWeights(Task):
     """Fingerprint the state, so that `VerifyWeights` can tell if the script has replaced it."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
 
 
 @dataclass(slots=True)
@@ -88,13 +91,13 @@ class VerifyWeights(Task):
     Value: whether the batch in progress was computed on the weights that the model now has.
     """
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     has_batch: bool
 
 
 @dataclass(slots=True)
 class SetHistory(Task):
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     history: History
 
 
@@ -102,7 +105,7 @@ class SetHistory(Task):
 class LoadCheckpoint(Task):
     """Load what the script gave to load_state_dict(). That call is not a collective one."""
 
-    ranks = Ranks.FIRST
+    runs_on = RunsOn.FIRST
     checkpoint: Any
 
 
@@ -110,7 +113,7 @@ class LoadCheckpoint(Task):
 
 
 @dataclass(slots=True)
-class StageRound(Task):
+class PrepareRound(Task):
     """Put this peer's contribution to the round after `tip` in the round buffer.
 
     Value: its `RoundMetadata`.
@@ -143,7 +146,7 @@ class StartRound(Task):
         regroup: Whether the averager may seek another group if the round fails.
     """
 
-    ranks = Ranks.FIRST
+    runs_on = RunsOn.FIRST
     fragment: int
     lossless: bool
     weight: float
@@ -160,7 +163,7 @@ class StartRound(Task):
 class CancelRound(Task):
     """Has no effect once this peer holds the round's result."""
 
-    ranks = Ranks.FIRST
+    runs_on = RunsOn.FIRST
 
 
 @dataclass(slots=True)
@@ -170,6 +173,7 @@ class AverageShards(Task):
     Value: what went wrong on any rank of this job, or an empty string.
     """
 
+    waits_for_peers = True
     fragment: int
     lossless: bool
     weight: float
@@ -232,6 +236,8 @@ class Download:
 class InspectDownload(Task):
     """Wait for every shard's download, and check it. Value: a `Download`."""
 
+    waits_for_peers = True
+
 
 @dataclass(slots=True)
 class CancelDownload(Task):
@@ -242,5 +248,5 @@ class CancelDownload(Task):
 class InstallDownload(Task):
     """Replace the model, the optimizer's state and the scheduler with what was downloaded."""
 
-    ranks = Ranks.ALL
+    runs_on = RunsOn.ALL
     history: History

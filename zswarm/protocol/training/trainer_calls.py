@@ -51,6 +51,7 @@ class TrainerCall:
         self.own: RoundActivity | None = None
         self.error: BaseException | None = None
         self.batch_spent = False
+        self._timed_out = False
         self._leave_at = math.inf
 
     def fail(self, error: BaseException) -> None:
@@ -64,14 +65,17 @@ class TrainerCall:
         if run.task is not None and run.task_by_trainer:
             return  # the trainer is busy, so there is nobody to return to the script
         if self.error is None and self.deadline.timeout is not None:
-            waits = run.task is not None or run.activity is not None
+            waits = run.task is not None or (run.activity is not None and not run.activity.done)
             if waits and run.due(self.deadline.at + DEADLINE_SLACK):
+                self._timed_out = True
                 self.fail(self._timeout_error())
         if self.error is not None and run.task is not None:
             self._end()  # a background task, which may be blocked for any time
 
     def advance(self) -> None:
         run = self.run
+        if self._timed_out and self.own is not None and self.own.succeeded:
+            self.error, self.own, self._timed_out = None, None, False  # it committed after all
         if run.backlog and run.backlog[0].in_buffer:
             self._replay()
         elif self.error is None:
@@ -81,7 +85,7 @@ class TrainerCall:
         # An FSDP job's tasks need all its ranks, so none can be left to the background.
         elif not run.sharded and run.due(self._leave_at):
             if self.own.attempt is not None:
-                self.own.attempt.disown()
+                self.own.attempt.abort_and_ignore_result()
             self._end()
 
     def phase(self) -> Phase:
@@ -131,7 +135,7 @@ class Step(TrainerCall):
         self._state = StepState.VERIFYING if called.unverified else StepState.LOCAL_STEP
         self._batch_head = run.model.history.head  # the weights that the batch was computed on
         self._caught_up = False
-        self._asked_at = ""  # the head after which this call has asked for a round
+        self._asked_after = ""  # the head after which this call has asked for a round
         self._batch_wait_ends: float | None = None
         self._waits_for_batches = False
         self.batch_spent = not called.usable
@@ -175,7 +179,7 @@ class Step(TrainerCall):
     def _wait_for_activity(self) -> None:
         run = self.run
         if isinstance(self.own, RoundRequest):
-            if run.rule.overlap and self.own.state is not RequestState.STAGING:
+            if run.rule.overlap and self.own.state is not RequestState.PREPARING:
                 self._end()
         elif self.own is None and run.overlapped_steps < run.rule.overlap - 1:
             run.overlapped_steps += 1
@@ -239,13 +243,13 @@ class Step(TrainerCall):
     def _sync(self) -> None:
         run, tip = self.run, self.run.tip
         if tip.drifted:  # the repair follows at once, in the same call
-            may_ask = self._asked_at != tip.head
+            may_ask = self._asked_after != tip.head
         else:
-            may_ask = not self._asked_at and (run.rule.local_steps or not self._stale())
+            may_ask = not self._asked_after and (run.rule.local_steps or not self._stale())
         if not may_ask or run.behind():
             self._end()
-        elif run.rule.is_due(tip, run.model, run.companions(), run.callers(), run.timer.pace):
-            self._asked_at, run.applies_next = tip.head, not run.rule.overlap
+        elif run.rule.is_due(tip, run.model, run.willing_peers(), run.callers(), run.timer.pace):
+            self._asked_after, run.applies_next = tip.head, not run.rule.overlap
             self._begin(RoundRequest(run, self.deadline))
         elif self._usable and self._batches_are_imminent():
             self._waits_for_batches = True
@@ -255,7 +259,7 @@ class Step(TrainerCall):
     def _batches_are_imminent(self) -> bool:
         """Whether others' batches will complete the global batch sooner than our next one would."""
         run = self.run
-        others = run.companions()
+        others = run.willing_peers()
         missing = run.rule.missing(run.tip, run.model, others)
         if missing <= 0 or not others:
             return False
@@ -267,7 +271,7 @@ class Step(TrainerCall):
         ages = {name: run.now - at for name, at in run.heard.items()}
         if imminent_samples(run.tip, others, ages, horizon) < missing:
             return False
-        run.due(run.now + max(horizon / 2, 0.005))  # by then a batch may be too long overdue
+        run.wake(run.now + max(horizon / 2, 0.005))  # by then a batch may be too long overdue
         return not run.due(self._batch_wait_ends)
 
     def waiting_for(self) -> WaitReason | None:
@@ -310,11 +314,16 @@ class Reload(TrainerCall):
         elif self._watching:
             run.timer.begin(run.now, measure=False)
             self._end()
-        elif self._catch_up.installed or self._may_keep_own_state():
-            self._watching = True
-            run.start(tasks.WatchWeights())
+        elif self._catch_up.succeeded:
+            self._finish()
+        else:
+            self._on_no_donor()
 
-    def _may_keep_own_state(self) -> bool:
+    def _finish(self) -> None:
+        self._watching = True
+        self.run.start(tasks.WatchWeights())
+
+    def _on_no_donor(self) -> None:
         self.fail(
             NoDonorError(
                 f"no other peer is in the run '{self.run.settings.run_id}' with this model and "
@@ -324,7 +333,6 @@ class Reload(TrainerCall):
             )
         )
         self._end()
-        return False
 
 
 class Join(Reload):
@@ -351,13 +359,13 @@ class Join(Reload):
         self.run.joined = self.error is None
         self.run.absent = not self.run.joined
 
-    def _may_keep_own_state(self) -> bool:
+    def _on_no_donor(self) -> None:
         run = self.run
         if self._must_yield:
             self._must_yield = False
             run.start(tasks.SetHistory(replace(run.model.history, merit=YIELDS)))
-            return False
-        return True
+        else:
+            self._finish()
 
 
 class Load(TrainerCall):

@@ -81,8 +81,8 @@ class TreeReduce:
         self._wanted = 1 if role is Role.JOINER else settings.min_group_size
         self._planned_for: Members = {}
         self._planned: list[tuple[str, Members]] = []
-        self._staged = self._route()[0][0] != TOP
-        self._several_rounds = self._staged or run.sharded
+        self._in_stages = self._route()[0][0] != TOP
+        self._several_rounds = self._in_stages or run.sharded
 
         self._passed: list[str] = []  # the groups that have sent this peer on as their delegate
         self._below: list[Group] = []  # the groups that the decision has to go down to
@@ -96,7 +96,7 @@ class TreeReduce:
         self._cancel_at = -math.inf
         self.shard_partners: Group | None = None  # set while the ranks average their shards
 
-        self._aborted = self._disowned = False
+        self._aborted = self._ignores_result = False
         self.state = AttemptState.BACKING_UP if self._several_rounds else AttemptState.GOING_UP
         self.committed: RoundMetadata | None = None
         self.discarded = False
@@ -110,9 +110,9 @@ class TreeReduce:
         """Give up, unless the round in flight commits after all."""
         self._aborted = True
 
-    def disown(self) -> None:
+    def abort_and_ignore_result(self) -> None:
         """Give up whatever the round in flight does, since the weights may move before it ends."""
-        self._aborted = self._disowned = True
+        self._aborted = self._ignores_result = True
 
     def round_ended(self, ending: RoundEnded) -> None:
         self._ending = ending
@@ -120,7 +120,7 @@ class TreeReduce:
     def task_failed(self) -> None:
         """The driver discards this peer's batches when a task fails, so none may be restored."""
         self.discarded = True
-        self.disown()
+        self.abort_and_ignore_result()
         if isinstance(self._run.task, tasks.StartRound):
             self._round = None
         self.shard_partners = None
@@ -136,7 +136,7 @@ class TreeReduce:
                 self._on_round_ended(started, ending)
             elif self.state is AttemptState.RESTORING:
                 self._end_without_result()
-            elif self._disowned or (self._aborted and self._decided is None):
+            elif self._ignores_result or (self._aborted and self._decided is None):
                 self._give_up()
             elif self.state is AttemptState.BACKING_UP:
                 self.state = AttemptState.GOING_UP
@@ -153,7 +153,7 @@ class TreeReduce:
     def _route(self) -> list[tuple[str, Members]]:
         """The groups that this peer is in, from the first stage up, by the latest progress."""
         run = self._run
-        others = run.companions(self._role is Role.JOINER)
+        others = run.willing_peers(self._role is Role.JOINER)
         members = {
             name: reluctance(others[name].client, others[name].phase is Phase.CATCHING_UP)
             for name in roster.expected(self._tip, others)
@@ -172,7 +172,7 @@ class TreeReduce:
         if run.behind() or not (self._role is Role.JOINER or run.has_quorum()):
             return None
         route, stage = self._route(), len(self._passed)
-        if self._staged != (route[0][0] != TOP) or len(route) <= stage:
+        if self._in_stages != (route[0][0] != TOP) or len(route) <= stage:
             return None
         return route[stage] if [name for name, _ in route[:stage]] == self._passed else None
 
@@ -181,7 +181,7 @@ class TreeReduce:
         run, waiting = self._run, {self._run.me}
         for name, part in group.parts.items():
             peer = run.others.get(name)
-            if peer and peer.failures <= part.failures and peer.tip.rank <= self._tip.rank:
+            if peer and peer.failures <= part.failures and peer.tip.order <= self._tip.order:
                 waiting.add(name)
         return waiting
 
@@ -196,7 +196,7 @@ class TreeReduce:
         self._group_name, members = group
         # With company, a group of one is a failure to meet, and never a step.
         least = min(2, len(members))
-        if not self._staged:
+        if not self._in_stages:
             alone = self._role is Role.CALLER
             least = max(least, min(self._wanted, limits.MAX_GROUP), 1 if alone else 2)
         self._start_round(
@@ -262,7 +262,7 @@ class TreeReduce:
             self._deadline.left(run.now),
             # A stage may fail here and commit elsewhere. If we quietly sought its group again,
             # those members would wait for us in the next stage, and we for them in this one.
-            regroup=not self._staged or self.state is AttemptState.GOING_DOWN,
+            regroup=not self._in_stages or self.state is AttemptState.GOING_DOWN,
         )
         self._cancel_at = -math.inf
         run.start(self._round)
@@ -333,7 +333,7 @@ class TreeReduce:
             self._below.pop()
             return
         self.error = error
-        if isinstance(error, RoundError | NoGroupError) and not isinstance(error, NonFiniteError):
+        if may_retry(error):
             self._run.log("info", f"a round of '{self._run.settings.run_id}' failed: {error}")
         # The others may have counted our samples, which therefore must not be offered again.
         self.discarded |= isinstance(error, OutcomeUnknownError)
@@ -342,7 +342,7 @@ class TreeReduce:
     def _round_committed(self, group: Group) -> None:
         run = self._run
         self._deadline.data_moved(run.now)
-        if self._disowned:
+        if self._ignores_result:
             self.discarded = True  # the buffer now holds the result, and not our batches
         elif self.state is AttemptState.GOING_DOWN:
             self._handed_down(group)
@@ -356,7 +356,7 @@ class TreeReduce:
         merged = drift.compare(merged, group.parts, self._run.rule.drift_tolerance)
         if not self._passed:
             self._first_round = group.result
-            self._warn_of_twins(group)
+            self._warn_of_same_data(group)
         if self._group_name != TOP:
             self._below.append(group)
             if _delegate_of(group) == self._run.me:
@@ -365,7 +365,7 @@ class TreeReduce:
             else:
                 self.state = AttemptState.GOING_DOWN
         # Lists of contributors are cut at MAX_LISTED on their way up.
-        elif self._staged and len(merged.weights) < min(self._wanted, MAX_LISTED):
+        elif self._in_stages and len(merged.weights) < min(self._wanted, MAX_LISTED):
             came = len(merged.weights)
             self._round_failed(RoundError(f"{self._wanted} peers needed, {came} came"))
         elif not merged.samples:
@@ -383,16 +383,16 @@ class TreeReduce:
         else:
             self._give_up()
 
-    def _warn_of_twins(self, group: Group) -> None:
+    def _warn_of_same_data(self, group: Group) -> None:
         run, sketch = self._run, self._own.sketch
-        if not sketch or run.warned_of_twins:
+        if not sketch or run.warned_of_same_data:
             return
-        if twins := [n for n, part in group.parts.items() if part.sketch == sketch and n != run.me]:
-            run.warned_of_twins = True
+        if alike := [n for n, part in group.parts.items() if part.sketch == sketch and n != run.me]:
+            run.warned_of_same_data = True
             run.log(
                 "warning",
                 f"'{run.settings.run_id}': this peer's gradient is identical to that of "
-                f"{run.labels(twins)}, so they train on the same samples. Seed or shard the data "
+                f"{run.labels(alike)}, so they train on the same samples. Seed or shard the data "
                 "differently, as with swarm.seed.",
             )
 
@@ -424,7 +424,7 @@ class TreeReduce:
 
         def enter(output: object) -> None:
             self.state = AttemptState.ENDED
-            if self._disowned:
+            if self._ignores_result:
                 self.discarded = True
                 return
             run.tip = run.rule.extend(self._tip, decided)
@@ -454,6 +454,11 @@ class TreeReduce:
             run.missed_rounds += 1
         if self.discarded:
             run.start(tasks.DiscardBatches())
+
+
+def may_retry(error: BaseException | None) -> bool:
+    """Whether a round failed for a reason that another attempt may not meet."""
+    return isinstance(error, RoundError | NoGroupError) and not isinstance(error, NonFiniteError)
 
 
 def _delegate_of(group: Group) -> str:

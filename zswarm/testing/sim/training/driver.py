@@ -21,6 +21,15 @@ from zswarm.wire.training import RoundMetadata
 _TIME_PASSED = events.TimePassed()
 _STEP_THE_OPTIMIZER = (tasks.ApplyUpdate, tasks.TakeLocalStep)
 _NEED_THE_TRAINER = (*_STEP_THE_OPTIMIZER, tasks.AccumulateBatch, tasks.InstallDownload)
+_MAY_RAISE = (
+    *_NEED_THE_TRAINER,
+    tasks.PrepareRound,
+    tasks.BackUpBuffer,
+    tasks.StartRound,
+    tasks.AverageShards,
+    tasks.FinishRound,
+    tasks.StartDownload,
+)
 _LATER = object()  # the task ends by a later event
 
 
@@ -30,6 +39,7 @@ class SimDriver(SimHost):
     Attributes:
         hang_for: The wrapped optimizer's next step takes this long.
         raises: Its next step raises, when it is half done.
+        any_task: Those two faults strike whichever task is next, and not only the optimizer's step.
         locked_until: A donor's snapshot and a background round wait for a step that hangs.
         spy: Called with each task as it starts.
     """
@@ -55,6 +65,7 @@ class SimDriver(SimHost):
         self.spy: Callable[[SimDriver, tasks.Task], object] = lambda driver, task: None
         self.batch: Batch | None = None
         self.hang_for, self.raises, self.locked_until = 0.0, False, -math.inf
+        self.any_task = False
         self.busy_seconds = 0.0  # spent in tasks, which no deadline can cut short
         self.logs: list[str] = []
         self.installs = 0
@@ -72,7 +83,7 @@ class SimDriver(SimHost):
             tasks.VerifyWeights: self._verify,
             tasks.SetHistory: lambda task: setattr(model, "history", task.history),
             tasks.LoadCheckpoint: lambda task: model.load(task.checkpoint),
-            tasks.StageRound: model.stage,
+            tasks.PrepareRound: model.stage,
             tasks.BackUpBuffer: self._back_up,
             tasks.StartRound: self._start_round,
             tasks.CancelRound: self._cancel_round,
@@ -134,7 +145,7 @@ class SimDriver(SimHost):
             raise Violation(f"{self.name} runs {type(task).__name__} behind its trainer's back")
         self.spy(self, task)
         seconds = self.work_seconds and self.work_seconds * self._rng.random()
-        if self.hang_for and isinstance(task, _STEP_THE_OPTIMIZER):
+        if self.hang_for and (self.any_task or isinstance(task, _STEP_THE_OPTIMIZER)):
             seconds, self.hang_for = self.hang_for, 0.0
             self.locked_until = self.clock.now + seconds
             self.clock.note(f"! {self.name} hangs for {seconds:.3g}")
@@ -145,13 +156,14 @@ class SimDriver(SimHost):
         model = self.model
         if self.coordinator.closed:
             return
-        if self.raises and isinstance(task, _STEP_THE_OPTIMIZER):
+        if self.raises and isinstance(task, _MAY_RAISE if self.any_task else _STEP_THE_OPTIMIZER):
             self.raises = False
             self.clock.note(f"! {self.name} raises")
-            if isinstance(task, tasks.ApplyUpdate):
+            if isinstance(task, tasks.ApplyUpdate) and self._rng.random() < 0.7:
                 model.break_off(self._rng.random())
-            else:
+            elif isinstance(task, tasks.TakeLocalStep):
                 self._take_batch(task)
+            model.discard()
             self.handle(events.TaskFailed(model.state(), ValueError("the optimizer raised")))
         elif (value := self._handlers[type(task)](task)) is not _LATER:
             self.handle(events.TaskDone(model.state(), value))
@@ -245,7 +257,7 @@ class SimDriver(SimHost):
         if not donors:
             self._end_download(task.number, tasks.Download(error=NoDonorError("no donor is left")))
             return
-        donor = max(donors, key=lambda donor: donor.model.history.rank)
+        donor = max(donors, key=lambda donor: donor.model.history.order)
         if self.clock.now < donor.locked_until or not self._net.moves_data(self, donor):
             self.later(0.2, self._take_snapshot, task)
         else:

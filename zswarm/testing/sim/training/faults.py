@@ -15,7 +15,7 @@ from zswarm.testing.sim.training.world import TrainingWorld
 _MOMENTS: dict[object, int] = {
     "data": 3,
     "commit": 6,
-    tasks.StageRound: 2,
+    tasks.PrepareRound: 2,
     tasks.StartRound: 3,
     tasks.FinishRound: 2,
     tasks.ApplyUpdate: 2,
@@ -39,7 +39,7 @@ class TrainingFaults:
             self.freeze: 4,
             self.hang: 4,
             self.pause: 2,
-            self.raise_in_step: 2,
+            self.raise_in_step: 3,
             self.interrupt: 4,
             self.lag: 1,
             self.reset: 1,
@@ -110,13 +110,14 @@ class TrainingFaults:
         self._world.freeze(victim, self._span())
 
     def hang(self, victim: SimScript) -> None:
+        victim.driver.any_task = self._rng.random() < 0.4
         self._world.hang(victim, self._span())
 
     def pause(self, victim: SimScript) -> None:
         self._world.pause(victim, self._span())
 
     def raise_in_step(self, victim: SimScript) -> None:
-        victim.driver.raises = True
+        victim.driver.any_task, victim.driver.raises = self._rng.random() < 0.6, True
 
     def interrupt(self, victim: SimScript) -> None:
         victim.driver.later(0.0, victim.interrupt)

@@ -9,7 +9,7 @@ from zswarm.protocol.training import drift
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.history import digest, edited, forked
 from zswarm.protocol.training.step_due import StepRule
-from zswarm.protocol.training.tasks import StageRound, Update
+from zswarm.protocol.training.tasks import PrepareRound, Update
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.training.invariants import Batch, Mean, TrainingInvariants, Weights
 from zswarm.wire.training import History, RoundMetadata
@@ -108,7 +108,7 @@ class SimModel(ABC):
     def take_batch(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def stage(self, task: StageRound) -> RoundMetadata: ...
+    def stage(self, task: PrepareRound) -> RoundMetadata: ...
 
     @abstractmethod
     def commit(self) -> object: ...
@@ -141,7 +141,7 @@ class LargeBatchModel(SimModel):
         ]
         self._samples += batch.size
 
-    def stage(self, task: StageRound) -> RoundMetadata:
+    def stage(self, task: PrepareRound) -> RoundMetadata:
         if not task.contribute:
             return RoundMetadata()
         if task.tip.drifted:
@@ -191,7 +191,7 @@ class DiLoCoModel(SimModel):
         for local in self._local:
             local.append(batch)
 
-    def stage(self, task: StageRound) -> RoundMetadata:
+    def stage(self, task: PrepareRound) -> RoundMetadata:
         fragment = self.rule.fragment(task.tip)
         batches = tuple(self._local[fragment]) if task.contribute else ()
         self._staged = _Receipt(self._steps, len(batches), task.training_goes_on)

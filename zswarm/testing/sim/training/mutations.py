@@ -23,7 +23,7 @@ def _no_tie_break() -> contextlib.AbstractContextManager[object]:
 
     def behind(self: RunState) -> bool:
         best = self.best_history()
-        return best is not None and best.rank[:2] > self.tip.rank[:2]
+        return best is not None and best.length > self.tip.length
 
     return mock.patch.object(RunState, "behind", behind)
 

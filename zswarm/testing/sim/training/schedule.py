@@ -109,7 +109,7 @@ class TrainingSchedule:
         checks, live = self.world.checks, self.world.live
         if any(script.troubled for script in live):
             return False
-        histories = sorted((script.driver.model.history for script in live), key=lambda h: h.rank)
+        histories = sorted((script.driver.model.history for script in live), key=lambda h: h.order)
         oldest, newest = histories[0], histories[-1]
         return (
             oldest.head not in earlier

@@ -43,7 +43,7 @@ class SimScript:
         self._call: object = None
         self._began = (0.0, 0.0)  # the time, and the driver's busy seconds
         self._unverified = False
-        self._batches = 0
+        self._batches = self._installs = 0
         self._paused_until = 0.0
         driver.on_call_ended = self._on_ended
 
@@ -70,7 +70,7 @@ class SimScript:
     def _make(self, call: object) -> None:
         driver = self.driver
         self._call, self._began = call, (driver.clock.now, driver.busy_seconds)
-        self.excused = False
+        self.excused, self._installs = False, driver.installs
         driver.handle(call)
 
     def _compute(self) -> None:
@@ -99,6 +99,8 @@ class SimScript:
         if error is not None:
             if not isinstance(error, _EXPECTED):
                 raise Violation(f"{driver.name} got {error!r}")
+            if "untouched" in str(error) and driver.installs != self._installs:
+                raise Violation(f"{driver.name} has a new state, and is told: {error}")
             self.errors.append(error)
             self._checks.tally[f"calls that raised {type(error).__name__}"] += 1
             driver.clock.note(f"{driver.name} gets {type(error).__name__}: {error}".split("\n")[0])
