@@ -7,14 +7,14 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from zswarm import arguments
 from zswarm.errors import ConfigError, RemoteError, ZswarmError
-from zswarm.optim import accelerate_wrapper
+from zswarm.optim import accelerate_wrapper, open_runs
 from zswarm.optim import options as checks
 from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed.replica_group import ReplicaGroup
@@ -22,8 +22,9 @@ from zswarm.optim.driver.reporter import read_metrics
 from zswarm.optim.driver.run_driver import RunDriver
 from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.options import Options
-from zswarm.optim.state import checkpoint, tensor_views
+from zswarm.optim.state import checkpoint, distributed_checkpoint, tensor_views
 from zswarm.optim.state.replica import UNFREEZING
+from zswarm.optim.state.serialization import on_host
 from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
 from zswarm.swarm import Swarm
 
@@ -35,6 +36,11 @@ logger = logging.getLogger("zswarm.optim")
 
 Self = TypeVar("Self", bound="SwarmOptimizer")
 
+# GradScaler talks to a fused optimizer through the first two, and through the private
+# _step_supports_amp_scaling, which would make it hand us gradients that are still scaled.
+# Frameworks follow `optimizer` to the innermost optimizer, and would step that one.
+_NOT_FORWARDED = ("grad_scale", "found_inf", "optimizer")
+
 
 class SwarmOptimizer(torch.optim.Optimizer):
     """The script's side of a run: it checks each call, and hands it to the `RunDriver`.
@@ -43,12 +49,11 @@ class SwarmOptimizer(torch.optim.Optimizer):
     calls. Signal handlers, Ctrl-C included, run only while a call waits or after it, so they always
     find the weights and `local_epoch` in agreement.
 
+    The wrapped optimizer's own public methods and attributes are forwarded.
+
     Attributes:
         algorithm: The training method. Framework integrations ask it what they need to know.
     """
-
-    # Nothing is forwarded by __getattr__: a fused optimizer's _step_supports_amp_scaling would
-    # make GradScaler hand us gradients that are still scaled.
 
     def __init__(
         self,
@@ -76,7 +81,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
         super().__setstate__({})
         self._driver = RunDriver(swarm, algorithm, options, group)
         try:
+            open_runs.register(self._driver, swarm, options, self._replica)
             self._replica.schedule.attach(scheduler)
+            self._replica.mode.take_over()
             with torch.no_grad():
                 self._driver.open(self.batch_size_per_step or 0)
             with self._call() as signals:
@@ -86,9 +93,26 @@ class SwarmOptimizer(torch.optim.Optimizer):
             self._driver.close()
             raise
 
+    def __getattr__(self, name: str) -> Any:
+        if self._forwards(name) and hasattr(self.wrapped, name):
+            return getattr(self.wrapped, name)
+        return super().__getattribute__(name)  # raises what an ordinary class would
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        wrapped = vars(self.wrapped) if self._forwards(name) else {}
+        if name in wrapped and not callable(wrapped[name]):  # frameworks patch methods of ours
+            setattr(self.wrapped, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _forwards(self, name: str) -> bool:
+        hidden = name.startswith("_") or name in _NOT_FORWARDED
+        ours = hasattr(type(self), name) or name in vars(self)
+        return not (hidden or ours) and "_replica" in vars(self)
+
     @property
     def wrapped(self) -> torch.optim.Optimizer:
-        """The optimizer that takes the steps."""
+        """The optimizer that takes the steps. For a list it stands for all, and `[i]` gives one."""
         return self._replica.optimizer
 
     @property
@@ -164,6 +188,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._options.allow_state_sharing = arguments.flag("allow_state_sharing", sharing)
         self._driver.set_sharing(sharing)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
     ) -> Any:
@@ -183,6 +208,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
             RemoteError: Another rank of this torch.distributed job has raised.
             ZswarmError: The optimizer is closed.
         """
+        if not self.state and distributed_checkpoint.is_calling():
+            return None  # it steps an optimizer without state on zero gradients, to make some
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -203,8 +230,11 @@ class SwarmOptimizer(torch.optim.Optimizer):
         return loss
 
     @contextlib.contextmanager
-    def _call(self) -> Iterator[DeferredSignals]:
-        """One call that may change the model. Other threads wait for it, and signals are held."""
+    def _call(self, pause: bool = True) -> Iterator[DeferredSignals]:
+        """One call that may change the model. Other threads wait for it, and signals are held.
+
+        With `pause`, an optimizer's own eval() is undone for the time of the call.
+        """
         with self._calls, DeferredSignals() as signals, torch.no_grad():
             if self._in_call:
                 raise ZswarmError(
@@ -213,7 +243,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 )
             self._in_call = True
             try:
-                yield signals
+                with self._replica.mode.paused() if pause else contextlib.nullcontext():
+                    yield signals
             finally:
                 self._in_call = False
 
@@ -225,6 +256,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
             size = self._size_of(batch_size)
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
+            if replica.mode.wanted and size:
+                raise ConfigError("step() cannot count a batch after eval(): call train() first")
             replica.follow_changes()
             if self._is_retry():
                 size = 0
@@ -298,8 +331,21 @@ class SwarmOptimizer(torch.optim.Optimizer):
         """All that a resume needs, weights included. Under FSDP it holds this rank's shard.
 
         As in torch, its tensors are the live ones: save or copy it before the next step().
+
+        Raises:
+            ConfigError: The state holds something that cannot be saved, which it names.
         """
         accelerate_wrapper.forward_settings(SwarmOptimizer)  # its prepare() calls this method
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        state = self._checkpoint()
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state = post_hook(self, state) or state
+        if distributed_checkpoint.is_calling():
+            return distributed_checkpoint.pack(state, self._replica, self._group.shard)
+        return state
+
+    def _checkpoint(self) -> checkpoint.State:
         with self._calls, self._replica.lock:
             if DeferredSignals.forcing and self._driver.tasks.changes_model:
                 raise ZswarmError(
@@ -322,19 +368,33 @@ class SwarmOptimizer(torch.optim.Optimizer):
         A plain torch optimizer's state is loaded into the wrapped one.
 
         Raises:
-            ConfigError: It is damaged, or does not fit this model. Nothing has changed.
+            ConfigError: It is damaged, or does not fit this model or optimizer, or a hook or the
+                scheduler has raised. Nothing has changed.
         """
-        replica = self._replica
-        checkpoint.check_inner(replica, state_dict)
-        if "zswarm" in state_dict:
-            checkpoint.check(self.algorithm, self._group.shard, state_dict)
-        with self._call() as signals:
-            if "zswarm" in state_dict:
-                self._driver.load(state_dict, signals)
+        state = distributed_checkpoint.unpack(state_dict, self._group.shard)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state = hook(self, dict(state)) or state
+        with self._calls:
+            # These hooks must see the loaded weights, so only a copy can undo the load for them.
+            hooks = list(self._optimizer_load_state_dict_post_hooks.values())
+            before = on_host(self._checkpoint(), copy=True) if hooks else None
+            self._load(state)
+            try:
+                for post_hook in hooks:
+                    post_hook(self)
+            except Exception as error:
+                self._load(before)
+                raise checkpoint.load_refused(error) from error
+
+    def _load(self, state: Any) -> None:
+        ours = isinstance(state, Mapping) and "zswarm" in state
+        with self._call(pause=ours) as signals:
+            if not ours:
+                checkpoint.load_plain(self._replica, state)
                 return
-            with replica.lock:
-                replica.watch_weights(replica.unverified)  # so that the next step() sees an edit
-                checkpoint.load_inner(replica, state_dict, copy=True)
+            checkpoint.check(self.algorithm, self._group.shard, state)
+            self._driver.load(state, signals)
+            self._replica.mode.wanted = state["zswarm"].get("evaluating", False)
 
     def load_state_from_peers(
         self, timeout: float | None = None, progress: Progress = None

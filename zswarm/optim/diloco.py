@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,7 +30,7 @@ class DiLoCo(SwarmOptimizer):
     The other arguments, and the errors, are those of `Optimizer`. See docs/training.md.
 
     Args:
-        optimizer: A ready torch optimizer, which takes the local steps.
+        optimizer: A ready torch optimizer, which takes the local steps, or a list of them.
         sync_every: The local steps of the fastest peer in a global step.
         outer_lr, outer_momentum: Of the Nesterov step on the mean pseudo-gradient.
         fragments: The model syncs in this many parts, in turn.
@@ -42,7 +42,7 @@ class DiLoCo(SwarmOptimizer):
     def __init__(
         self,
         swarm: Swarm,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         run_id: str,
         sync_every: int,
@@ -110,7 +110,7 @@ class DiLoCo(SwarmOptimizer):
                 "global_weights() must drop the copies of the weights that FSDP keeps after a "
                 "forward pass, and needs the modules for that: pass model= to DiLoCo"
             )
-        with self._calls:
+        with self._calls, self._replica.mode.paused():
             if self._replica.set_aside is not None:  # inside another such block
                 yield
                 return

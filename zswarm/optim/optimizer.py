@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from zswarm.optim.base import SwarmOptimizer
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.options import Options, batch_size
 from zswarm.optim.state import tensor_views
+from zswarm.optim.state.optimizer_list import members
 from zswarm.optim.state.replica import Replica
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ class Optimizer(SwarmOptimizer):
 
     Args:
         swarm: Where to find the other peers. It may hold several runs.
-        optimizer: A ready torch optimizer, which takes the global steps.
+        optimizer: A ready torch optimizer, which takes the global steps, or a list of them.
         run_id: Peers with the same one train one model.
         target_batch_size: The samples, or tokens, of a global step.
         batch_size_per_step: The default for step()'s `batch_size`.
@@ -35,7 +37,7 @@ class Optimizer(SwarmOptimizer):
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
         model: Brings names, buffers and frozen parameters.
         scheduler: A scheduler, or a function that makes one from `optimizer`. It is stepped once
-            a global step.
+            a global step. For a list of optimizers: a list, or a function that is called for each.
         min_group_size: The contributors without which no global step is taken.
         max_group_size: More peers than this reduce in stages.
         timeout: Bounds the waiting in each call: the constructor, step() and load_state_dict().
@@ -60,7 +62,7 @@ class Optimizer(SwarmOptimizer):
     def __init__(
         self,
         swarm: Swarm,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         run_id: str,
         target_batch_size: int,
@@ -95,11 +97,11 @@ class Optimizer(SwarmOptimizer):
         self.target_batch_size = batch_size("target_batch_size", target_batch_size)
         if max_grad_norm is not None:
             max_grad_norm = arguments.amount("max_grad_norm", max_grad_norm, zero=False)
-        if isinstance(optimizer, torch.optim.SparseAdam):
-            raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
         replica = Replica(optimizer, model)
         if max_grad_norm is not None:
             _require_norm_across_shards(replica.parameters[0])
+        if any(isinstance(each, torch.optim.SparseAdam) for each in members(replica.optimizer)):
+            raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
         device = _device(accumulate_on, replica)
         algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, device)
         group = ReplicaGroup(process_group, replica.sharded)

@@ -14,6 +14,7 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint
 from zswarm.optim.state.replica import fingerprint
+from zswarm.optim.state.serialization import UnportableState
 from zswarm.protocol.training.events import DownloadEnded
 from zswarm.protocol.training.tasks import Download, StartDownload
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
@@ -86,6 +87,8 @@ class StateTransfer:
         try:
             loaded = self._result()
             history = checkpoint.check(self._algorithm, self._shard, loaded.metadata)
+        except UnportableState as error:
+            return Download(error=ConfigError(f"the run's state cannot be loaded here: {error}"))
         except ConfigError as error:
             return Download(error=NoDonorError(f"its state does not fit: {error}"))
         except ZswarmError as error:

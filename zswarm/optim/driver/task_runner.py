@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zswarm.errors import ZswarmError
+from zswarm.errors import ConfigError, ZswarmError
 from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed import commands
 from zswarm.optim.distributed.replica_group import ReplicaGroup
@@ -87,9 +87,10 @@ class TaskRunner:
             commands.AdoptEdit: self._adopt_edit,
             commands.CopyState: self._copy_state,
         }
+        self._capture_extra_entries()
 
     def run(self, task: tasks.Task) -> Any:
-        """Returns this rank's value. If it raises, the accumulated batches are gone."""
+        """Returns this rank's value. A failure, except a refused load, drops the batches so far."""
         try:
             with self._running, torch.no_grad():
                 if self._closed:
@@ -98,8 +99,11 @@ class TaskRunner:
                     self.changes_model = not task.waits_for_peers
                     DeferredSignals.in_user_code.add(threading.get_ident())
                     return self._handlers[type(task)](task)
-                except BaseException:
-                    self.algorithm.discard()  # the round buffer may be half written
+                except BaseException as error:
+                    if not (
+                        isinstance(task, tasks.LoadCheckpoint) and isinstance(error, ConfigError)
+                    ):
+                        self.algorithm.discard()  # the round buffer may be half written
                     raise
                 finally:
                     DeferredSignals.in_user_code.discard(threading.get_ident())
@@ -150,8 +154,13 @@ class TaskRunner:
         update, output = task.update, task.update.output
         with self._replica.changing(update.history):
             self.algorithm.apply(update, output.flats, output.receipt)
+            self._capture_extra_entries()
         if update.history.step != update.parent.step:
             self.last_round = output.result
+
+    def _capture_extra_entries(self) -> None:
+        if self._group.sharded:
+            self._replica.extra_entries.capture()
 
     # Loading
 
@@ -179,8 +188,11 @@ class TaskRunner:
 
     def _load(self, state: checkpoint.State, history: History, copy: bool) -> None:
         other_history = history.head != self._replica.history.head
-        with self._replica.changing(history):
-            checkpoint.load(self.algorithm, state, copy)
+        with self._replica.lock:
+            finish = checkpoint.begin_load(self.algorithm, state, copy)
+            with self._replica.changing(history):
+                finish()
+                self._capture_extra_entries()
         if other_history:
             self.algorithm.discard()
             self.last_round = None

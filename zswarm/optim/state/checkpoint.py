@@ -6,7 +6,8 @@ else is under "zswarm".
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -14,17 +15,17 @@ import torch
 from torch import Tensor
 
 from zswarm.errors import ConfigError
-from zswarm.optim.state import optimizer_state
-from zswarm.optim.state.hyperparameters import LOCAL_KEYS, check_group
+from zswarm.optim.state import compatibility, optimizer_list, optimizer_state
+from zswarm.optim.state.hyperparameters import LOCAL_KEYS
+from zswarm.optim.state.optimizer_list import members
 from zswarm.optim.state.replica import Replica
-from zswarm.optim.state.serialization import plain, restore
+from zswarm.optim.state.serialization import Decoder, Encoder
 from zswarm.text import printable
 from zswarm.wire.base import Name
 from zswarm.wire.training import History
 
 FORMAT = 1
 
-_SCALARS = ("step", "mu_product", "eta", "mu")  # in the state of torch's own optimizers
 _DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 State = dict[str, Any]
@@ -44,9 +45,10 @@ class Checkpointed(Protocol):
 
 
 def save(method: Checkpointed, shard: Shard, for_joiner: bool = False) -> State:
-    """As with torch, the tensors are the live ones."""
+    """As with torch, the tensors are the live ones. Raises ConfigError for what it cannot hold."""
     replica = method.replica
-    state: State = plain(replica.optimizer.state_dict())
+    with replica.mode.flags_of_training():
+        state, optimizers = _save_optimizers(replica)
     state["zswarm"] = {
         "format": FORMAT,
         "kind": method.kind,
@@ -57,15 +59,35 @@ def save(method: Checkpointed, shard: Shard, for_joiner: bool = False) -> State:
         # Weights that no longer match it were replaced by the script, unknown to the history.
         "fingerprint": replica.guard.fingerprint(),
         "scheduler": replica.schedule.save(),
+        "optimizers": optimizers,
+        "evaluating": replica.mode.wanted and not for_joiner,
+        "extra_entries": replica.extra_entries.save(for_joiner),
+        "changed_frozen": replica.changed_frozen.save(),
+        "frozen_digests": replica.changed_frozen.digests() if for_joiner else {},
         **method.save(for_joiner),
     }
     return state
 
 
+def _save_optimizers(replica: Replica) -> tuple[State, list[State]]:
+    """The top level, and for each optimizer what its own state_dict() leaves out."""
+    encoder, parts, others = Encoder(replica.listed), [], []
+    for optimizer, attributes in zip(members(replica.optimizer), replica.attributes, strict=True):
+        own, name = optimizer.state_dict(), type(optimizer).__name__
+        # Frameworks look into these two, so they are plain dicts whatever their class.
+        entries = {k: dict(v) if isinstance(v, dict) else v for k, v in own["state"].items()}
+        rest = {**own, "param_groups": list(map(dict, own["param_groups"]))}
+        del rest["state"]
+        state = encoder.encode(entries, f"{name}.state")
+        parts.append({"state": state, **encoder.encode(rest, f"{name}.state_dict()")})
+        others.append({"class": name, "attributes": attributes.save(encoder, own)})
+    return optimizer_list.join(parts), others
+
+
 def check(method: Checkpointed, shard: Shard, state: Any) -> History:
     """Raise ConfigError, before anything has changed, if load() could not take this."""
     replica = method.replica
-    try:
+    with _reading():
         ours = state["zswarm"]
         if ours["format"] != FORMAT:
             raise ConfigError(
@@ -85,14 +107,23 @@ def check(method: Checkpointed, shard: Shard, state: Any) -> History:
             )
         check_tensors("parameter", ours["parameters"], replica.names, replica.weights())
         check_tensors("buffer", ours["buffers"], replica.buffer_names, replica.buffers())
-        check_inner(replica, state)
-        _check_entries(replica, state)
-        replica.schedule.check(ours["scheduler"])
+        _OptimizerLoad(replica, state, copy=False)
+        replica.schedule.prepare(ours["scheduler"])
+        replica.extra_entries.prepare(ours.get("extra_entries", {}))
+        replica.changed_frozen.check(ours.get("changed_frozen", {}))
+        msgspec.convert(ours.get("frozen_digests", {}), dict[str, str])
+        msgspec.convert(ours.get("evaluating", False), bool)
         if not isinstance(ours["fingerprint"], str | None):
             raise TypeError("fingerprint")
         msgspec.convert(ours.get("run_id", ""), Name)
         method.check(ours)
         return msgspec.convert(ours["history"], History)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except ConfigError:
         raise
     except (*_DAMAGE, msgspec.ValidationError) as error:
@@ -115,72 +146,166 @@ def check_tensors(what: str, saved: Any, names: Sequence[str], own: Sequence[Ten
             )
 
 
-def check_inner(replica: Replica, state: Any) -> None:
-    """Of the wrapped optimizer's own part."""
-    try:
-        theirs = [len(group["params"]) for group in state["param_groups"]]
-        if not isinstance(state["state"], Mapping):
-            raise TypeError("state")
-    except (KeyError, TypeError, IndexError):
-        raise ConfigError(
-            "this is not an optimizer's state_dict(), which has 'state' and 'param_groups'"
-        ) from None
-    mine = [len(group["params"]) for group in replica.optimizer.param_groups]
-    if theirs != mine:
-        raise ConfigError(
-            f"the checkpoint's parameter groups have sizes {printable(str(theirs), 80)}, "
-            f"and the optimizer's have {printable(str(mine), 80)}"
-        )
+@torch.no_grad()
+def begin_load(method: Checkpointed, state: State, copy: bool) -> Callable[[], None]:
+    """The part of a load that runs the script's code, and so may fail. Hold the replica's lock.
 
+    Args:
+        state: It has passed `check`.
+        copy: Whether its tensors must be left to the caller.
 
-def _check_entries(replica: Replica, state: State) -> None:
-    """torch loads whatever it is given, and fails at the next step or writes out of bounds."""
-    optimizer = replica.optimizer
-    for theirs, mine in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        check_group(theirs, mine)
-    indices = [index for group in state["param_groups"] for index in group["params"]]
-    parameters = dict(zip(indices, replica.listed, strict=True))
-    stock = type(optimizer).__module__.startswith("torch.optim.") and not replica.sharded
-    factored = type(optimizer).__name__ == "Adafactor"
-    for index, entry in state["state"].items():
-        if index not in parameters or not stock:
-            continue  # other optimizers keep what they like
-        for key, value in entry.items():
-            shape = () if key in _SCALARS else parameters[index].shape
-            if isinstance(value, Tensor):
-                fits = factored or value.shape == shape
-            else:
-                fits = value is None or (key in _SCALARS and isinstance(value, int | float))
-            if not fits:
-                raise ValueError(f"the optimizer's {key!r} of parameter {index}")
+    Returns:
+        The rest, which only copies tensors. Call it inside `Replica.changing`.
+
+    Raises:
+        ConfigError: Nothing has changed.
+    """
+    replica, ours = method.replica, state["zswarm"]
+    optimizers = _OptimizerLoad(replica, state, copy)
+    with _undone_on_failure() as undo:
+        optimizers.note_present_state(undo)
+        replica.extra_entries.prepare(ours.get("extra_entries", {}))(undo)
+        replica.schedule.prepare(ours["scheduler"])(undo)
+        optimizers.begin()
+
+    @torch.no_grad()
+    def finish() -> None:
+        optimizers.finish()
+        saved = [*ours["parameters"].values(), *ours["buffers"].values()]
+        for mine, theirs in zip([*replica.weights(), *replica.buffers()], saved, strict=True):
+            mine.copy_(theirs)
+        replica.changed_frozen.load(ours.get("changed_frozen", {}), ours.get("frozen_digests", {}))
+        replica.schedule.finish_load(ours["scheduler"])
+        method.load(ours)
+        replica.edits += 1
+
+    return finish
 
 
 @torch.no_grad()
-def load(method: Checkpointed, state: State, copy: bool) -> None:
-    """Load what has passed `check`. With `copy`, no tensor of `state` is kept."""
-    replica, ours = method.replica, state["zswarm"]
-    load_inner(replica, state, copy)
-    saved = [*ours["parameters"].values(), *ours["buffers"].values()]
-    for mine, theirs in zip([*replica.weights(), *replica.buffers()], saved, strict=True):
-        mine.copy_(theirs)
-    replica.schedule.load(ours["scheduler"])
-    method.load(ours)
-    replica.edits += 1
+def load_plain(replica: Replica, state: Any) -> None:
+    """Load a plain optimizer's state_dict(), or raise ConfigError and change nothing."""
+    with _reading():
+        optimizers = _OptimizerLoad(replica, state, copy=True)
+    with replica.lock:
+        unverified = replica.unverified or replica.fingerprint()
+        with _undone_on_failure() as undo:
+            optimizers.note_present_state(undo)
+            optimizers.begin()
+        replica.watch_weights(unverified)  # so that the next step() sees an edit
+        optimizers.finish()
+        replica.mode.forget()
 
 
-def load_inner(replica: Replica, state: State, copy: bool) -> None:
-    optimizer = replica.optimizer
-    own = optimizer.state_dict()
-    inner = restore({key: state[key] for key in state if key not in ("zswarm", "state")}, own)
-    inner["state"] = restore(state["state"], own["state"], copy=False)
-    for group, mine in zip(inner["param_groups"], own["param_groups"], strict=True):
-        group.update({key: mine[key] for key in LOCAL_KEYS[1:] if key in mine})
-        for key, value in mine.items():
-            group.setdefault(key, value)  # what only this peer's scheduler has added
-    del own  # or the old state could not be freed while the new one is made
-    # A peer's state is for our dtypes. One from the script may be of another model's.
-    cast = copy and not _has_our_dtypes(replica, state)
-    optimizer_state.install(optimizer, inner, copy=copy, cast=cast)
+@contextlib.contextmanager
+def _undone_on_failure() -> Iterator[contextlib.ExitStack]:
+    try:
+        with contextlib.ExitStack() as undo:
+            yield undo
+            undo.pop_all()
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise load_refused(error) from error
+
+
+def load_refused(error: Exception) -> ConfigError:
+    return ConfigError(
+        f"a load_state_dict() or one of its hooks raised {printable(repr(error), 300)}. "
+        "Nothing has changed."
+    )
+
+
+class _OptimizerLoad:
+    """The wrapped optimizers' part of a state, decoded and checked.
+
+    torch's own loader takes whatever has passed the checks, so it runs last, and the old tensors
+    are overwritten. A script's loader may fail, so it runs first, and they live until it returns.
+    """
+
+    def __init__(self, replica: Replica, state: Any, copy: bool) -> None:
+        compatibility.check_groups(replica.optimizer, state)
+        self._optimizers, self._copy = members(replica.optimizer), copy
+        # A peer's state is for our dtypes. One from the script may be of another model's.
+        self._cast = copy and not _has_our_dtypes(replica, state)
+        self._may_fail = any(_runs_script_code(each, copy) for each in self._optimizers)
+        self._parts: list[State] = []
+        self._assignments: list[Callable[[], None]] = []
+        count = len(self._optimizers)
+        others = state.get("zswarm", {}).get("optimizers", [{}] * count)
+        if len(others) != count:
+            raise ConfigError(
+                f"the checkpoint is of {len(others)} optimizers, and this wrapper has {count}"
+            )
+        inner = {key: value for key, value in state.items() if key != "zswarm"}
+        parts = optimizer_list.split(replica.optimizer, inner)
+        decoder = Decoder(replica.listed, copy)
+        for optimizer, attributes, part, other in zip(
+            self._optimizers, replica.attributes, parts, others, strict=True
+        ):
+            decoded = _decode(optimizer, part, decoder)
+            saved_by, plain = other.get("class"), "zswarm" not in state
+            compatibility.check_entries(optimizer, decoded, saved_by, plain)
+            for group, mine in zip(decoded["param_groups"], optimizer.param_groups, strict=True):
+                group.update({key: mine[key] for key in LOCAL_KEYS[1:] if key in mine})
+                for key, value in mine.items():
+                    group.setdefault(key, value)  # what only this peer's scheduler has added
+            self._parts.append(decoded)
+            if "attributes" in other:
+                self._assignments.append(attributes.prepare(other["attributes"], decoder, decoded))
+
+    def note_present_state(self, undo: contextlib.ExitStack) -> None:
+        """Only the containers are copied."""
+        for optimizer in self._optimizers:
+            entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
+            containers: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+            for container in (*containers, *entries):
+                undo.callback(_refill, container, dict(container))
+
+    def begin(self) -> None:
+        if self._may_fail:
+            self._install()
+
+    def finish(self) -> None:
+        if not self._may_fail:
+            self._install()
+        for assign in self._assignments:
+            assign()
+
+    def _install(self) -> None:
+        for optimizer, part in zip(self._optimizers, self._parts, strict=True):
+            optimizer_state.install(
+                optimizer, part, copy=self._copy, cast=self._cast, in_place=not self._may_fail
+            )
+
+
+def _decode(optimizer: torch.optim.Optimizer, saved: State, decoder: Decoder) -> State:
+    """In the order of _save_optimizers()."""
+    own, name = optimizer.state_dict(), type(optimizer).__name__
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    parameters = dict(zip(indices, optimizer_list.parameters_of(optimizer), strict=True))
+    state = {}
+    for index, entry in saved["state"].items():
+        if index in parameters:
+            decoder.device = parameters[index].device
+        where = f"{name}.state[{index!r}]"
+        state[index] = decoder.decode(entry, own["state"].get(index), where, place=False)
+    rest = {key: value for key, value in saved.items() if key != "state"}
+    return {"state": state, **decoder.decode(rest, own, f"{name}.state_dict()")}
+
+
+def _runs_script_code(optimizer: torch.optim.Optimizer, from_script: bool) -> bool:
+    """In its load_state_dict(). A __setstate__() can be trusted with a peer's of its own class."""
+    methods = ["load_state_dict", *["__setstate__"] * from_script]
+    homes = [getattr(optimizer, method).__module__ for method in methods]
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    hooked = any(getattr(optimizer, name, None) for name in hooks)
+    return hooked or not all(home.startswith("torch.optim.") for home in homes)
+
+
+def _refill(container: Any, items: Mapping[Any, Any]) -> None:
+    container.clear()
+    container.update(items)
 
 
 def _has_our_dtypes(replica: Replica, state: State) -> bool:

@@ -19,7 +19,12 @@ from zswarm.optim.state import tensor_views
 
 @torch.no_grad()
 def install(
-    optimizer: torch.optim.Optimizer, saved: dict[str, Any], *, copy: bool, cast: bool
+    optimizer: torch.optim.Optimizer,
+    saved: dict[str, Any],
+    *,
+    copy: bool,
+    cast: bool,
+    in_place: bool = True,
 ) -> None:
     """Load `saved` into `optimizer`, tensor by tensor, so that a device's peak does not rise.
 
@@ -30,11 +35,12 @@ def install(
         copy: Whether the tensors of `saved` must be left to the caller.
         cast: Whether floating state takes its parameter's dtype, as in torch. That is for a state
             that may come from a model of another dtype.
+        in_place: With False the present state is left whole, for a load that may have to be undone.
     """
     parameters = _parameters_by_index(optimizer, saved)
     for index in saved["state"]:
         parameter = parameters.get(index)
-        own = {} if parameter is None else {index: optimizer.state.get(parameter)}
+        own = {index: optimizer.state.get(parameter)} if in_place and parameter is not None else {}
         _Installer(parameter, copy, cast).replace(saved["state"], own, index)
     with _shielded_from_casts(optimizer):
         optimizer.load_state_dict(saved)

@@ -13,8 +13,12 @@ from torch import Tensor, nn
 
 from zswarm.errors import ConfigError
 from zswarm.optim.state import optimizer_state, tensor_views
-from zswarm.optim.state.lr_scheduler import SchedulerSlot
+from zswarm.optim.state.attributes import Attributes
+from zswarm.optim.state.evaluation_mode import EvaluationMode
+from zswarm.optim.state.lr_scheduler import SchedulerSlot, required_arguments
 from zswarm.optim.state.model_buffers import ModelBuffers
+from zswarm.optim.state.module_state import ChangedFrozen, ExtraEntries
+from zswarm.optim.state.optimizer_list import OptimizerList, members
 from zswarm.optim.state.weight_guard import WeightGuard
 from zswarm.protocol.training.history import forked
 from zswarm.text import printable
@@ -45,18 +49,23 @@ class Replica:
         parameters, names: The trainable parameters, which rounds carry.
         listed: All parameters of the optimizer's groups, in the order of its state_dict().
         frozen: The other parameters, and the buffers that cannot be averaged, by name. They are
-            hashed once, and never sent.
+            hashed once, and sent only if the script changes them.
         lock: Held while the state changes, and while a snapshot or a round reads it.
         edits: Counts changes that `history` does not show.
         unverified: The state's fingerprint while the script may still replace it, which is
             until the first step() after a start or a load.
+        attributes, extra_entries, changed_frozen: The state outside the optimizer's state_dict().
+        mode: Whether the optimizer's own eval() has moved the weights.
         guard: Notices when the script replaces the weights later.
         set_aside: This peer's weights, while the model holds others.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module | None) -> None:
-        _check(optimizer, model)
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Any, model: nn.Module | None) -> None:
+        given = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+        for each in given:
+            _check(each, model)
+        optimizer = given[0] if len(given) == 1 else OptimizerList(given)
+        self.optimizer: torch.optim.Optimizer = optimizer
         self.schedule = SchedulerSlot(optimizer)
         self.lock = threading.RLock()
         self.history = History(secrets.token_hex(16))
@@ -103,7 +112,11 @@ class Replica:
         self._placements = self._current_placements()
         self._buffers = ModelBuffers(model, self.parameters)
         self.buffer_names = self._buffers.names
+        self.changed_frozen = ChangedFrozen(self.frozen)
         self.frozen |= self._buffers.constants
+        self.extra_entries = ExtraEntries(model, self.listed)
+        self.attributes = [Attributes(member, self.listed) for member in members(optimizer)]
+        self.mode = EvaluationMode(self)
         self.guard = WeightGuard(self, model)
         self.sharded = any(map(tensor_views.is_sharded, self.parameters))
 
@@ -192,8 +205,8 @@ class Replica:
             for name, p in zip(self.names, self.parameters, strict=True):
                 _require_writable(name, p)
             with self.lock:
-                state = self.optimizer.state_dict()
-                optimizer_state.install(self.optimizer, state, copy=False, cast=False)
+                for member in members(self.optimizer):
+                    optimizer_state.install(member, member.state_dict(), copy=False, cast=False)
             self._placements = placements
 
     def _current_placements(self) -> list[tuple[object, ...]]:
@@ -229,11 +242,17 @@ def fingerprint(weights: Iterable[Tensor], state: Mapping[Any, Any]) -> str:
 def _check(optimizer: Any, model: Any) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(
-            f"optimizer must be a ready torch.optim.Optimizer, not a {type(optimizer).__name__}"
+            "optimizer must be a ready torch.optim.Optimizer, or a list of them, "
+            f"not a {type(optimizer).__name__}"
         )
     for kind in type(optimizer).__mro__:
         if kind.__name__ in _REFUSED:
             raise ConfigError(f"optimizer cannot be wrapped, as {_REFUSED[kind.__name__]}.")
+    if needed := required_arguments(optimizer):
+        raise ConfigError(
+            f"optimizer cannot be wrapped, as its step() needs '{needed[0]}', and zswarm has only "
+            "gradients to give it."
+        )
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     kinds = {type(p).__name__ for group in optimizer.param_groups for p in group["params"]}

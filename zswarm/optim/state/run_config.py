@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zswarm.optim.state import tensor_views
 from zswarm.optim.state.hyperparameters import LOCAL_KEYS
+from zswarm.optim.state.optimizer_list import name_of
 from zswarm.optim.state.replica import UNFREEZING, Replica
 from zswarm.protocol.training.history import digest
 from zswarm.wire.training import ConfigSections
@@ -41,7 +42,7 @@ class RunConfig:
             if isinstance(value, bool) and value and key not in LOCAL_KEYS
         }
         settings = {
-            "the optimizer": type(replica.optimizer).__name__,
+            "the optimizer": name_of(replica.optimizer),
             "the optimizer's switches": ", ".join(sorted(switches)) or "none",
             "the sizes of the parameter groups": [len(group["params"]) for group in groups],
             "compression": ", ".join(sorted(set(codecs))),

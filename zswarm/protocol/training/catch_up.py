@@ -16,6 +16,7 @@ import enum
 import math
 
 from zswarm.errors import (
+    ConfigError,
     NoDonorError,
     NoGroupError,
     ZswarmError,
@@ -228,7 +229,7 @@ class CatchUp(RoundActivity):
 
     def _on_download_failed(self, download: tasks.Download) -> None:
         run = self.run
-        if isinstance(download.error, ZswarmTimeout):
+        if isinstance(download.error, ZswarmTimeout | ConfigError):  # trying again cannot help
             self.error = download.error
         self._trouble = str(download.error)
         self._download_at = run.now + _DOWNLOAD_AGAIN_AFTER
