@@ -210,6 +210,7 @@ class Averager:
             self._tensor_lock.begin_round(pending, timeout)
             if self._workspace is not None:
                 self._workspace.check()
+                self._note_streams()
             if timeout is not None:
                 timeout = max(0.0, timeout - (time.monotonic() - started))
             request = replace(request, weight=weight, gather=gathered, rounds=self._driver.rounds)
@@ -237,7 +238,14 @@ class Averager:
             The tensors themselves, in a list or dict as they were given.
         """
         with self._tensor_lock.editing():
-            yield [] if self._tensors is None else self._tensors.given.copy()
+            try:
+                yield [] if self._tensors is None else self._tensors.given.copy()
+            finally:
+                self._note_streams()
+
+    def _note_streams(self) -> None:
+        if self._tensors is not None:
+            self._tensors.note_streams()
 
     @property
     def metadata(self) -> Any:
@@ -311,6 +319,7 @@ class Averager:
             raise ZswarmError(
                 "load_state_from_peers() was called inside get_tensors(): leave that block first"
             )
+        self._note_streams()
         future = self._state.load(timeout=timeout, progress=progress)
         return wait_interruptibly(future) if wait else future
 

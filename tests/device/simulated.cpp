@@ -18,8 +18,8 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/alloc_cpu.h>
-#include <pthread.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -88,7 +88,7 @@ void wait_for_stream(c10::StreamId stream) {
 
 Moment touch(const Tensor& tensor, bool write) {
   LOCKED;
-  threads.insert(pthread_self());
+  threads.insert(gettid());
   Clock& clock = clocks[current];
   Moment now{current, ++clock[current]};
   if (auto* block = static_cast<Block*>(tensor.storage().data_ptr().get_context())) {
@@ -334,6 +334,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("resize_", resize);
   m.impl("_copy_from", copy);
   m.impl("_local_scalar_dense", item);
+  // As on CUDA, so that model.to() keeps the parameters that an optimizer knows.
+  m.impl("_has_compatible_shallow_copy_type", [](const Tensor&, const Tensor&) { return true; });
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);

@@ -94,7 +94,7 @@ class SimulatedDevice:
     def threads(self):
         """The names of the live threads that have used the device since the last call."""
         used = self._library.was_used_by
-        return {t.name for t in threading.enumerate() if used(ctypes.c_ulong(t.ident or 0))}
+        return {t.name for t in threading.enumerate() if used(ctypes.c_ulong(t.native_id or 0))}
 
     @contextlib.contextmanager
     def like_mps(self):

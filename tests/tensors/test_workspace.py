@@ -8,16 +8,14 @@ import torch
 
 from tests.tensors.group import CHUNK, average, exchange, randn, run_round, same_bits, workspace
 from zswarm.errors import ConfigError
-from zswarm.tensors import openmp
+from zswarm.tensors import host_copy, openmp
 from zswarm.tensors.codecs import BUILT_IN
 from zswarm.tensors.errors import BadPayload, NonFinite, Superseded
 from zswarm.tensors.fence import Fence
-from zswarm.tensors.host_copy import HostCopier
 from zswarm.tensors.workspace import Workspace
 from zswarm.wire.schema import Schema, TensorSpec
 
 TOLERANCE = {"none": 0, "lz4": 0, "fp16": 0.005, "bf16": 0.04, "int8": 0.04, "int4": 0.7}
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def zoo(seed, device="cpu"):
@@ -65,27 +63,6 @@ def test_every_kind_of_tensor_gets_the_weighted_mean_with_the_same_bits(compress
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check_zoo(peers, [0, 1, 5, 2], compression, auxiliary=Workspace(schema, None))
-
-
-@cuda
-@pytest.mark.parametrize("compression", ["none", "int8"])
-def test_cuda_and_cpu_peers_end_with_the_same_bits(compression):
-    check_zoo([zoo(0, "cuda"), zoo(1, "cuda"), zoo(2)], [0, 1, 3], compression)
-
-
-@cuda
-def test_cuda_reads_wait_for_the_callers_stream_and_copy_no_model_on_the_device():
-    tensors = [torch.zeros(2**24, device="cuda") for _ in range(2)]
-    spaces = [workspace([tensor]) for tensor in tensors]
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(2000):
-            tensors[0].add_(1)
-        spaces[0].check()
-    run_round(spaces, chunk_elements=2**18)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**23
-    assert tensors[1].eq(1000).all()
 
 
 def test_codecs_may_differ_between_tensors():
@@ -256,15 +233,15 @@ def test_tensors_are_untouched_until_the_commit_and_by_an_incomplete_one():
 def test_an_interrupt_during_the_commit_leaves_no_mix(monkeypatch):
     peers = [[torch.full((3,), v), torch.full((3, 3), v).T] for v in (0.0, 2.0)]
     attempt = exchange([workspace(peer) for peer in peers])[0]
-    write, calls = HostCopier._upload, []
+    pairs, calls = host_copy.pairs, []
 
     def interrupted(*arguments):
         calls.append(1)
         if len(calls) == 1:
             raise KeyboardInterrupt
-        write(*arguments)
+        return pairs(*arguments)
 
-    monkeypatch.setattr(HostCopier, "_upload", interrupted)
+    monkeypatch.setattr(host_copy, "pairs", interrupted)
     with pytest.raises(KeyboardInterrupt):
         attempt.commit()
     assert all(tensor.eq(1).all() for tensor in peers[0])

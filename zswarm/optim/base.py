@@ -22,7 +22,7 @@ from zswarm.optim.driver.reporter import read_metrics
 from zswarm.optim.driver.run_driver import RunDriver
 from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.options import Options
-from zswarm.optim.state import checkpoint, distributed_checkpoint, tensor_views
+from zswarm.optim.state import checkpoint, distributed_checkpoint
 from zswarm.optim.state.replica import UNFREEZING
 from zswarm.optim.state.serialization import on_host
 from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
@@ -74,7 +74,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._calls = threading.RLock()
         self._in_call = False
         self._pid = os.getpid()
-        self._skipped = 0
+        self._skipped = self._found_bad = 0
         # The gradients that a failed step() has used up, and their versions.
         self._spent: list[tuple[weakref.ref[torch.Tensor], int]] = []
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
@@ -227,6 +227,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
             raise
         self._spent = []
+        while self._found_bad < self.algorithm.found_bad:
+            self._found_bad += 1
+            self._note_skipped()
         return loss
 
     @contextlib.contextmanager
@@ -243,6 +246,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 )
             self._in_call = True
             try:
+                self.algorithm.follow_model()
                 with self._replica.mode.paused() if pause else contextlib.nullcontext():
                     yield signals
             finally:
@@ -262,7 +266,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             if self._is_retry():
                 size = 0
             gradients = self._driver.tasks.gradients = replica.gradients()
-            finite = tensor_views.all_finite([grad for grad in gradients if grad is not None])
+            finite = self.algorithm.may_take(gradients)
         except Exception as raised:
             error = raised
         size, flawed, unverified = self._agree(

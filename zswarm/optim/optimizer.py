@@ -9,6 +9,7 @@ import torch
 
 from zswarm import arguments
 from zswarm.errors import ConfigError
+from zswarm.optim.algorithms.device_mean import Home
 from zswarm.optim.algorithms.large_batch import LargeBatch
 from zswarm.optim.base import SwarmOptimizer
 from zswarm.optim.distributed.replica_group import ReplicaGroup
@@ -102,8 +103,7 @@ class Optimizer(SwarmOptimizer):
             _require_norm_across_shards(replica.parameters[0])
         if any(isinstance(each, torch.optim.SparseAdam) for each in members(replica.optimizer)):
             raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
-        device = _device(accumulate_on, replica)
-        algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, device)
+        algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, _home(accumulate_on))
         group = ReplicaGroup(process_group, replica.sharded)
         super().__init__(swarm, algorithm, options, group, scheduler, batch_size_per_step)
 
@@ -119,9 +119,9 @@ def _require_norm_across_shards(parameter: Any) -> None:
             )
 
 
-def _device(choice: Any, replica: Replica) -> torch.device:
+def _home(choice: Any) -> Home:
     if choice == "device":
-        return tensor_views.local(replica.parameters[0]).device
+        return "device"
     try:
         if isinstance(choice, str | torch.device) and torch.device(choice).type != "meta":
             return torch.empty(0, device=choice).device

@@ -59,7 +59,7 @@ class Buffers:
     def rebind(self, *, quick: bool = False) -> None:
         """Point `copier` at where the user's tensors are now. See `TensorSet.refresh` for `quick`.
 
-        Its copies will also wait for the CUDA kernels that the calling thread has queued.
+        Its copies will also wait for the kernels that the calling thread has queued.
         """
         if self._tensor_set is None:
             return

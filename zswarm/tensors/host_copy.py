@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from zswarm.tensors import devices
+from zswarm.tensors.buckets import Bucket, pairs, plan_buckets
+from zswarm.tensors.devices import Streams, transfer
 from zswarm.tensors.layout import FlatVector, Span, TensorSlice
 from zswarm.tensors.memory import bytes_of, copy_all, is_contiguous_cpu
 from zswarm.tensors.scratch_pool import ScratchPool
 from zswarm.tensors.tensorset import TensorSet
 
 _UPLOAD_ELEMENTS = 2**20
+
+_one_at_a_time = threading.Lock()  # for devices that allow only one thread
 
 
 class _Run(NamedTuple):
@@ -25,11 +31,15 @@ class _Run(NamedTuple):
     views: list[Tensor]
 
 
+_Step = _Run | TensorSlice | Bucket
+
+
 class _Writes(NamedTuple):
     """The copies that take the staging into the tensors, planned once."""
 
     direct: list[tuple[memoryview, memoryview]]  # (target, source)
-    indirect: list[tuple[TensorSlice, Tensor]]  # strided, or on a device
+    strided: list[tuple[TensorSlice, Tensor]]
+    uploads: list[tuple[Bucket, Tensor]]
 
 
 class HostCopier:
@@ -39,9 +49,9 @@ class HostCopier:
     may run on several threads at once. `direct` says that all tensors are contiguous and on the
     CPU.
 
-    Such tensors are reached through flat views that are made once. Strided tensors and those on
-    other devices are copied slice by slice, and no view of them is kept, so memory that the user
-    frees on a device is really freed.
+    Such tensors are reached through flat views that are made once. Those on a device are packed
+    there, so that a chunk crosses in one copy, through pinned memory and on streams of our own. No
+    view of them is kept, so memory that the user frees on a device is really freed.
     """
 
     def __init__(self, tensor_set: TensorSet, scratch: ScratchPool) -> None:
@@ -53,18 +63,18 @@ class HostCopier:
             for tensor in self._tensors
         ]
         self.direct = all(flat is not None for flat in self._flat)
-        devices = {tensor.device for tensor in self._tensors if tensor.is_cuda}
-        self._streams = {device: torch.cuda.Stream(device) for device in devices}
-        self._scratch = ScratchPool(pinned=True) if devices else scratch
-        self._reads: dict[Span, list[_Run | TensorSlice]] = {}
+        self._devices = tensor_set.devices
+        self._streams = Streams.new(self._devices)
+        self._scratch = ScratchPool(pinned=True) if self._streams else scratch
+        self._reads: dict[Span, list[_Step]] = {}
         self._writes: _Writes | None = None
         self._bytes: dict[int, memoryview] = {}
         self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
 
     def wait_for_caller_stream(self) -> None:
         """Order our copies after the kernels that the calling thread has queued so far."""
-        for device, stream in self._streams.items():
-            stream.wait_stream(torch.cuda.current_stream(device))
+        if self._streams:
+            self._streams.follow(Streams.current(self._devices))
 
     def read(self, span: Span) -> Tensor:
         """The span's values with zeros as padding. It may be the user's memory: never write it."""
@@ -75,14 +85,19 @@ class HostCopier:
         if len(steps) == 1 and isinstance(first, _Run) and len(first.views) == 1:
             return first.views[0]
         out = self._scratch.take(span.elements, span.vector.dtype)
-        with self._own_streams():
-            for step in steps:
-                if isinstance(step, _Run):
-                    run = out if len(steps) == 1 else out[step.at : step.at + step.elements]
-                    torch.cat(step.views, out=run)
-                    continue
-                for box, flat in self._pairs(step, out[step.at :]):
-                    flat.copy_(box, non_blocking=box.is_cuda)
+        if isinstance(first, Bucket):
+            with self._on_devices():
+                for step in steps:
+                    if isinstance(step, Bucket):
+                        transfer(out[step.start : step.stop], step.pack(self._tensors))
+        # Only now, as a bucket also covers what lies between its tensors.
+        for step in steps:
+            if isinstance(step, _Run):
+                run = out if len(steps) == 1 else out[step.at : step.at + step.elements]
+                torch.cat(step.views, out=run)
+            elif isinstance(step, TensorSlice):
+                for box, flat in pairs(self._tensors[step.tensor], step, out[step.at :]):
+                    flat.copy_(box)
         return out
 
     def write(self, staging: Mapping[FlatVector, Tensor]) -> None:
@@ -91,10 +106,13 @@ class HostCopier:
         if self._writes is None:
             self._writes = self._plan_write(staging)
         copy_all(self._writes.direct)
-        if self._writes.indirect:
+        if self._writes.strided or self._writes.uploads:
             with torch.inference_mode():  # the only mode that may write tensors born in it
-                for part, source in self._writes.indirect:
-                    self._upload(part, source)
+                for part, source in self._writes.strided:
+                    for box, flat in pairs(self._tensors[part.tensor], part, source):
+                        box.copy_(flat)
+                for bucket, source in self._writes.uploads:
+                    self._upload(bucket, source)
 
     def write_spans(self, sources: Mapping[Span, memoryview]) -> None:
         """Copy each span's bytes into the tensors, which must be `direct`."""
@@ -121,35 +139,38 @@ class HostCopier:
             view = self._bytes[tensor] = bytes_of(flat)
         return view
 
-    def _upload(self, part: TensorSlice, source: Tensor) -> None:
-        if self._tensors[part.tensor].is_cuda:
+    def _upload(self, bucket: Bucket, source: Tensor) -> None:
+        if self._streams:
             source = self._scratch.take(len(source), source.dtype).copy_(source)
-        with self._own_streams():
-            for box, flat in self._pairs(part, source):
-                box.copy_(flat, non_blocking=box.is_cuda)
+        with self._on_devices():
+            bucket.unpack(transfer(bucket.empty(), source), self._tensors)
 
     def _plan_write(self, staging: Mapping[FlatVector, Tensor]) -> _Writes:
-        writes = _Writes([], [])
-        sources = (
-            (tensor, values[at : at + elements])
-            for vector, values in staging.items()
-            for tensor, _, elements, at in vector.slices(0, vector.length)
-        )
-        for tensor, source in sources:
-            flat, elements = self._flat[tensor], source.numel()
-            if flat is None:
-                for start in range(0, elements, _UPLOAD_ELEMENTS):
-                    stop = min(start + _UPLOAD_ELEMENTS, elements)
-                    writes.indirect.append(
-                        (TensorSlice(tensor, start, stop, 0), source[start:stop])
-                    )
-            else:
-                writes.direct.append((self._bytes_of(tensor), bytes_of(source)))
+        writes = _Writes([], [], [])
+        for vector, values in staging.items():
+            for part in vector.slices(0, vector.length):
+                source = values[part.at : part.at + part.stop]
+                if self._flat[part.tensor] is not None:
+                    writes.direct.append((self._bytes_of(part.tensor), bytes_of(source)))
+                elif self._tensors[part.tensor].is_cpu:
+                    writes.strided.append((part, source))
+            for start in range(0, vector.length if self._devices else 0, _UPLOAD_ELEMENTS):
+                span = Span(vector, start, min(start + _UPLOAD_ELEMENTS, vector.length))
+                for bucket in self._buckets(span):
+                    writes.uploads.append((bucket, values[start:][bucket.start : bucket.stop]))
         return writes
 
-    def _plan_read(self, span: Span) -> list[_Run | TensorSlice]:
+    def _buckets(self, span: Span) -> list[Bucket]:
+        return plan_buckets(
+            (part, self._tensors[part.tensor].device, span.vector.dtype)
+            for part in span.vector.slices(span.start, span.stop)
+            if not self._tensors[part.tensor].is_cpu
+        )
+
+    def _plan_read(self, span: Span) -> list[_Step]:
+        """The buckets come first."""
         padding = torch.zeros(span.vector.codec.block, dtype=span.vector.dtype, device="cpu")
-        steps: list[_Run | TensorSlice] = []
+        steps: list[_Step] = [*self._buckets(span)] if self._devices else []
         views: list[Tensor] = []
         end = 0
 
@@ -163,7 +184,8 @@ class HostCopier:
             flat, elements = self._flat[part.tensor], part.stop - part.start
             if flat is None:
                 close_run()
-                steps.append(part)
+                if self._tensors[part.tensor].is_cpu:
+                    steps.append(part)
             else:
                 views.append(flat if elements == len(flat) else flat[part.start : part.stop])
             gap = -elements % len(padding)
@@ -173,40 +195,12 @@ class HostCopier:
         close_run()
         return steps
 
-    def _pairs(self, part: TensorSlice, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of the slice's tensor, each with the part of `flat` that corresponds to it."""
-        at = 0
-        for box in _boxes(self._tensors[part.tensor].data, part.start, part.stop):
-            yield box, flat[at : at + box.numel()].view(box.shape)
-            at += box.numel()
-
-    def _own_streams(self) -> contextlib.AbstractContextManager[object]:
-        """Run copies on our own CUDA streams, not behind training, and wait for them on leaving."""
-        if not self._streams:
-            return contextlib.nullcontext()
-        stack = contextlib.ExitStack()
-        for device, stream in self._streams.items():
-            # Our threads start on device 0, and must not create a context there.
-            stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.cuda.stream(stream))
-            stack.callback(stream.synchronize)
-        return stack
-
-
-def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that cover elements [start, stop) in row-major order, at most two a dimension."""
-    if tensor.is_contiguous() or tensor.dim() == 1:
-        yield tensor.view(-1)[start:stop]
-        return
-    row = tensor.numel() // len(tensor)
-    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
-    if first == last:
-        yield from _boxes(tensor[first], head, tail)
-        return
-    if head:
-        yield from _boxes(tensor[first], head, row)
-        first += 1
-    if first < last:
-        yield tensor[first:last]
-    if tail:
-        yield from _boxes(tensor[last], 0, tail)
+    @contextlib.contextmanager
+    def _on_devices(self) -> Iterator[None]:
+        """Run copies on our own streams, not behind training, and wait for them on leaving."""
+        alone = any(device.type in devices.SINGLE_THREADED for device in self._devices)
+        with _one_at_a_time if alone else contextlib.nullcontext(), self._streams.entered():
+            try:
+                yield
+            finally:
+                self._streams.wait()

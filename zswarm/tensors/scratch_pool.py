@@ -21,7 +21,7 @@ class ScratchPool:
     """Lends tensors to any thread. Memory is lent again only once nothing refers to it.
 
     So a payload stays intact for as long as the network holds it, and yet a round touches a few
-    warm buffers instead of faulting in fresh pages for each chunk. `pinned` is for CUDA copies.
+    warm buffers instead of faulting in fresh pages for each chunk. `pinned` is for device copies.
     """
 
     def __init__(self, *, pinned: bool = False) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import Codec
 from zswarm.tensors.compression import Compression, as_codec
+from zswarm.tensors.devices import Streams
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire import schema as bounds
@@ -37,6 +38,8 @@ class TensorSet:
         names, tensors: In the schema's order, tied tensors included.
         codecs: The codec objects that the schema names.
         binding: Grows whenever refresh() finds that a tensor's memory has moved.
+        devices: Those that hold a tensor, other than the CPU.
+        streams: The user's, as of the latest `note_streams`. Snapshots and loads are queued there.
     """
 
     def __init__(
@@ -62,6 +65,13 @@ class TensorSet:
             raise ConfigError("the names of tensors are too long in all: shorten them")
         self.binding = 0
         self._placement = self._place()
+        self.devices = _devices(self.tensors)
+        self.streams = Streams.current(self.devices)
+
+    def note_streams(self) -> None:
+        """On the user's thread, when it hands the tensors over."""
+        if self.devices:
+            self.streams = Streams.current(self.devices)
 
     def refresh(self, *, quick: bool = False) -> None:
         """Follow tensors whose memory has moved, as by `param.data = ...` or `module.to(...)`.
@@ -84,7 +94,7 @@ class TensorSet:
                 f"tensors changed since the averager was made: {change.removesuffix(' here')} "
                 "before. Restore them, or make a new averager."
             )
-        self.tensors = tensors
+        self.tensors, self.devices = tensors, _devices(tensors)
         self._placement = self._place()
         self.binding += 1
 
@@ -117,6 +127,10 @@ class TensorSet:
                 raise ConfigError(f"compression: two different codecs are named '{codec.name}'")
             entries.append(TensorSpec(entry.name, entry.shape, entry.dtype, codec.name, entry.tie))
         return entries
+
+
+def _devices(tensors: list[Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
 def _collect(tensors: Any) -> list[Tensor] | dict[str, Tensor]:

@@ -70,7 +70,7 @@ class Workspace:
         self._checked = False  # whether check() has run since the last begin()
 
     def check(self) -> None:
-        """Call this at the start of a step, on the thread whose CUDA stream fills the tensors.
+        """Call this at the start of a step, on the thread whose stream fills the tensors.
 
         Raises ConfigError if a tensor's shape or dtype has changed.
         """

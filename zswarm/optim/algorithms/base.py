@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
+from zswarm.optim.algorithms.device_access import DeviceAccess
+from zswarm.optim.state import tensor_views
 from zswarm.optim.state.flat_buffer import FlatBuffer
 from zswarm.optim.state.replica import Replica
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.step_due import StepRule
 from zswarm.protocol.training.tasks import Update
+from zswarm.tensors.buckets import BucketCopier
 from zswarm.wire.training import History, RoundMetadata
 
 
@@ -20,7 +24,7 @@ class Algorithm(ABC):
 
     One global step goes `take_batch`, `stage`, a round on `buffers`, `commit`, `apply`. These never
     run side by side. `stage` and `commit` may run on the background thread, while the script
-    computes a batch.
+    computes a batch: `stage` through `access`, and `commit` without touching the model.
 
     Attributes:
         kind: Names the method in checkpoints and on the dashboard.
@@ -28,6 +32,9 @@ class Algorithm(ABC):
         rule: Tells the coordinator when a round is due.
         buffers: What rounds average: one for each fragment of the model.
         scheduler_steps: How often the scheduler is stepped in a global step.
+        access: The way by which any thread but the trainer's reaches the model.
+        devices: Where each trainable parameter was at the start of the latest call.
+        found_bad: How many batches that had been counted have since proved not to be finite.
     """
 
     kind: ClassVar[str]
@@ -38,6 +45,40 @@ class Algorithm(ABC):
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
+        self.access = DeviceAccess()
+        self.devices: list[torch.device] = []
+        self.found_bad = 0
+        self._copier = BucketCopier()
+        self._checks_late = False
+        self._placed: list[torch.device] = []
+        self._used_devices: set[torch.device] = set()
+        self.follow_model()
+
+    def follow_model(self) -> None:
+        """At the start of each call, as the script may have moved the model or changed streams."""
+        replica = self.replica
+        if (placed := [p.device for p in replica.parameters]) != self._placed:
+            with replica.lock:
+                replica.follow_placements()  # any call may replay an update
+                self._placed = placed
+                self.devices = [tensor_views.local(p).device for p in replica.parameters]
+                self._used_devices = {d for d in self.devices if d.type != "cpu"}
+                # The ranks of an FSDP job have to agree on the answer before any acts on it.
+                alone = len(set(self.devices)) == 1 and not replica.sharded
+                self._checks_late = alone and bool(self._used_devices)
+        self.access.follow_trainer(self._used_devices)
+
+    def may_take(self, gradients: list[Tensor | None]) -> bool:
+        """False if the batch is known not to be finite. `take_batch` checks on a device itself."""
+        if self._checks_late and self.replica.unverified is None:
+            return True
+        return tensor_views.all_finite([grad for grad in gradients if grad is not None])
+
+    def release(self) -> None:
+        """Free what only rounds need."""
+        self._copier = BucketCopier()
+        for buffer in self.buffers:
+            buffer.release()
 
     @abstractmethod
     def settings(self) -> dict[str, object]:

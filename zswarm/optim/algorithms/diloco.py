@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zswarm.errors import ConfigError
 from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.algorithms.late_checks import LateChecks
 from zswarm.optim.state import checkpoint, weight_probe
 from zswarm.optim.state.flat_buffer import (
     FlatBuffer,
@@ -76,13 +77,14 @@ class DiLoCoAlgorithm(Algorithm):
         slots = list(map(parameter_slot, replica.names, replica.weights()))
         groups = [[slots[index] for index in part] for part in self._parts]
         groups[-1] += map(buffer_slot, replica.buffer_names, replica.buffers())
-        self.buffers = [FlatBuffer(group, _CPU) for group in groups]
+        self.buffers = [FlatBuffer(group) for group in groups]
         self.anchor = [torch.empty(slot.shape, dtype=slot.dtype, device=_CPU) for slot in slots]
         self._velocity = [torch.zeros_like(tensor) for tensor in self.anchor]
         self._steps = self._samples = 0  # of this peer, in all
         self._steps_synced = 0
         self._samples_synced = [0] * fragments
         self._staged: Receipt | None = None
+        self._unchecked: LateChecks[int] = LateChecks()  # the size of each batch
         self.adopt_weights()
 
     def settings(self) -> dict[str, object]:
@@ -107,15 +109,29 @@ class DiLoCoAlgorithm(Algorithm):
             replica.edits += 1
             self._steps += 1
             self._samples += size
+            # Only a wait could tell the host to skip the step, so a bad batch steps on zeros.
+            if self._checks_late and (bad := self._unchecked.start(size, gradients)) is not None:
+                for p in replica.parameters:
+                    if (grad := p.grad) is not None:
+                        _clear_if(bad, p, grad)
             replica.optimizer.step()
             replica.schedule.step()
+
+    def _take_back_bad_batches(self) -> None:
+        """Before the totals are noted anywhere."""
+        for size, bad in self._unchecked.finish():
+            if bad:
+                self._steps -= 1
+                self._samples -= size
+                self.found_bad += 1
 
     def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
         replica, fragment = self.replica, self.rule.fragment(tip)
         part, views = self._parts[fragment], self.buffers[fragment].views
         with replica.lock:
+            self._take_back_bad_batches()
             if fragment == len(self._parts) - 1:
-                read_buffers(replica.buffers(), views[len(part) :])
+                read_buffers(self._copier, replica.buffers(), views[len(part) :])
             samples = self._samples - self._samples_synced[fragment]
             probe = b""
             if contribute and tip.step % weight_probe.PROBE_EVERY == 0:
@@ -124,7 +140,10 @@ class DiLoCoAlgorithm(Algorithm):
                 self._staged = Receipt(self._steps)
                 return RoundMetadata(probe=probe)
             weights = replica.weights()[part.start : part.stop]
-            sent = [tensor.to(_CPU, copy=True) for tensor in weights] if training_goes_on else None
+            sent = self._copier.on_host(weights, copy=True) if training_goes_on else None
+            if sent is None and self._used_devices:
+                self._copier.download(weights, views[: len(part)])
+                weights = views
             for index, view, own in zip(part, views, sent or weights, strict=False):
                 torch.sub(self.anchor[index], own.to(view), out=view)
             self._staged = Receipt(self._steps, self._samples, sent)
@@ -138,14 +157,18 @@ class DiLoCoAlgorithm(Algorithm):
         replica, fragment = self.replica, self.rule.fragment(update.parent)
         part = self._parts[fragment]
         views = self.buffers[fragment].views_of(flats)
+        self._take_back_bad_batches()
         self._steps_synced = max(self._steps_synced, receipt.steps)
         if receipt.samples is not None:
             self._samples_synced[fragment] = receipt.samples
         # Local steps that the round did not carry stay on top of its result.
         moved = self._samples != self._samples_synced[fragment]
-        weights = replica.weights()
-        for place, index in enumerate(part):
-            anchor, own = self.anchor[index], weights[index]
+        live, anchors = (
+            replica.weights()[part.start : part.stop],
+            self.anchor[part.start : part.stop],
+        )
+        weights = self._copier.on_host(live) if moved else anchors
+        for place, (index, anchor, own) in enumerate(zip(part, anchors, weights, strict=True)):
             if moved:
                 base = anchor if receipt.sent is None else receipt.sent[place].to(anchor)
                 progress = own.to(anchor) - base
@@ -154,32 +177,33 @@ class DiLoCoAlgorithm(Algorithm):
             mean = views[place]
             velocity = self._velocity[index].mul_(self._momentum).add_(mean)
             anchor.sub_(velocity.mul(self._momentum).add_(mean).mul_(self._lr))
-            own.copy_(progress.add_(anchor) if moved else anchor)
+            if moved:
+                own.copy_(progress.add_(anchor))
+        self._copier.upload(weights, live)
         if fragment == len(self._parts) - 1:
-            write_buffers(replica.buffers(), views[len(part) :])
+            write_buffers(self._copier, replica.buffers(), views[len(part) :])
 
     def discard(self) -> None:
         """Local progress is in the weights, where it stays until they are replaced."""
 
     def adopt_weights(self) -> None:
-        for anchor, weights in zip(self.anchor, self.replica.weights(), strict=True):
-            anchor.copy_(weights)
+        self._unchecked.forget()
+        self._copier.download(self.replica.weights(), self.anchor)
         self._steps_synced, self._samples_synced = self._steps, [self._samples] * len(self._parts)
 
     def show_anchor(self) -> None:
         """Put the anchor in the model, while rounds and checkpoints still see our own weights."""
         with self.replica.lock:
             live = self.replica.weights()
-            self.replica.set_aside = [tensor.to(_CPU, copy=True) for tensor in live]
-            for weights, anchor in zip(live, self.anchor, strict=True):
-                weights.copy_(anchor)
+            self.replica.set_aside = self._copier.on_host(live, copy=True)
+            self._copier.upload(self.anchor, live)
 
     def hide_anchor(self) -> None:
         """Undo `show_anchor`, if it has happened."""
         with self.replica.lock:
-            own, self.replica.set_aside = self.replica.set_aside or [], None
-            for weights, kept in zip(self.replica.weights(), own, strict=False):
-                weights.copy_(kept)
+            own, self.replica.set_aside = self.replica.set_aside, None
+            if own is not None:
+                self._copier.upload(own, self.replica.weights())
 
     def save(self, for_joiner: bool) -> dict[str, Any]:
         names = self.replica.names
@@ -187,6 +211,7 @@ class DiLoCoAlgorithm(Algorithm):
         outer: dict[str, Any] = {"velocity": dict(zip(names, self._velocity, strict=True))}
         if for_joiner:  # it starts from the anchor: our local progress is for us to contribute
             return {"parameters": anchor, "fingerprint": None, "outer": outer}
+        self._take_back_bad_batches()
         outer["anchor"] = anchor
         outer["steps"] = self._steps - self._steps_synced
         outer["samples"] = [self._samples - synced for synced in self._samples_synced]
@@ -210,7 +235,19 @@ class DiLoCoAlgorithm(Algorithm):
         sources = [*outer.get("anchor", saved["parameters"]).values(), *outer["velocity"].values()]
         for mine, theirs in zip([*self.anchor, *self._velocity], sources, strict=True):
             mine.copy_(theirs)
+        self._unchecked.forget()
         # The totals never go back, so receipts in the backlog keep their meaning.
         self._steps_synced = self._steps - outer.get("steps", 0)
         unsynced = outer.get("samples", [0] * len(self._parts))
         self._samples_synced = [self._samples - count for count in unsynced]
+
+
+def _clear_if(bad: Tensor, parameter: Tensor, grad: Tensor) -> None:
+    """In place where that is possible, to need no memory."""
+    if grad.is_sparse:
+        grad = parameter.grad = grad.coalesce()
+        grad.values().masked_fill_(bad, 0)
+    elif grad.stride() == parameter.stride():
+        grad.masked_fill_(bad, 0)
+    else:
+        parameter.grad = grad.masked_fill(bad, 0)

@@ -43,7 +43,7 @@ class ReplicaGroup:
         self.shard = (self.rank, self.size) if self.sharded else (0, 1)
         if self.size > 1:
             self._root = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
-            self._device = _device(str(dist.get_backend(process_group)))
+            self._device = _device(dist.get_backend_config(process_group))
 
     def involves_others(self, task: Task) -> bool:
         return self.size > 1 and (
@@ -141,7 +141,12 @@ class _Unpacker(pickle.Unpickler):
         return self._take(*description)
 
 
-def _device(backend: str) -> torch.device:
-    if "nccl" in backend and "gloo" not in backend:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def _device(backends: str) -> torch.device:
+    """Where collectives take their tensors. `backends` reads like "cpu:gloo,cuda:nccl".
+
+    The host is best, as reading a result there does not wait for a device.
+    """
+    kinds = [pair.partition(":")[0] for pair in backends.split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())

@@ -44,6 +44,7 @@ def run_call(
     interrupt: BaseException | None = None
     keep_alive_at = time.monotonic() + _KEEP_ALIVE
     while True:
+        runner.algorithm.access.serve()
         try:
             # Only with nothing to do is the model sure to be whole, so only then do handlers run.
             if inbox.empty():

@@ -140,6 +140,7 @@ class RunDriver:
         )
         dispatcher = self.dispatcher = Dispatcher(swarm, coordinator)
         self.tasks.on_event = dispatcher.handle
+        algorithm.access.wake = lambda: dispatcher.for_trainer.put(None)
         self._configs = ConfigExchange(swarm, options.run_id, config)
         self._closers.append(self._configs.close)
         self._closers.append(ProgressTracker(swarm, dispatcher).close)
@@ -147,6 +148,7 @@ class RunDriver:
         explain_round = self.tasks.averagers.waiting_for
         self._reporter = Reporter(swarm, dispatcher, self._configs, algorithm.kind, explain_round)
         self._closers.append(self._reporter.close)
+        self._closers.append(algorithm.access.close)  # before the threads that may wait for it
         # First of all, so that the others stop waiting for us and no new task starts.
         self._closers.append(lambda: dispatcher.handle(events.Closed()))
 

@@ -23,6 +23,8 @@ from zswarm.tensors.tensorset import TensorSet
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
 
+_Reading = tuple[tuple[int, ...], Sequence[Tensor], Any]
+
 
 class _CheckpointSource:
     """All of the state travels as metadata, since `RunConfig` has compared the shapes already."""
@@ -39,8 +41,20 @@ class _CheckpointSource:
         return samples, rounds, int(head[:15], 16), replica.edits
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[tuple[tuple[int, ...], Sequence[Tensor], Any]]:
-        with self._algorithm.replica.lock:
+    def reading(self) -> Iterator[_Reading]:
+        if self._algorithm.access.single_threaded:
+            yield self._algorithm.access.run(self._host_copy)
+        else:
+            with self._live_state() as state:
+                yield state
+
+    def _host_copy(self) -> _Reading:
+        with self._live_state() as (version, tensors, state):
+            return version, tensors, _on_host(state)
+
+    @contextlib.contextmanager
+    def _live_state(self) -> Iterator[_Reading]:
+        with self._algorithm.replica.lock, self._algorithm.access.streams.entered():
             self._require_own_weights()
             state = checkpoint.save(self._algorithm, self._shard, for_joiner=True)
             yield self.version(), [], state
@@ -58,6 +72,14 @@ class _CheckpointSource:
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         """The thread that trains installs it, when all ranks have theirs."""
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value
 
 
 class StateTransfer:

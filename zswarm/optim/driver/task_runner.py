@@ -119,17 +119,19 @@ class TaskRunner:
             try:
                 self._replica.schedule.release()
                 self._replica.guard.remove_hooks()
-                for buffer in self.algorithm.buffers:
-                    buffer.release()
+                self.algorithm.release()
             finally:
                 self._running.release()
 
     # Rounds
 
     def _stage(self, task: tasks.PrepareRound) -> RoundMetadata:
-        with self._replica.lock:  # so that no load begins meanwhile
-            contribute = task.contribute and not self._replica.guard.in_doubt()
-            return self.algorithm.stage(task.tip, contribute, task.training_goes_on)
+        def stage() -> RoundMetadata:
+            with self._replica.lock:  # so that no load begins meanwhile
+                contribute = task.contribute and not self._replica.guard.in_doubt()
+                return self.algorithm.stage(task.tip, contribute, task.training_goes_on)
+
+        return self.algorithm.access.run(stage)
 
     def _finish_round(self, task: tasks.FinishRound) -> RoundOutput | None:
         receipt = self.algorithm.commit()

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from zswarm.tensors.buckets import BucketCopier
 from zswarm.tensors.compression import working_dtype
 
 _ALIGNMENT = 16  # elements; fused kernels want aligned gradients
@@ -34,52 +35,69 @@ def buffer_slot(name: str, values: Tensor) -> BufferSlot:
     return BufferSlot(name, values.shape, dtype, buffer=True)
 
 
-def read_buffers(buffers: Sequence[Tensor], views: Sequence[Tensor]) -> None:
-    for values, view in zip(buffers, views, strict=True):
-        view.copy_(values)
+def read_buffers(copier: BucketCopier, buffers: Sequence[Tensor], views: Sequence[Tensor]) -> None:
+    copier.download(buffers, views)
+    for view in views:
         if view.is_floating_point():
             view.nan_to_num_(0.0, 0.0, 0.0)
 
 
-def write_buffers(buffers: Sequence[Tensor], views: Sequence[Tensor]) -> None:
-    for values, view in zip(buffers, views, strict=True):
+def write_buffers(copier: BucketCopier, buffers: Sequence[Tensor], views: Sequence[Tensor]) -> None:
+    new = []
+    for values, view in zip(copier.on_host(buffers), views, strict=True):
         if view.is_floating_point():
             # Attention masks hold infinities, which cannot be averaged and have to stay.
             # So does a NaN, unless another peer has a number there.
-            stays = values.isinf() | (values.isnan() & (view == 0).to(values.device))
+            stays = values.isinf() | (values.isnan() & (view == 0))
             view = torch.where(stays, values, view.to(values))
-        values.copy_(view)
+        new.append(view)
+    copier.upload(new, buffers)
 
 
 class FlatBuffer:
-    """One flat tensor for each dtype, allocated at first use, and a view for each slot."""
+    """One flat host tensor for each dtype, allocated at first use, and a view for each slot.
 
-    def __init__(self, slots: Sequence[BufferSlot], device: torch.device) -> None:
+    Attributes:
+        starts: Where each slot begins in the flat tensor of its dtype.
+    """
+
+    def __init__(self, slots: Sequence[BufferSlot]) -> None:
         self.slots = list(slots)
-        self.device = device
+        self._pinned = False
         self._sizes: dict[torch.dtype, int] = {}
-        self._starts = []
+        self.starts = []
         for slot in self.slots:
             start = -(-self._sizes.get(slot.dtype, 0) // _ALIGNMENT) * _ALIGNMENT
-            self._starts.append(start)
+            self.starts.append(start)
             self._sizes[slot.dtype] = start + slot.shape.numel()
         self.nbytes = sum(size * dtype.itemsize for dtype, size in self._sizes.items())
 
     @cached_property
     def flats(self) -> list[Tensor]:
-        return [torch.zeros(n, dtype=dtype, device=self.device) for dtype, n in self._sizes.items()]
+        return [
+            torch.zeros(n, dtype=dtype, device="cpu", pin_memory=self._pinned)
+            for dtype, n in self._sizes.items()
+        ]
 
     @cached_property
     def views(self) -> list[Tensor]:
         return self._cut(self.flats)
+
+    def pin(self) -> None:
+        """Move to pinned memory. The tensors stay the same objects, so averagers follow them."""
+        if not self._pinned and "flats" in vars(self):
+            for flat in self.flats:
+                flat.data = torch.empty_like(flat, pin_memory=True).copy_(flat)
+            for view, moved in zip(self.views, self._cut(self.flats), strict=True):
+                view.data = moved
+        self._pinned = True
 
     def release(self) -> None:
         for name in ("views", "flats"):
             vars(self).pop(name, None)
 
     def copy(self) -> list[Tensor]:
-        """On the host, as copies wait in a backlog."""
-        return [flat.to("cpu", copy=True) for flat in self.flats]
+        return [flat.clone() for flat in self.flats]
 
     def views_of(self, flats: list[Tensor] | None) -> list[Tensor]:
         """The slots in a copy, or in this buffer itself."""
@@ -89,5 +107,5 @@ class FlatBuffer:
         by_dtype = {flat.dtype: flat for flat in flats}
         return [
             by_dtype[slot.dtype][start : start + slot.shape.numel()].view(slot.shape)
-            for slot, start in zip(self.slots, self._starts, strict=True)
+            for slot, start in zip(self.slots, self.starts, strict=True)
         ]

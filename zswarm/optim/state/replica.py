@@ -201,6 +201,10 @@ class Replica:
                 )
         self._require_same_forms(dtypes=True)
         self._buffers.require_unchanged()
+        self.follow_placements()
+
+    def follow_placements(self) -> None:
+        """Give the optimizer's state the devices and strides that the parameters have now."""
         if (placements := self._current_placements()) != self._placements:
             for name, p in zip(self.names, self.parameters, strict=True):
                 _require_writable(name, p)

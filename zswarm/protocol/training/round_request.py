@@ -91,7 +91,8 @@ class RoundRequest(RoundActivity):
         run = self.run
         if run.rule.missing(run.tip, run.model, run.willing_peers()) > 0:
             return False
-        return self._own.samples > 0 or bool(run.others)
+        # Local steps may all have proved not to be finite, and then there is nothing to sync.
+        return self._own.samples > 0 or (bool(run.others) and not run.rule.local_steps)
 
     def _pauses(self, called: bool) -> bool:
         """The run pauses once for each joiner that cannot hold another result."""

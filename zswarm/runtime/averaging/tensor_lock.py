@@ -162,7 +162,8 @@ class TensorLock:
         assert self._tensors is not None
         with self.writing:
             self._tensors.refresh()
-            yield self._version, self._tensors.tensors, self._metadata
+            with self._tensors.streams.entered():
+                yield self._version, self._tensors.tensors, self._metadata
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         import torch
@@ -170,7 +171,7 @@ class TensorLock:
         assert self._tensors is not None
         with self.editing(), self.overwriting(version[0] if version else 0):
             self._tensors.refresh()
-            with torch.inference_mode():
+            with torch.inference_mode(), self._tensors.streams.entered():
                 for ours, theirs in zip(self._tensors.tensors, tensors, strict=True):
                     ours.copy_(theirs)
             self._metadata = metadata
