@@ -227,6 +227,10 @@ class Averager:
         """Say why the pending step has not ended, peer by peer. Empty if there is none."""
         return str(self.swarm.engine.query(lambda peer: peer.steps.explain(self.prefix)) or "")
 
+    def free_buffers(self) -> None:
+        """Free the memory that is kept for the next round. It has no effect during a step."""
+        self._driver.free_buffers()
+
     @contextlib.contextmanager
     def get_tensors(self) -> Iterator[Any]:
         """Lock the tensors for a `with` block, in which they may be read and written.

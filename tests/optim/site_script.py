@@ -1,9 +1,11 @@
 """One site of a run, under torchrun. Each rank saves what it saw, for the test to compare."""
 
 import argparse
+import copy
 import io
 import pathlib
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -76,6 +78,45 @@ def fail_one_shard(opt):
 
     if dist.get_rank() == 1:
         averager.step = fail
+
+
+def unsharded_root(swarm, site):
+    """FSDP2 leaves the root's parameters whole after a forward pass, and uses them again."""
+    x = batch(0, 4)[0]
+    model = distribute(network(), "fsdp")
+    seen = {}
+
+    def compare(moment):
+        with torch.no_grad():
+            output, plain = model(x), network()
+            model.reshard()
+            plain.load_state_dict(whole(model))
+            seen[moment] = (output - plain(x)).abs().max().item()
+            model(x)
+
+    inner = adam(model.parameters())
+    compare("before wrapping")
+    options = {"run_id": f"unsharded-{site}", "sync_every": 2, "model": model}
+    with pytest.raises(zswarm.ConfigError, match="before any forward pass"):
+        zswarm.DiLoCo(swarm, adam(model.parameters()), **options)
+    compare("after a refusal")
+    with zswarm.DiLoCo(swarm, inner, **options) as opt:
+        saved = copy.deepcopy(opt.state_dict())
+        loss_of(model, batch(1, 4)).backward()
+        opt.step()
+        compare("after a local step")
+        with opt.global_weights():
+            compare("in global_weights")
+        compare("after global_weights")
+        opt.load_state_dict(saved)
+        compare("after a load")
+    options = {"run_id": f"unsharded-batch-{site}", "target_batch_size": 8, "model": model}
+    with zswarm.Optimizer(swarm, inner, **options) as opt:
+        loss_of(model, batch(1, 4)).backward()
+        compare("before a global step")
+        opt.step(batch_size=4)
+        compare("after a global step")
+    return seen
 
 
 def two_sites(swarm, site, engine):
@@ -185,6 +226,8 @@ def main():
             from tests.integrations.fsdp_script import fsdp_variants
 
             seen = fsdp_variants(swarm)
+        elif args.engine == "unsharded":
+            seen = unsharded_root(swarm, args.site)
         else:
             seen = two_sites(swarm, args.site, args.engine)
     torch.save(seen, args.out / f"{args.site}-{dist.get_rank()}.pt")

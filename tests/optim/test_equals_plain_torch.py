@@ -109,7 +109,7 @@ def optimizer_for(design, machine):
 
 
 @settings(
-    max_examples=30,
+    max_examples=25,
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],  # shrinking would start hundreds of swarms

@@ -177,6 +177,19 @@ def test_a_download_that_outlasts_global_steps_is_completed_by_replay(yard, opti
             assert_same(first.model, joiner.model)
 
 
+def test_a_joiner_holds_no_staging_beside_its_download_and_its_backlog(yard):
+    first, joiner = yard.peers(2, target_batch_size=4, patience=0.0)
+    download = SlowDownload(joiner)
+    acquainted(first, joiner)
+    first.train_to(2)
+    until(lambda: len(joiner.run.backlog) == 2)
+    ours, theirs = (peer.tasks.averagers.averager(0, False)._workspace for peer in (joiner, first))
+    assert theirs._buffers.staging and not ours._buffers.staging
+    download.release.set()
+    download.future.result(30)
+    assert_same(first.model, joiner.model)
+
+
 def test_past_the_backlogs_bound_the_run_pauses_for_the_joiner(yard, monkeypatch):
     monkeypatch.setattr(run_driver, "BACKLOG_ROUNDS", 2)
     first, joiner = yard.peers(2, inner=adam, target_batch_size=4, patience=0.0)

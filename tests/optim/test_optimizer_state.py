@@ -23,6 +23,10 @@ class MasterWeights(torch.optim.Optimizer):
             p.copy_(state["master"].sub_(p.grad, alpha=0.01))
 
 
+def momentum(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+
+
 def step_on_ones(peer):
     for p in peer.model.parameters():
         p.grad = torch.arange(p.numel()).view(p.shape).to(p).mul(0.01).add(torch.zeros_like(p))
@@ -73,3 +77,14 @@ def test_a_load_reuses_the_memory_of_the_old_state(yard):
     for index, (old, state) in enumerate(zip(before, peer.opt.state.values(), strict=True)):
         assert state["momentum_buffer"] is old
         assert torch.equal(old, saved["state"][index]["momentum_buffer"])
+
+
+def test_a_joiner_gets_sparse_momentum(yard):
+    donor = yard.peer(nn.Embedding(2000, 3, sparse=True), momentum, sync_every=1)
+    donor.model(torch.arange(0, 2000, 3)).square().sum().backward()
+    donor.opt.step()
+    joiner = yard.peer(nn.Embedding(2000, 3, sparse=True), momentum, sync_every=1)
+    ours, theirs = (
+        each.opt.state[each.model.weight]["momentum_buffer"] for each in (joiner, donor)
+    )
+    assert ours.is_sparse and torch.equal(ours.to_dense(), theirs.to_dense())

@@ -109,6 +109,13 @@ def test_two_sites_of_two_ranks_train_as_one_process_would(tmp_path, engine):
     assert all("gradients differ" in rank["unwrapped"] for rank in ranks)
 
 
+@pytest.mark.slow
+def test_fsdp_computes_with_the_new_weights_after_a_forward_pass_left_the_old_ones_whole(tmp_path):
+    (ranks,) = torchrun(tmp_path, "unsharded", sites=1)
+    for errors in ranks:
+        assert len(errors) == 8 and max(errors.values()) < 1e-6, errors
+
+
 def assert_equals_plain_accumulation(seen, ranks):
     model = Branches()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)

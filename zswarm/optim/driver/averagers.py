@@ -181,6 +181,10 @@ class RunAveragers:
         residual = self.averager(fragment, False).residual
         self._backup = fragment, self._buffers[fragment].copy(), residual
 
+    def free_buffers(self) -> None:
+        for averager in self._all:
+            averager.free_buffers()
+
     def drop_backup(self) -> None:
         self._backup = None
 

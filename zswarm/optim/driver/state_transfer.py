@@ -97,6 +97,10 @@ class StateTransfer:
             sharing=options.allow_state_sharing,
         )
 
+    @property
+    def has_download(self) -> bool:
+        return self._download is not None
+
     def start(
         self, task: StartDownload, progress: Progress, ended: Callable[[DownloadEnded], object]
     ) -> None:

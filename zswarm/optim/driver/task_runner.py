@@ -148,6 +148,9 @@ class TaskRunner:
                 contributors=peers,
                 weights=decided.weights,
             )
+        if task.copy and self.transfer.has_download:
+            # A joiner's memory peaks here, so the copy takes the place of the round's staging.
+            self.averagers.free_buffers()
         buffer = self.algorithm.buffers[task.fragment]
         flats = None if self._group.sharded else buffer.copy() if task.copy else buffer.flats
         return RoundOutput(result, flats, receipt)

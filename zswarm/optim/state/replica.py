@@ -82,6 +82,11 @@ class Replica:
         self.reshard()  # or the model would list other parameters than the optimizer
         named = {} if model is None else {id(p): (name, p) for name, p in model.named_parameters()}
         self.listed = self._listed()
+        if self._fsdp_modules and not all(map(_has_memory, self.listed)):
+            raise ConfigError(
+                "the optimizer holds the whole copies of parameters that FSDP makes for a forward "
+                "pass, and not the shards. Make it before any forward pass, or after reshard()."
+            )
         labelled = {
             id(p): named.get(id(p), (f"#{index}", p)) for index, p in enumerate(self.listed)
         }
@@ -267,6 +272,13 @@ def _check(optimizer: Any, model: Any) -> None:
 
 def _is_a(value: object, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def _has_memory(parameter: Tensor) -> bool:
+    """FSDP frees a whole parameter by emptying its storage, and reading it then is a crash."""
+    if tensor_views.is_sharded(parameter) or tensor_views.is_opaque(parameter):
+        return True
+    return not parameter.numel() or parameter.untyped_storage().nbytes() > 0
 
 
 def _require_writable(name: str, parameter: Tensor) -> None:

@@ -98,10 +98,10 @@ class RoundExecutor:
             self._engine.submit(functools.partial(self._do_in_pool, current, work))
 
     def release(self) -> None:
-        """Free the buffers, when the averager closes. Call off the I/O thread."""
+        """Free the buffers, between steps or for good. Call off the I/O thread."""
         self._engine.transport.stay_warm(0)
         with self._lock:
-            self.round, self.current = "", None
+            self.round, self.current, self._quick_chunks = "", None, 0
             if self.workspace is not None:
                 self.workspace.release()
 

@@ -111,6 +111,11 @@ class StepDriver:
             # This step never reached the machines, so nothing else will free the tensors.
             self._tensor_lock.end_round(pending)
 
+    def free_buffers(self) -> None:
+        with self._lock:  # so that no step starts meanwhile
+            if self._future is None:
+                self.executor.release()
+
     def close(self, withdraw: Callable[[], None]) -> None:
         """End any step, and free the buffers. `withdraw` takes the averager out of the swarm."""
         with self._lock:

@@ -4,11 +4,12 @@
 
 Arrays start at multiples of 64 bytes, and tied tensors appear once. The outline is the encoded
 metadata with a stub in place of each large array. To tell stubs from the user's tuples, every
-tuple in it ends with a tag.
+tuple in it ends with a tag. A sparse tensor is a tuple of its indices, its values and its shape.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ ALIGNMENT = 64
 SLICE_BYTES = 8 * limits.MIB  # the most that is copied off a device, or made contiguous, at once
 _LARGE = 4 * limits.KIB  # a smaller array stays in the outline
 _LENGTH = struct.Struct("<Q")
-_TUPLE, _STUB = 0, 1
+_TUPLE, _STUB, _SPARSE = 0, 1, 2
 
 
 def aligned(size: int) -> int:
@@ -82,6 +83,10 @@ def _strip(value: Any, large: list[Array], depth: int) -> Any:
     if isinstance(value, list | tuple):
         items = [_strip(item, large, depth + 1) for item in value]
         return items if isinstance(value, list) else (*items, _TUPLE)
+    if isinstance(value, Tensor) and value.layout == torch.sparse_coo:
+        entries = value.detach().coalesce()
+        parts = _strip([entries.indices(), entries.values()], large, depth + 1)
+        return (*parts, list(value.shape), _SPARSE)
     # A stub shows its dtype by an empty array, which the codec of values checks at both ends.
     if isinstance(value, Tensor) and _is_dense(value) and value.nbytes >= _LARGE:
         large.append(value)
@@ -160,6 +165,8 @@ class _Arrays:
             return value
         if value and type(value[-1]) is int and value[-1] == _TUPLE:
             return tuple(self.restore(item) for item in value[:-1])
+        if value and type(value[-1]) is int and value[-1] == _SPARSE:
+            return _sparse([self.restore(item) for item in value[:-1]])
         dtype, shape = _read_stub(value)
         nbytes = math.prod(shape) * dtype.itemsize
         if self.position + aligned(nbytes) > self.end:
@@ -169,6 +176,16 @@ class _Arrays:
         if isinstance(dtype, torch.dtype):
             return _tensor(data, dtype, shape)
         return data.view(dtype).reshape(shape)
+
+
+def _sparse(parts: list[Any]) -> Tensor:
+    if [type(part) for part in parts] == [Tensor, Tensor, list] and not any(
+        part.is_sparse for part in parts[:2]
+    ):
+        # Unchecked indices would make torch write out of bounds.
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
+            return torch.sparse_coo_tensor(*parts, device="cpu", check_invariants=True)
+    raise Malformed("a bad sparse tensor in the metadata")
 
 
 def _read_stub(stub: tuple[Any, ...]) -> tuple[Any, Sequence[int]]:
