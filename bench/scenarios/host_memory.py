@@ -10,12 +10,12 @@ from bench.processes import Worker, call_all, close_all
 from bench.results import Table, Target
 
 _UNIT = "B a parameter"
-_STEPS = 3
+_STEPS = 2  # the second runs beside the optimizer's state
 
 
 @scenario
 def memory(run: Run) -> Iterator[Table]:
-    """Peak host memory of a running peer, a donor and a joiner, above plain torch with AdamW."""
+    """Peak host memory of a running peer and of a joiner, above plain torch with AdamW."""
     size = run.floats(100_000_000)
     workers: list[Worker] = []
     with run.loopback() as host:
@@ -33,17 +33,17 @@ def memory(run: Run) -> Iterator[Table]:
             base = meter.extra()
             close_all([workers.pop()])
 
-            (donor, donor_meter), (running, running_meter) = spawn(), spawn()
+            # A donor's snapshot is gone by the end, and the kernel keeps no peak of such memory.
+            (donor, _), (running, running_meter) = spawn(), spawn()
             address = donor.call("wrap", address=None, shares=True)
             running.call("wrap", address=address, shares=False)
             call_all([donor, running], "train", contributors=2, steps=_STEPS)
-            peaks = {"running peer": running_meter.extra()}
 
             # The run goes on during the download, so the joiner also holds a backlog of results.
             joiner, joiner_meter = spawn()
             joiner.begin("wrap", address=address, shares=False)
             hashes = call_all(workers, "train", contributors=3, steps=_STEPS)
-            peaks |= {"joiner": joiner_meter.extra(), "donor": donor_meter.extra()}
+            peaks = {"running peer": running_meter.extra(), "joiner": joiner_meter.extra()}
         finally:
             close_all(workers)
     if len(set(hashes)) > 1:

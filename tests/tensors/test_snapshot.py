@@ -218,6 +218,9 @@ def with_outline(value, body=b"", length=None):
         with_outline((torch.empty(0), [-4, -4], 1), bytes(64)),
         with_outline(("float32", [16], 1), bytes(64)),
         with_outline((torch.empty(0, dtype=torch.bool), [64], 1), b"\x02" * 64),
+        with_outline((torch.tensor([[7]]), torch.ones(1), [3], 2)),
+        with_outline((torch.tensor([[0]]), torch.ones(1), ["3"], 2)),
+        with_outline((torch.tensor([[0]]), None, [3], 2)),
     ],
     ids=lambda data: str(len(data)),
 )
