@@ -10,7 +10,7 @@ from bench.processes import Worker, call_all, close_all
 from bench.results import Table, Target
 
 _UNIT = "B a parameter"
-_STEPS = 2  # the second runs beside the optimizer's state
+_STEPS = 3
 
 
 @scenario
@@ -38,12 +38,14 @@ def memory(run: Run) -> Iterator[Table]:
             address = donor.call("wrap", address=None, shares=True)
             running.call("wrap", address=address, shares=False)
             call_all([donor, running], "train", contributors=2, steps=_STEPS)
+            peaks = {"running peer": running_meter.extra()}
 
             # The run goes on during the download, so the joiner also holds a backlog of results.
             joiner, joiner_meter = spawn()
             joiner.begin("wrap", address=address, shares=False)
-            hashes = call_all(workers, "train", contributors=3, steps=_STEPS)
-            peaks = {"running peer": running_meter.extra(), "joiner": joiner_meter.extra()}
+            hashes = call_all(workers, "train", contributors=3, steps=2)
+            peaks["running peer, after the join"] = running_meter.extra()
+            peaks["joiner"] = joiner_meter.extra()
         finally:
             close_all(workers)
     if len(set(hashes)) > 1:

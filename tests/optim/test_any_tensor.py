@@ -1,6 +1,7 @@
 """Every layout, aliasing and dtype of a model's tensors, and changes to them while training."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -23,6 +24,7 @@ from tests.optim.kit import (
     values,
 )
 from tests.optim.odd_tensors import assert_buffers, odd_buffers, through_a_file
+from tests.waiting import until
 
 LARGE_BATCH = {"target_batch_size": 4}
 # With these, DiLoCo on one peer is the wrapped optimizer alone.
@@ -127,6 +129,36 @@ def test_a_buffer_that_views_a_parameter_does_not_undo_the_outer_step(yard):
             peer.step(batch(step, 4))
     assert_same(viewed[0], plain[0])
     assert torch.equal(viewed.view.t(), viewed[0].weight)
+
+
+class Twins(nn.Module):
+    """Tied by one Parameter, or by two that share their memory."""
+
+    def __init__(self, by_memory):
+        super().__init__()
+        self.first = nn.Parameter(torch.eye(6)[:, :2].clone())
+        self.second = nn.Parameter(self.first.data) if by_memory else self.first
+
+    def forward(self, x):
+        return x @ self.first + x.tanh() @ self.second
+
+
+def test_parameters_that_share_memory_keep_their_local_progress_once(yard):
+    def train(run_id, by_memory):
+        def peer(model):
+            inner = functools.partial(torch.optim.SGD, lr=0.1)
+            return yard.peer(model, inner, run_id=run_id, sync_every=1, patience=0.0)
+
+        fast, slow = peer(Twins(by_memory)), peer(Twins(by_memory))
+        acquainted(fast, slow)
+        fast.step(batch(0, 4))
+        until(lambda: slow.run.backlog)
+        slow.step(batch(1, 4))  # on top of a round that it has only watched
+        return slow.model.first
+
+    assert torch.allclose(train("memory", True), train("one", False), atol=1e-6)
+    with pytest.raises(zswarm.ConfigError, match=r"'first' and 'second' share memory.*fragments=1"):
+        yard.peer(Twins(True), sync_every=2, fragments=2)
 
 
 CHANGES = {

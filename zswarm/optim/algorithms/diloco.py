@@ -13,7 +13,7 @@ from torch import Tensor
 from zswarm.errors import ConfigError
 from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.algorithms.late_checks import LateChecks
-from zswarm.optim.state import checkpoint, weight_probe
+from zswarm.optim.state import checkpoint, tensor_views, weight_probe
 from zswarm.optim.state.flat_buffer import (
     FlatBuffer,
     buffer_slot,
@@ -25,6 +25,7 @@ from zswarm.optim.state.replica import Replica
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.step_due import LocalSteps
 from zswarm.protocol.training.tasks import Update
+from zswarm.text import printable
 from zswarm.wire.training import History, RoundMetadata
 
 _CPU = torch.device("cpu")
@@ -39,6 +40,19 @@ def split(sizes: Sequence[int], fragments: int) -> list[range]:
         choices = range(cuts[-1] + 1, len(sizes) - (fragments - fragment) + 1)
         cuts.append(min(choices, key=lambda cut: abs(ends[cut - 1] - goal)))
     return list(map(range, cuts, [*cuts[1:], len(sizes)]))
+
+
+def _sharing_memory(replica: Replica, parts: list[range]) -> set[int]:
+    """The parameters that share memory with another. They have to sync together."""
+    pairs = tensor_views.overlaps(replica.parameters)
+    for pair in pairs:
+        if not any(pair[0] in part and pair[1] in part for part in parts):
+            first, second = (printable(replica.names[index]) for index in pair)
+            raise ConfigError(
+                f"parameters '{first}' and '{second}' share memory, but fall into different "
+                "fragments. Tie them by using one Parameter in both places, or set fragments=1."
+            )
+    return {index for pair in pairs for index in pair}
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,7 @@ class DiLoCoAlgorithm(Algorithm):
         self.scheduler_steps = sync_every
         self._sync_every, self._lr, self._momentum = sync_every, lr, momentum
         self._parts = split([p.numel() for p in replica.parameters], fragments)
+        self._sharing = _sharing_memory(replica, self._parts)
         slots = list(map(parameter_slot, replica.names, replica.weights()))
         groups = [[slots[index] for index in part] for part in self._parts]
         groups[-1] += map(buffer_slot, replica.buffer_names, replica.buffers())
@@ -168,6 +183,9 @@ class DiLoCoAlgorithm(Algorithm):
             self.anchor[part.start : part.stop],
         )
         weights = self._copier.on_host(live) if moved else anchors
+        if moved:  # or a parameter would take the outer step of its twin for its own progress
+            shared = (index in self._sharing for index in part)
+            weights = [w.clone() if copy else w for w, copy in zip(weights, shared, strict=True)]
         for place, (index, anchor, own) in enumerate(zip(part, anchors, weights, strict=True)):
             if moved:
                 base = anchor if receipt.sent is None else receipt.sent[place].to(anchor)
