@@ -136,6 +136,16 @@ def test_more_peers_than_the_target_form_several_groups_that_mix(swarms, team):
         torch.testing.assert_close(member.tensor, everyone)
 
 
+@pytest.mark.parametrize(("side", "rounds"), [(2, 3), (3, 2)])
+def test_peers_that_fill_a_grid_reach_the_global_mean(stack, team, side, rounds):
+    members = team(stack.enter_context(local_swarm(side**rounds)), target_group_size=side)
+    for _ in range(rounds):
+        step_all(members)
+    everyone = torch.stack([values(member.seed) for member in members]).mean(0)
+    for member in members:
+        torch.testing.assert_close(member.tensor, everyone)
+
+
 def test_averagers_of_one_swarm_run_side_by_side(swarms, team):
     sizes = [SMALL, LARGE, LARGE + 1]
     groups = [team(swarms[2:], prefix=f"{team.prefix}/{size}", size=size) for size in sizes]

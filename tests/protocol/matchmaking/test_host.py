@@ -1,4 +1,5 @@
 import itertools
+import statistics
 
 import pytest
 from msgspec.structs import replace
@@ -15,10 +16,11 @@ def spread(peers):
     return max(values) - min(values)
 
 
-def step_twice(peer, after):
+def step_times(peer, count, after):
     def again():
-        peer.averager.on_end = lambda: None
-        peer.process.later(0.0, peer.averager.step)
+        nonlocal count
+        if count := count - 1:
+            peer.averager.step()
 
     peer.averager.on_end = again
     peer.process.later(after, peer.averager.step)
@@ -106,9 +108,53 @@ def test_successive_groups_mix_into_the_exact_mean_even_if_one_group_is_early():
     world, peers = swarm(9, target=3, chunks=1)
     mean = sum(peer.averager.values[0] for peer in peers) / 9
     for index, peer in enumerate(peers):
-        step_twice(peer, after=0.1 * (index // 3))
+        step_times(peer, 2, after=0.1 * (index // 3))
     world.clock.run(2.0)
     assert [peer.averager.values[0] for peer in peers] == pytest.approx([mean] * 9, abs=1e-15)
+
+
+@pytest.mark.parametrize("lockstep", [True, False], ids=["in lockstep", "each at its own pace"])
+@pytest.mark.parametrize(("side", "rounds"), [(2, 3), (3, 2), (4, 2), (2, 4), (3, 3)])
+def test_peers_that_fill_a_grid_hold_the_exact_mean_after_one_round_for_each_dimension(
+    side, rounds, lockstep
+):
+    for seed in range(3):
+        world, peers = swarm(side**rounds, seed=seed, target=side, chunks=1)
+        for _ in range(2):
+            for peer in peers:
+                peer.averager.train()
+            mean = statistics.mean(peer.averager.values[0] for peer in peers)
+            for count in [1] * rounds if lockstep else [rounds]:
+                for peer in peers:
+                    step_times(peer, count, after=world.rng.random() * 0.1)
+                world.clock.run(0.1)
+                assert finish(world) < 0.45
+            values = [peer.averager.values[0] for peer in peers]
+            assert values == pytest.approx([mean] * len(peers), abs=1e-15)
+
+
+def test_the_first_round_of_a_grid_waits_for_nobody_in_particular():
+    world, peers = swarm(8, target=2)
+    for pair in ([0, 7], [5, 2], [1, 4], [3, 6]):
+        assert step(world, [peers[index] for index in pair]) < 0.2
+
+
+def test_absent_averagers_delay_the_lines_of_a_grid_only_briefly_and_once():
+    world, peers = swarm(8, target=2)
+    times = sorted(step(world, peers[:6]) for _ in range(8))
+    assert times[-1] < 0.8
+    assert times[-2] < 0.3
+
+
+def test_a_grid_is_exact_again_once_its_absent_averagers_are_back():
+    world, peers = swarm(8, target=2, chunks=1)
+    for stepping in [peers[:6]] * 4 + [peers] * 4:
+        step(world, stepping)
+    for peer in peers:
+        peer.averager.train()
+    for _ in range(3):
+        step(world, peers)
+    assert spread(peers) < 1e-15
 
 
 def test_a_large_swarm_settles_on_a_grid_and_a_death_moves_nobody():
@@ -132,7 +178,7 @@ def test_a_line_of_the_grid_waits_for_its_host_whose_row_is_late():
     host = min(range(81), key=lambda index: peers[index].process.id)
     late = host // 9 * 9 + (host + 1) % 9
     for index, peer in enumerate(peers):
-        step_twice(peer, after=1.0 if index == late else 0.1)
+        step_times(peer, 2, after=1.0 if index == late else 0.1)
     world.clock.run(3.0)
     assert spread(peers) < 1e-15
 

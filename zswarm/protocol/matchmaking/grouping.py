@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from zswarm.wire import limits
@@ -48,6 +48,7 @@ def decide(
     missing_helpers: Sequence[str],
     is_coming: Callable[[str], bool],
     now: float,
+    lines: Mapping[str, Sequence[str]],
 ) -> GroupDecision:
     """Decide on one party: a full group, a smaller one if waiting is over, or none yet.
 
@@ -57,6 +58,7 @@ def decide(
         missing_helpers: The same for helpers.
         is_coming: Whether a missing peer is likely to ask for this round.
         now: The host's `Context.now`.
+        lines: Each peer's line of the grid, if the averagers fill one. Otherwise empty.
     """
     regular = [seeker for seeker in party if not seeker.request.helper]
     needed = min(len(regular), max(max(s.request.minimum for s in regular), 1))
@@ -79,7 +81,7 @@ def decide(
     if 0 < len(fitting) < len(regular):
         demanding = {s.peer for s in regular} - {s.peer for s in fitting}
         decisions = [
-            decide(side, missing, missing_helpers, is_coming, now)
+            decide(side, missing, missing_helpers, is_coming, now, {})
             for side in (
                 [s for s in kept if s.peer not in demanding],
                 [s for s in kept if s.peer in demanding or s.request.helper],
@@ -92,13 +94,16 @@ def decide(
         patient = now < mixing_until - 1e-6
         mix = patient and any(is_coming(peer) for peer in missing)
         groups = math.ceil((len(regular) + len(missing)) / target)
-        full = _pick(regular, target, math.ceil(target / groups), strict=mix)
+        full = line = _complete_line(regular, lines) if lines else []
+        # A line is waited for just as long as any other good mix.
+        if not line and not (lines and mix):
+            full = _pick(regular, target, math.ceil(target / groups), strict=mix)
         if len(full) < target:
             reason = "waiting for peers of other groups, so that the groups mix"
             return GroupDecision(reason=reason, review_at=mixing_until, shunned=shunned)
         full = _with_reducer(full, kept)
         if not _shortfall(full):
-            return GroupDecision(_within_limits(full), gave_up=not patient)
+            return GroupDecision(_within_limits(full), gave_up=not (patient or line))
 
     group = _satisfied(regular[:target] + helpers[: max(target - len(regular), 0)])
     group = _with_reducer(group, kept) if group else group
@@ -175,6 +180,18 @@ def left_out(party: Sequence[WaitingSeeker], absent: Sequence[str] = ()) -> list
         shunned.append(max(conflicts, key=lambda peer: (conflicts[peer], accused[peer], peer)))
         del kept[shunned[-1]]
     return shunned
+
+
+def _complete_line(
+    seekers: Sequence[WaitingSeeker], lines: Mapping[str, Sequence[str]]
+) -> list[WaitingSeeker]:
+    """The first line whose peers all ask for the same round, or none."""
+    by_peer = {seeker.peer: seeker for seeker in seekers}
+    for seeker in seekers:
+        line = [by_peer[peer] for peer in lines[seeker.peer] if peer in by_peer]
+        if len(line) == len(lines[seeker.peer]) and len({s.request.rounds for s in line}) == 1:
+            return line
+    return []
 
 
 def _pick(

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 
 from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, StateMachine
+from zswarm.protocol.matchmaking.grid import lines_if_full
 from zswarm.protocol.matchmaking.grouping import (
     READY,
     GroupDecision,
@@ -56,6 +57,9 @@ class _PrefixQueue:
     seekers: dict[str, WaitingSeeker] = field(default_factory=dict)
     used_tickets: dict[str, _UsedTicket] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)  # were waited for in vain, and have not come since
+    # The peers in the order of their first rounds here, and the count of rounds before the first.
+    slots: dict[str, None] = field(default_factory=dict)
+    first_rounds: int = 0
     decisions: dict[str, GroupDecision] = field(default_factory=dict)  # for each seeker
     review_at: float = math.inf
     report_at: float = math.inf
@@ -91,6 +95,7 @@ class Host(StateMachine):
         for queue in self._queues.values():
             queue.seekers.pop(peer, None)
             queue.idle.discard(peer)
+            queue.slots.pop(peer, None)
 
     def view_changed(self) -> None:
         for prefix, queue in self._queues.items():
@@ -197,7 +202,8 @@ class Host(StateMachine):
                 used = queue.used_tickets.get(peer)
                 return peer not in queue.idle and (used is None or used.next_rounds != rounds + 1)
 
-            decision = decide(party, missing, missing_helpers, is_coming, self.ctx.now)
+            lines = _lines(queue, party, missing)
+            decision = decide(party, missing, missing_helpers, is_coming, self.ctx.now, lines)
             if decision.early and not self._view_is_complete(prefix, queue, party):
                 decision.group, decision.reason = [], "checking that no averager is missing"
             if decision.group:
@@ -286,8 +292,11 @@ class Host(StateMachine):
         self._rounds += 1
         begin = plan(prefix, f"{ctx.me}.{self._rounds}", group)
         gathers = pack_gathers([seeker.request.gather for seeker in group])
+        if not queue.slots:
+            queue.first_rounds = begin.rounds - 1
         for seeker in group:
             del queue.seekers[seeker.peer]
+            queue.slots[seeker.peer] = None
             queue.used_tickets[seeker.peer] = _UsedTicket(
                 seeker.ticket, ctx.now, (begin, gathers), begin.rounds
             )
@@ -326,6 +335,30 @@ class Host(StateMachine):
         disputed = seeker.request.expect is None and seeker.request.digest != ctx.view.digest.total
         if disputed and seeker.peer != ctx.me:
             self._membership.sync(seeker.peer)
+
+
+def _lines(
+    queue: _PrefixQueue, party: list[WaitingSeeker], missing: list[str]
+) -> dict[str, list[str]]:
+    """Each averager's line, if they fill a grid and none is known to be absent or left out.
+
+    Peers take their slots as they come, so the first round waits for nobody in particular.
+    """
+    requests = {seeker.peer: seeker.request for seeker in party if not seeker.request.helper}
+    sides = {request.target for request in requests.values()}
+    if (
+        len(sides) != 1
+        or any(s.request.expect is not None or s.request.avoid for s in party)
+        or not queue.idle.isdisjoint(missing)
+    ):
+        return {}
+    first = queue.first_rounds if queue.slots else min(r.rounds for r in requests.values())
+    rounds = {peer: request.rounds for peer, request in requests.items()}
+    for peer in missing:
+        used = queue.used_tickets.get(peer)
+        rounds[peer] = first if used is None or used.next_rounds is None else used.next_rounds
+    order = [peer for peer in queue.slots if peer in rounds] + list(rounds)
+    return lines_if_full({peer: rounds[peer] - first for peer in order}, sides.pop())
 
 
 def _parties(queue: _PrefixQueue) -> list[list[WaitingSeeker]]:

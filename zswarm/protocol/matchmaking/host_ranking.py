@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
+from zswarm.protocol.matchmaking.grid import count_dimensions, line_through
 from zswarm.protocol.view import View
 
 MAX_PER_HOST = 64  # one host serves up to this many averagers; more are laid out on a grid
@@ -56,23 +57,15 @@ def assign_slots(view: View, prefix: str) -> dict[str, int]:
 def choose_cell(
     slots: dict[str, int], me: str, turn: int, target: int, minimum: int
 ) -> tuple[int, tuple[str, ...]] | None:
-    """Our line of the Moshpit grid for this turn, and its dimension.
-
-    Each turn averages along the next dimension, so a full grid holds the exact global mean after
-    one round for each.
-    """
+    """Our line of the Moshpit grid for this turn, and its dimension."""
     side = max(target or max(_DEFAULT_CELL_SIZE, minimum), 2)
     if len(slots) <= side:
         return None
-    dimensions, last = 2, max(slots.values())
-    while side**dimensions <= last:
-        dimensions += 1
+    dimensions = count_dimensions(side, max(slots.values()) + 1)
     holders = {slot: peer for peer, slot in slots.items()}
     for skip in range(dimensions):
         dimension = (turn + skip) % dimensions
-        stride = side**dimension
-        first = slots[me] - slots[me] // stride % side * stride
-        line = range(first, first + side * stride, stride)
+        line = line_through(slots[me], side, dimension)
         cell = tuple(holders[slot] for slot in line if slot in holders)
         if len(cell) >= max(minimum, 2):
             return dimension, cell
