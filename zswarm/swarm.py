@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from zswarm import arguments
-from zswarm.errors import ConfigError, RemoteError, ZswarmError, ZswarmTimeout
+from zswarm.errors import ConfigError, JoinError, RemoteError, ZswarmError, ZswarmTimeout
+from zswarm.net import descriptor_budget
 from zswarm.net.secret import Secret, read_key_file
 from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.digest import fingerprint
@@ -97,7 +98,8 @@ class Swarm:
     Raises:
         ConfigError: An argument is wrong, or an address is beyond this machine and there is neither
             a `secret` nor `insecure=True`.
-        JoinError: This peer cannot listen, or no initial peer answered in time.
+        JoinError: This peer cannot listen, the process has too few file descriptors left, or no
+            initial peer answered in time.
         AuthError: The secret is wrong, or only one side has one.
     """
 
@@ -127,6 +129,8 @@ class Swarm:
         if role not in ("peer", "node", "observer"):
             raise arguments.refuse("role", "'peer', 'node' or 'observer'", role)
         shared_memory = arguments.flag("shared_memory", shared_memory)
+        if shortage := descriptor_budget.shortage(descriptor_budget.TO_START):
+            raise JoinError(f"cannot start a peer: {shortage}.")
         if isinstance(secret, os.PathLike):
             secret = read_key_file(secret)
         key = None if secret is None else Secret(secret)

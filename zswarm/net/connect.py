@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import zmq
 
+from zswarm.net import descriptor_budget
 from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.diagnose import FOREIGN, HUNG_UP, DialDiagnosis
@@ -132,11 +133,13 @@ class ConnectAttempt:
     def _connect(self) -> None:
         context = self._context
         context.counters.dials += 1
+        if shortage := context.descriptor_shortage(descriptor_budget.TO_DIAL):
+            self._fail_soon(ConnectFailure(shortage))
+            return
         try:
             self._link = link = Dealer(context, self._target, self._lane)
         except (zmq.ZMQError, OSError) as error:
-            failure = _os_failure(error.errno)
-            self._timer = context.reactor.call_later(0, lambda: self._fail(failure))
+            self._fail_soon(_os_failure(error.errno))
             return
         link.on_message, link.on_broken = self._on_message, self._on_broken
         nonce = secrets.token_bytes(16)
@@ -211,6 +214,9 @@ class ConnectAttempt:
             self._timer.cancel()
         if self._diagnosis is not None:
             self._diagnosis.close()
+
+    def _fail_soon(self, failure: ConnectFailure) -> None:
+        self._timer = self._context.reactor.call_later(0, lambda: self._fail(failure))
 
     def _fail(self, failure: ConnectFailure) -> None:
         self.close()

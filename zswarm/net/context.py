@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from zswarm.net import descriptor_budget
 from zswarm.net.identity import Identity
 from zswarm.net.reactor import Reactor
 from zswarm.net.resolve import Resolver
@@ -17,6 +19,8 @@ from zswarm.wire.link import NetworkEvent
 from zswarm.wire.member import Member
 
 logger = logging.getLogger("zswarm.net")
+
+_WARN_EVERY_SECONDS = 600.0
 
 
 @dataclass(slots=True)
@@ -53,6 +57,7 @@ class TransportContext:
     closing: bool = False
     warm_until: float = 0.0  # idle buffers stay until then, as another round is expected
     _flush_due: bool = False
+    _warn_again_at: float = -math.inf
 
     def emit(self, event: NetworkEvent) -> None:
         """Queue an event for delivery in the reactor's next turn.
@@ -74,6 +79,14 @@ class TransportContext:
     def _flush(self) -> None:
         self._flush_due = False
         self.flush_events()
+
+    def descriptor_shortage(self, needed: int) -> str:
+        """Why no link can be added, or an empty string. It is also logged, now and then."""
+        shortage = descriptor_budget.shortage(needed)
+        if shortage and (now := self.reactor.now()) >= self._warn_again_at:
+            self._warn_again_at = now + _WARN_EVERY_SECONDS
+            logger.warning("this peer opens no more connections: %s.", shortage)
+        return shortage
 
     def malformed(self, sender: str, problem: object) -> None:
         """Count a message that was dropped as invalid."""

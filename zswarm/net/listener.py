@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import zmq
 
 from zswarm.errors import JoinError
-from zswarm.net import sockets
+from zswarm.net import descriptor_budget, sockets
 from zswarm.net.context import TransportContext
 from zswarm.net.descriptors import Descriptor
 from zswarm.net.link import CLOSED, Link, ignore_break
@@ -293,6 +293,10 @@ class Listener:
         elif not self._greetings.allows():
             context.counters.throttled += 1
             link.send_link_message(Reject("the peer gets too many greetings; try again shortly"))
+        elif context.descriptor_shortage(descriptor_budget.FOR_PROGRAM):
+            link.send_link_message(
+                Reject("that peer is running out of file descriptors; raise its `ulimit -n`")
+            )
         else:
             nonce = secrets.token_bytes(16)
             session = Session(context.identity, hello.card, raw, nonce, dialling=False)

@@ -13,6 +13,7 @@ import zmq.backend
 import zmq.utils.garbage  # now, so that its exit handler runs after those that close our sockets
 
 from zswarm import system
+from zswarm.net import descriptor_budget
 from zswarm.net.reactor import Reactor, Source
 from zswarm.wire import limits
 from zswarm.wire.base import Payload
@@ -54,9 +55,12 @@ def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
 
 
 def zero_copy_frame(payload: Payload) -> object:
-    """A frame that refers to the payload instead of copying it."""
+    """A frame that refers to the payload instead of copying it, or else the payload itself."""
     # pyzmq sets up the return of such frames on first use, and not safely from two threads.
     with _zero_copy_lock:
+        # That set-up starts a context, which aborts the process if it finds no descriptors.
+        if not zmq.utils.garbage.gc.is_alive() and descriptor_budget.shortage():
+            return payload
         return _frame(payload, copy=False)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm.errors import ConfigError, RemoteError, ZswarmTimeout
+from zswarm.net import descriptor_budget
 from zswarm.protocol.rpc import CancelSend, SendFinished, SendValue, ValueArrived, ValueHandled
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.futures import result_of
@@ -89,6 +90,7 @@ class RpcService:
         except concurrent.futures.TimeoutError:
             raise ZswarmTimeout(
                 f"no reply from {who} within {timeout:g} s. Raise timeout if it is only slow."
+                f"{descriptor_budget.shortage_note()}"
             ) from None
         finally:
             if not answer.done():

@@ -15,6 +15,7 @@ from zswarm.errors import (
     SchemaMismatchError,
     ZswarmError,
 )
+from zswarm.net import descriptor_budget
 from zswarm.protocol.matchmaking.explain import OTHER_MODEL, Explanation
 from zswarm.protocol.membership import StoreRecord
 from zswarm.protocol.step_events import StepFailed
@@ -34,6 +35,7 @@ def step_error(
     """Build the exception. It may ask other peers for their schemas, so never on the I/O thread."""
     prefix, text = failed.prefix, failed.text
     earlier = "".join(f"\nAn earlier attempt failed: {why}." for why in failed.setbacks[-3:])
+    earlier += descriptor_budget.shortage_note()
     if isinstance(text, Explanation):
         difference = "" if schema is None else _name_differences(text, prefix, schema, engine)
         if failed.failure == "schema":

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from zswarm.errors import NoDonorError, SchemaMismatchError, ZswarmError, ZswarmTimeout
+from zswarm.net import descriptor_budget
 from zswarm.protocol.transfer.events import Load, Loaded, LoadFailed
 from zswarm.protocol.transfer.joiner import PARTIAL_TTL
 from zswarm.runtime.futures import Cancellable
@@ -191,6 +192,7 @@ def _load_error(failed: LoadFailed, load: Load, schema: Schema) -> ZswarmError:
     else:
         head = f"no donor for the state of '{prefix}': this peer knows of no other that has it."
         advice = "Check initial_peers, or wait with swarm.wait_for_peers()."
+    advice += descriptor_budget.shortage_note()
     return error("\n".join([head, *rows, f"The tensors are untouched. {advice}"]))
 
 
