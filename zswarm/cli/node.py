@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from zswarm.cli.exits import until_stopped
-from zswarm.cli.options import JoinOptions, join_flags, listen_flags, option, seconds
+from zswarm.cli.options import (
+    JoinOptions,
+    join_flags,
+    listen_flags,
+    option,
+    seconds,
+    warn_of_quotes,
+)
 from zswarm.dashboard import serve
 
 if TYPE_CHECKING:
@@ -23,6 +30,7 @@ if TYPE_CHECKING:
     "--aux",
     multiple=True,
     metavar="PREFIX",
+    callback=warn_of_quotes,
     help="Also reduce for this prefix or run id, and for all under PREFIX/. May be repeated.",
 )
 @option(
@@ -34,9 +42,14 @@ if TYPE_CHECKING:
     "--dashboard-host",
     multiple=True,
     metavar="NAME",
+    callback=warn_of_quotes,
     help="A further host name under which the dashboard may be asked for. May be repeated.",
 )
-@option("--name", help="How others call this node. By default host name and process id.")
+@option(
+    "--name",
+    callback=warn_of_quotes,
+    help="How others call this node. By default host name and process id.",
+)
 @seconds("--peer-timeout", 10.0, "The silence after which a peer counts as dead.")
 @seconds("--join-timeout", 30.0, "For how long --peers are tried.")
 def node(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from zswarm.errors import ConfigError
+from zswarm.text import is_quoted, printable, unquoted
 
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
@@ -24,11 +25,35 @@ OBSERVER_JOIN_SECONDS = 5.5  # just over one dial's time, so that its reason is 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
+class FromEnvironment(click.Parameter):
+    """Reads its variable as a shell would have set it. One that is then empty counts as unset."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = unquoted(super().resolve_envvar_value(ctx) or "")
+        return (" ".join(map(unquoted, value.split())) if self.multiple else value) or None
+
+
+class _Option(FromEnvironment, click.Option):
+    pass
+
+
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     """A click option that is also read from the environment: --secret-file, ZSWARM_SECRET_FILE."""
     variable = "ZSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", "default" in settings)
-    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
+    return click.option(flag, *names, cls=_Option, envvar=variable, show_envvar=True, **settings)
+
+
+def warn_of_quotes(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """The callback of an option that takes any text, so that stray quotes would go unnoticed."""
+    for text in value if parameter.multiple else [value or ""]:
+        if is_quoted(text):
+            click.echo(
+                f"warning: the quotes in {parameter.opts[0]} {printable(text)} are taken as part "
+                "of the value. Leave them out where no shell removes them.",
+                err=True,
+            )
+    return value
 
 
 def amount(flag: str, default: float, most: float, metavar: str, help: str) -> Callable[[F], F]:
@@ -132,7 +157,8 @@ def join_flags(*, peers_required: bool) -> Callable[[Callable[..., None]], Calla
 def _secret(path: str | None) -> str | None:
     from zswarm.keys import read_key_file
 
-    return read_key_file(path) if path else os.environ.get("ZSWARM_SECRET") or None
+    # Its quotes stay: scripts pass the same variable to `Swarm`, and must derive the same keys.
+    return read_key_file(path) if path else os.environ.get("ZSWARM_SECRET", "").strip() or None
 
 
 def _start_logging(level: str) -> None:

@@ -59,7 +59,9 @@ _ONLY_HERE = ConnectFailure(
     "this peer has a secret and that swarm has none; give the same secret to both", denied=True
 )
 _WRONG_SECRET = ConnectFailure(
-    "wrong secret: that swarm uses another one; copy its key file again", denied=True
+    "wrong secret: that swarm uses another one; copy its key file again, or check that no "
+    "passphrase has kept its quotes",
+    denied=True,
 )
 
 

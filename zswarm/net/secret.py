@@ -6,6 +6,7 @@ import base64
 import codecs
 import functools
 import hashlib
+import logging
 import os
 import re
 import secrets
@@ -17,7 +18,9 @@ from zmq.utils import z85
 
 from zswarm import system
 from zswarm.errors import ConfigError
-from zswarm.text import printable
+from zswarm.text import is_quoted, printable, unquoted
+
+logger = logging.getLogger("zswarm.net")
 
 _FAMILY = "zswarm-key-"
 _PREFIX = _FAMILY + "v1:"
@@ -97,7 +100,7 @@ def read_key_file(path: str | os.PathLike[str]) -> str:
 
 def _names_key_file(value: str | bytes) -> bool:
     try:
-        path = os.path.expanduser(os.fsdecode(value).strip())
+        path = os.path.expanduser(unquoted(os.fsdecode(value)))
         return os.path.isfile(path) and _FAMILY in read_key_file(path).lower()
     except ValueError:  # a ConfigError too
         return False
@@ -130,14 +133,27 @@ def _root(value: str | bytes) -> bytes:
             return _stretch(value)
         value = text
     text = _tidy(value)
-    return _parse(text, "secret") or _stretch(text.encode(errors="surrogatepass"))
+    if key := _parse(text, "secret"):
+        return key
+    # Removing them would shut this peer out of a swarm whose passphrase has always had them.
+    if is_quoted(text):
+        logger.warning(
+            "the passphrase begins and ends with quotes, which count as part of it. If an env file "
+            "has left them there, remove them, on every peer that has them."
+        )
+    return _stretch(text.encode(errors="surrogatepass"))
 
 
 def _parse(text: str, what: str) -> bytes | None:
     """The bytes of a generated key, or None for a passphrase. Errors never quote the text."""
     if not text:
         raise ConfigError(f"{what} is empty. Give a passphrase, or a key from `zswarm keygen`.")
-    key = "".join(text.split()).strip("'\"").lower()
+    if not unquoted(text):
+        raise ConfigError(
+            f'{what} is only a pair of quotes, as an env file leaves them in ZSWARM_SECRET="". '
+            "Remove them, or give a key from `zswarm keygen`."
+        )
+    key = "".join(unquoted(text).split()).strip("'\"").lower()
     if _FAMILY not in key:
         return None
     if not key.startswith(_FAMILY) or key.count(_FAMILY) > 1:

@@ -12,6 +12,7 @@ import sys
 import threading
 
 from zswarm import system
+from zswarm.text import unquoted
 
 _SHORT = 2e-5
 
@@ -27,7 +28,7 @@ def shorten_switch_interval() -> None:
         _rounds += 1
         if _rounds == 1:
             _usual = sys.getswitchinterval()
-            if os.environ.get("ZSWARM_KEEP_SWITCH_INTERVAL", "0") in ("", "0"):
+            if unquoted(os.environ.get("ZSWARM_KEEP_SWITCH_INTERVAL", "0")) in ("", "0"):
                 sys.setswitchinterval(min(_usual, _SHORT))
             _ours = sys.getswitchinterval()
 
