@@ -27,6 +27,7 @@ def test_the_wrapper_of_a_plain_optimizer_keeps_its_own_attributes(yard):
     assert wrapper.scheduler == "its own" and not hasattr(wrapper.optimizer, "scheduler")
 
 
+@pytest.mark.fsdp2
 def test_fsdp2_with_cpu_offload_or_through_accelerate_equals_one_process(tmp_path):
     [ranks] = torchrun(tmp_path, "fsdp-variants", sites=1)
     for method, max_norm in (("optimizer", 0.5), ("diloco", float("inf"))):

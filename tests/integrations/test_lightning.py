@@ -79,6 +79,12 @@ def test_a_stopped_run_resumes_from_a_checkpoint(yard, tmp_path):
     kit.assert_same(whole, resumed)
 
 
+def test_a_release_below_the_floor_is_warned_of(monkeypatch):
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    with pytest.warns(UserWarning, match="supports 2.5.2 and later"):
+        SwarmCallback(1)
+
+
 def test_a_late_joiner_counts_from_the_runs_step(yard, tmp_path):
     first = fit(yard.swarm(), tmp_path / "a", max_steps=3)
     late = fit(yard.swarm(), tmp_path / "b")

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import zswarm
 from tests.optim.kit import LOCKSTEP, adam, batch, loss_of, network
@@ -45,8 +45,8 @@ def distribute(model, engine):
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fsdp.fully_shard(model[0], mesh=mesh)
+    return fsdp.fully_shard(model, mesh=mesh)
 
 
 def train(opt, model, site, epoch):

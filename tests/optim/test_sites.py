@@ -91,7 +91,7 @@ def diloco_reference():
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.fsdp2)])
 def test_two_sites_of_two_ranks_train_as_one_process_would(tmp_path, engine):
     sites = torchrun(tmp_path, engine, sites=2)
     ranks = [*sites[0], *sites[1]]

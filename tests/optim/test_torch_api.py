@@ -167,6 +167,13 @@ def test_a_bad_argument_is_named_and_leaves_the_swarm_usable(yard, bad):
     yard.peer(swarm=swarm, target_batch_size=4).train_to(1)
 
 
+def test_a_sharded_model_is_refused_on_a_torch_whose_fsdp2_is_a_prototype(yard, monkeypatch):
+    monkeypatch.delattr("torch.distributed.tensor.DTensor", raising=False)
+    shard = type("DTensor", (torch.nn.Parameter,), {})(torch.ones(2))
+    with pytest.raises(ConfigError, match="torch 2.6 or later"):
+        zswarm.DiLoCo(yard.swarm(), torch.optim.SGD([shard], 0.1), run_id="run", sync_every=1)
+
+
 def test_a_second_optimizer_of_one_run_on_one_swarm_is_refused(yard):
     first = yard.peer(target_batch_size=4)
     with pytest.raises(ConfigError, match="run"):

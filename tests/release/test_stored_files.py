@@ -33,11 +33,11 @@ def assert_holds(found, stored, where="the state"):
 
 
 @pytest.mark.parametrize("method", runs.METHODS)
-@pytest.mark.parametrize("variant", ["", "-saved-again", "-fsdp"])
+@pytest.mark.parametrize(
+    "variant", ["", "-saved-again", pytest.param("-fsdp", marks=pytest.mark.fsdp2)]
+)
 def test_a_checkpoint_loads_whole_and_resumes(launcher, stack, tmp_path, method, variant):
     sharded = variant == "-fsdp"
-    if sharded and not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
-        pytest.skip("this torch has no FSDP2")
     path = f"{FILES}/{method}{variant}{'-{rank}' * sharded}.pt"
     rendezvous = tmp_path / "rendezvous" if sharded else None
     ranks = runs.start(launcher, stack, method, seed=7, rendezvous=rendezvous)

@@ -12,7 +12,7 @@ from tests.waiting import until
 
 
 @each_method
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.fsdp2)])
 @pytest.mark.parametrize("failing", [0, 1], ids=["rank 0", "rank 1"])
 def test_an_error_in_one_ranks_wrapped_step_reaches_all_ranks(
     run, tmp_path, method, engine, failing

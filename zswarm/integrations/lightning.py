@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from zswarm import arguments
@@ -39,6 +42,12 @@ class SwarmCallback(Callback):
         save_every: int | None = None,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
+        if tuple(map(int, re.findall("[0-9]+", lightning.__version__)[:3])) < (2, 5, 2):
+            warnings.warn(
+                f"Lightning {lightning.__version__} may resume at another batch than the one that "
+                "it saved at, and log steps as floats. zswarm supports 2.5.2 and later.",
+                stacklevel=2,
+            )
         self.max_steps = arguments.whole("max_steps", max_steps, 1, 2**59)
         if save_every is not None:
             save_every = arguments.whole("save_every", save_every, 1, 2**59)

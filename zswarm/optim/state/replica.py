@@ -268,6 +268,11 @@ def _check(optimizer: Any, model: Any) -> None:
     kinds |= {type(module).__name__ for module in model.modules()} if model is not None else set()
     if kinds & {"FlatParameter", "FullyShardedDataParallel"}:
         raise ConfigError("model uses the first FSDP, whose shards are opaque: use fully_shard()")
+    if "DTensor" in kinds and not tensor_views.has_public_dtensor():
+        raise ConfigError(
+            f"model is sharded, and in torch {torch.__version__} FSDP2 is only a prototype: "
+            "install torch 2.6 or later, or use DDP"
+        )
 
 
 def _is_a(value: object, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -80,6 +81,10 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides of `zeros_like(tensor)`, which its gradient and its optimizer state have."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
     return torch.empty_like(like).stride()
+
+
+def has_public_dtensor() -> bool:
+    return hasattr(importlib.import_module("torch.distributed.tensor"), "DTensor")
 
 
 def shaped_like(parameter: Any, part: Tensor) -> Tensor:
