@@ -140,9 +140,11 @@ def open_memfd(pid: str, number: str, name: str, writable: bool) -> int | None:
 
 def seal_size(fd: int) -> None:
     """Fix the size of a memfd for good. Raises `OSError` for any other file."""
-    if sys.platform != "linux":
+    if sys.platform == "linux":
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+    else:
         raise OSError(errno.ENOSYS, "this system cannot seal a file")
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
 
 
 def may_shrink(fd: int) -> bool:
@@ -196,10 +198,11 @@ def create_private_file(path: str) -> int:
 
 def descriptor_limit() -> int | None:
     """What `ulimit -n` says. None if there is no limit."""
-    if sys.platform == "win32":
-        return None
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
+    if sys.platform != "win32":
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit != resource.RLIM_INFINITY:
+            return limit
+    return None
 
 
 def has_free_descriptors(count: int) -> bool:

@@ -14,7 +14,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from zswarm.wire.schema import MAX_DIMENSIONS, Schema
 from zswarm.wire.values import decode_value, encode_value
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-Array = Tensor | np.ndarray[Any, Any]
+Array: TypeAlias = Tensor | np.ndarray[Any, Any]
 
 ALIGNMENT = 64
 SLICE_BYTES = 8 * limits.MIB  # the most that is copied off a device, or made contiguous, at once
