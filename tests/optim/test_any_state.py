@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 from tests.optim.kit import adam, assert_same, batch, network, plain_step, sgd, values
 from tests.optim.test_checkpoint import feed, through_a_file
-from zswarm import ConfigError, NoDonorError
+from zswarm import ConfigError, NoDonorError, SchemaMismatchError
 from zswarm.optim.state.serialization import TAG, Decoder, Encoder
 
 ALONE = {"target_batch_size": 4, "timeout": 10}
@@ -121,6 +121,15 @@ def test_generators_go_on_where_they_were_and_stay_shared(yard):
         return torch.rand((), generator=kept[0]) + sum(each.random() for each in kept[1:])
 
     make = lambda seed, swarm: yard.peer(network(seed), inner, swarm, **ALONE)  # noqa: E731
+    assert_go_on_alike(*successors(yard, make))
+
+
+def test_a_tensor_that_parameters_share_stays_one(yard):
+    def make(seed, swarm):
+        clock = torch.zeros(1)
+        inner = keeping(lambda _: clock, lambda kept: kept.add_(0.1))
+        return yard.peer(network(seed), inner, swarm, **ALONE)
+
     assert_go_on_alike(*successors(yard, make))
 
 
@@ -310,6 +319,22 @@ def test_a_joiner_says_that_it_keeps_an_unchecked_frozen_parameter_of_its_own(ya
     for seed in range(2):
         taught(yard, seed, check_frozen=False)
     assert "keeps its own 'teacher.0.weight'" in caplog.text and "seed all peers" in caplog.text
+
+
+def test_a_joiner_with_another_teacher_is_told_what_to_do(yard):
+    taught(yard, 0)
+    with pytest.raises(SchemaMismatchError, match="teacher.0.weight.*same seed"):
+        taught(yard, 1)
+
+
+def test_a_refused_load_keeps_the_batches_so_far(yard):
+    peer = yard.peer(target_batch_size=8)
+    feed(peer, [0])
+    peer.opt.wrapped.register_load_state_dict_post_hook(fail_once())
+    with pytest.raises(ConfigError, match="broken"):
+        peer.opt.load_state_dict(peer.opt.state_dict())
+    feed(peer, [1])
+    assert peer.opt.local_epoch == 1
 
 
 def assert_refused(peer, state, told):

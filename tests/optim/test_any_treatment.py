@@ -170,6 +170,25 @@ def test_a_run_resumes_through_torch_distributed_checkpoint(yard, tmp_path, kind
     assert resumed.opt.local_epoch == first.opt.local_epoch
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_its_other_ways_to_save_resume_too_or_are_refused(yard, tmp_path):
+    first, whole, direct = (
+        yard.peer(None, adam, yard.swarm(alone=True), target_batch_size=4) for _ in "abc"
+    )
+    feed(first, range(3))
+    options = dcp_state.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    state = dcp_state.get_optimizer_state_dict(first.model, first.opt, options=options)
+    dcp_state.set_optimizer_state_dict(whole.model, whole.opt, state, options=options)
+    dcp.save({"opt": first.opt}, checkpoint_id=tmp_path)
+    dcp.load({"opt": direct.opt}, checkpoint_id=tmp_path)
+    for peer in (whole, direct):
+        assert peer.history == first.history
+        torch.testing.assert_close(*(p.opt.state_dict()["state"] for p in (peer, first)))
+    options = dcp_state.StateDictOptions(flatten_optimizer_state_dict=True)
+    with pytest.raises(ConfigError, match="flattened"):
+        dcp_state.get_optimizer_state_dict(first.model, first.opt, options=options)
+
+
 def two(parameters):
     parameters = list(parameters)
     matrices = getattr(torch.optim, "Muon", sgd)([p for p in parameters if p.dim() == 2])

@@ -83,8 +83,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
         try:
             open_runs.register(self._driver, swarm, options, self._replica)
             self._replica.schedule.attach(scheduler)
-            self._replica.mode.take_over()
             with torch.no_grad():
+                if self._replica.mode.take_over():
+                    algorithm.adopt_weights()
                 self._driver.open(self.batch_size_per_step or 0)
             with self._call() as signals:
                 self._driver.call(JoinCalled(), signals)

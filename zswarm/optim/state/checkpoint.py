@@ -7,6 +7,7 @@ else is under "zswarm".
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -80,8 +81,27 @@ def _save_optimizers(replica: Replica) -> tuple[State, list[State]]:
         del rest["state"]
         state = encoder.encode(entries, f"{name}.state")
         parts.append({"state": state, **encoder.encode(rest, f"{name}.state_dict()")})
-        others.append({"class": name, "attributes": attributes.save(encoder, own)})
+        outside = attributes.save(encoder, own)
+        others.append({"class": name, "attributes": outside, "shared": _shared_tensors(optimizer)})
     return optimizer_list.join(parts), others
+
+
+def _shared_tensors(optimizer: torch.optim.Optimizer) -> list[list[tuple[int, str]]]:
+    """For each tensor that is in the state more than once, its parameters' positions and keys."""
+    places: dict[int, list[tuple[int, str]]] = {}
+    for position, parameter in enumerate(optimizer_list.parameters_of(optimizer)):
+        entry = optimizer.state.get(parameter)
+        for key, value in entry.items() if isinstance(entry, Mapping) else ():
+            if isinstance(value, Tensor) and isinstance(key, str):
+                places.setdefault(id(value), []).append((position, key))
+    return [group for group in places.values() if len(group) > 1]
+
+
+def _share_again(optimizer: torch.optim.Optimizer, places: list[tuple[Tensor, str]]) -> None:
+    entries = [(optimizer.state.get(parameter, {}), key) for parameter, key in places]
+    for entry, key in entries:
+        if key in entry:
+            entry[key] = entries[0][0].get(entries[0][1], entry[key])
 
 
 def check(method: Checkpointed, shard: Shard, state: Any) -> History:
@@ -251,6 +271,10 @@ class _OptimizerLoad:
                 for key, value in mine.items():
                     group.setdefault(key, value)  # what only this peer's scheduler has added
             self._parts.append(decoded)
+            parameters = optimizer_list.parameters_of(optimizer)
+            for group in other.get("shared", ()):
+                places = [(parameters[position], str(key)) for position, key in group]
+                self._assignments.append(functools.partial(_share_again, optimizer, places))
             if "attributes" in other:
                 self._assignments.append(attributes.prepare(other["attributes"], decoder, decoded))
 

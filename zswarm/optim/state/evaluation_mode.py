@@ -39,8 +39,11 @@ class EvaluationMode:
             if all(callable(getattr(type(member), name, None)) for name in ("train", "eval"))
         ]
 
-    def take_over(self) -> None:
-        """The run's state is always that of training, so all peers start there."""
+    def take_over(self) -> bool:
+        """The run's state is always that of training, so all peers start there.
+
+        Returns whether there are such optimizers, and so whether the weights may have moved.
+        """
         for optimizer in self._optimizers:
             optimizer.train()  # type: ignore[attr-defined]
         for optimizer in {*self._optimizers, self._replica.optimizer} if self._optimizers else ():
@@ -48,6 +51,7 @@ class EvaluationMode:
                 train=functools.partial(self._train, optimizer),
                 eval=functools.partial(self._train, optimizer, False),
             )
+        return bool(self._optimizers)
 
     def _train(self, optimizer: Any, mode: bool = True) -> Any:
         if self.wanted == mode:

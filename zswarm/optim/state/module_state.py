@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from zswarm.errors import ConfigError
 from zswarm.optim.state import tensor_views
-from zswarm.optim.state.serialization import Decoder, Encoder, digest
+from zswarm.optim.state.serialization import Decoder, Encoder, UnportableState, digest
 from zswarm.text import printable
 
 logger = logging.getLogger("zswarm.optim")
@@ -70,7 +70,7 @@ class ExtraEntries:
         if not saved:
             return lambda undo: None
         if (model := self._model) is None:
-            raise ConfigError(
+            raise UnportableState(
                 f"the checkpoint has {printable(_where(next(iter(saved))))}, and this peer has no "
                 "place for it: pass the same model as model="
             )
@@ -145,7 +145,7 @@ class ChangedFrozen:
                 raise TypeError(name)
             own = self._frozen.get(name)
             if own is None or tensor_views.local(own).shape != theirs.shape:
-                raise ConfigError(
+                raise UnportableState(
                     f"the checkpoint has the parameter '{printable(name)}' {tuple(theirs.shape)}, "
                     "which its script changed outside the optimizer, and this model has no such one"
                 )

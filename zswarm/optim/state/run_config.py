@@ -57,7 +57,7 @@ class RunConfig:
             [(label, str(value)) for label, value in settings.items()],
             [(f"the codec of {name}", codec) for name, codec in zip(names, codecs, strict=True)],
         ]
-        self.digest = digest(*([value for _, value in part] for part in self.sections))
+        self.digest = digest(*_values(self.sections))
         self.frozen = ""
         if frozen_hashes is not None:
             frozen = [
@@ -68,9 +68,22 @@ class RunConfig:
             self.frozen = digest(*(value for _, value in frozen))
 
     def advice(self, theirs: ConfigSections) -> str:
-        """For a peer that trains more or fewer tensors. Otherwise empty."""
+        """For a peer that trains more or fewer tensors, or has other frozen ones. Else empty."""
+        if (
+            len(theirs) == len(self.sections)
+            and self.frozen
+            and _values(theirs[:-1]) == _values(self.sections[:-1])
+        ):
+            return (
+                ". If it is an EMA teacher, build the model with the same seed on all peers, and "
+                "wrap before loading a checkpoint: it then travels once the script has changed it"
+            )
         differs = len(theirs) > 1 and len(theirs[1]) != len(self.sections[1])
         return f". {UNFREEZING}" if differs else ""
+
+
+def _values(sections: ConfigSections) -> list[list[str]]:
+    return [[value for _, value in part] for part in sections]
 
 
 def _layout(tensor: Tensor) -> str:
