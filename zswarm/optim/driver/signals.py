@@ -21,7 +21,7 @@ from zswarm import system
 
 # All of them, since any handler may raise: torch's does when a DataLoader's worker dies.
 # Only a profiler's is left alone, as its samples would all fall at the end of the call.
-_SIGNALS = [int(n) for n in signal.valid_signals() if n != getattr(signal, "SIGPROF", None)]
+_SIGNALS = system.signals_except("SIGPROF")
 
 # Code that hangs must stay interruptible. torchrun repeats a terminal's Ctrl-C at once, so only a
 # later repetition is a person insisting.
