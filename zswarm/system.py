@@ -342,6 +342,11 @@ def _libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
 
 
+def signals_except(name: str) -> list[int]:
+    """All of this system's signals but the one of that name, which it may lack."""
+    return [int(n) for n in signal.valid_signals() if n != getattr(signal, name, None)]
+
+
 def interrupt_main_thread(number: int) -> None:
     """Send it a signal. Except on Windows, that also ends a system call that it is blocked in."""
     main = threading.main_thread().ident
