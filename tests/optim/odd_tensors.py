@@ -9,6 +9,22 @@ class Tagged(torch.Tensor):
     pass
 
 
+class Wrapped(torch.Tensor):
+    """Keeps its values in another tensor, as quantized weights do."""
+
+    def __new__(cls, inner):
+        made = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        made.inner = inner
+        return made
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+        return cls(function(arguments[0].inner, *arguments[1:], **(options or {})))
+
+
 def inference_tensor(seed):
     with torch.inference_mode():
         return torch.full((3,), seed + 0.5)

@@ -23,29 +23,13 @@ from tests.optim.kit import (
     sgd,
     values,
 )
-from tests.optim.odd_tensors import assert_buffers, odd_buffers, through_a_file
+from tests.optim.odd_tensors import Wrapped, assert_buffers, odd_buffers, through_a_file
 from tests.waiting import until
 
 LARGE_BATCH = {"target_batch_size": 4}
 # With these, DiLoCo on one peer is the wrapped optimizer alone.
 DILOCO = {"sync_every": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 both_methods = pytest.mark.parametrize("method", [LARGE_BATCH, DILOCO], ids=["batch", "diloco"])
-
-
-class Wrapped(torch.Tensor):
-    """Keeps its values in another tensor, as quantized weights do."""
-
-    def __new__(cls, inner):
-        made = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-        made.inner = inner
-        return made
-
-    def __tensor_flatten__(self):
-        return ["inner"], None
-
-    @classmethod
-    def __torch_dispatch__(cls, function, types, arguments=(), options=None):
-        return cls(function(arguments[0].inner, *arguments[1:], **(options or {})))
 
 
 def quantized(seed):

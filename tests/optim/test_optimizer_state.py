@@ -2,10 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
+import zswarm
 from tests.optim.kit import assert_same, network, sgd
+from tests.optim.odd_tensors import Wrapped, through_a_file
 
 
 class MasterWeights(torch.optim.Optimizer):
@@ -88,3 +91,33 @@ def test_a_joiner_gets_sparse_momentum(yard):
         each.opt.state[each.model.weight]["momentum_buffer"] for each in (joiner, donor)
     )
     assert ours.is_sparse and torch.equal(ours.to_dense(), theirs.to_dense())
+
+
+def test_state_tensors_that_are_one_stay_one_and_the_others_stay_apart(yard):
+    class KeepsMore(torch.optim.SGD):
+        pass
+
+    def peer(**options):
+        return yard.peer(network(), KeepsMore, target_batch_size=4, **options)
+
+    donor, resumed = peer(), peer(run_id="resumed")
+    donor.step()
+    resumed.step()
+    counter, total, twins = torch.tensor(3), torch.ones(2000), torch.zeros(2)
+    for state in donor.opt.state.values():
+        state.update(step=counter, total=total, low=torch.zeros(2), high=torch.ones(2))
+    for state in resumed.opt.state.values():
+        state.update(low=twins, high=twins)
+    resumed.opt.load_state_dict(through_a_file(donor.opt.state_dict()))
+    for other in (peer(), resumed):
+        first, *_, last = other.opt.state.values()
+        assert first["step"] is last["step"] and first["total"] is last["total"]
+        assert (first["low"].tolist(), first["high"].tolist()) == ([0, 0], [1, 1])
+
+
+def test_packed_state_is_refused_to_a_joiner_by_name(yard):
+    donor = yard.peer(target_batch_size=4)
+    donor.step()
+    donor.opt.state[donor.model[0].bias]["packed"] = Wrapped(torch.ones(8))
+    with pytest.raises(zswarm.NoDonorError, match="'packed' of parameter 1 is a quantized"):
+        yard.peer(target_batch_size=4, timeout=1.5)

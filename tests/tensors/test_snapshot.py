@@ -221,6 +221,7 @@ def with_outline(value, body=b"", length=None):
         with_outline((torch.tensor([[7]]), torch.ones(1), [3], 2)),
         with_outline((torch.tensor([[0]]), torch.ones(1), ["3"], 2)),
         with_outline((torch.tensor([[0]]), None, [3], 2)),
+        with_outline([torch.ones(1), (1, 3)]),
     ],
     ids=lambda data: str(len(data)),
 )

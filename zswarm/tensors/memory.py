@@ -50,6 +50,14 @@ def is_contiguous_cpu(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous()
 
 
+def memory_key(tensor: Tensor) -> tuple[object, ...] | None:
+    """Equal for strided tensors that are the very same memory. None for one without any."""
+    if not (address := tensor.data_ptr()) or not tensor.numel():
+        return None
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.device, address, *view
+
+
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous one-dimensional CPU tensor, which the view keeps alive."""
     return tensor.view(torch.uint8).numpy().data

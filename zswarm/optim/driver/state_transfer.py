@@ -14,7 +14,8 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint
 from zswarm.optim.state.replica import fingerprint
-from zswarm.optim.state.serialization import UnportableState
+from zswarm.optim.state.serialization import UnportableState, tensors_in
+from zswarm.optim.state.tensor_views import is_opaque
 from zswarm.protocol.training.events import DownloadEnded
 from zswarm.protocol.training.tasks import Download, StartDownload
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
@@ -57,6 +58,7 @@ class _CheckpointSource:
         with self._algorithm.replica.lock, self._algorithm.access.streams.entered():
             self._require_own_weights()
             state = checkpoint.save(self._algorithm, self._shard, for_joiner=True)
+            _require_sendable(state["state"])
             yield self.version(), [], state
             self._require_own_weights()  # a script that writes in place takes no lock
 
@@ -72,6 +74,17 @@ class _CheckpointSource:
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         """The thread that trains installs it, when all ranks have theirs."""
+
+
+def _require_sendable(entries: dict[Any, Any]) -> None:
+    """A copy of a packed tensor's values would give the joiner another kind of state."""
+    for index, entry in entries.items():
+        for key, value in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            if any(is_opaque(tensor) and not tensor.is_sparse for tensor in tensors_in(value)):
+                raise ConfigError(
+                    f"the optimizer's {key!r} of parameter {index} is a quantized or wrapped "
+                    "tensor, which cannot be sent. Use an optimizer with plain tensors for state"
+                )
 
 
 def _on_host(value: Any) -> Any:

@@ -8,13 +8,16 @@ and holds the old and the new state on the device at once.
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zswarm.optim.state import tensor_views
+from zswarm.optim.state.serialization import tensors_in
+from zswarm.tensors.memory import memory_key
 
 
 @torch.no_grad()
@@ -38,10 +41,11 @@ def install(
         in_place: With False the present state is left whole, for a load that may have to be undone.
     """
     parameters = _parameters_by_index(optimizer, saved)
+    installer = _Installer(list(parameters.values()), saved["state"], copy, cast)
     for index in saved["state"]:
-        parameter = parameters.get(index)
+        parameter = installer.parameter = parameters.get(index)
         own = {index: optimizer.state.get(parameter)} if in_place and parameter is not None else {}
-        _Installer(parameter, copy, cast).replace(saved["state"], own, index)
+        installer.replace(saved["state"], own, index)
     with _shielded_from_casts(optimizer):
         optimizer.load_state_dict(saved)
 
@@ -58,10 +62,20 @@ def _parameters_by_index(
 
 
 class _Installer:
-    """Installs the state of one parameter, or with None the state that belongs to no parameter."""
+    """Tensors that are one in the saved state stay one, and the others stay apart.
 
-    def __init__(self, parameter: Tensor | None, copy: bool, cast: bool) -> None:
-        self._parameter, self._copy, self._cast = parameter, copy, cast
+    Attributes:
+        parameter: Whose state is next. None for the state that belongs to no parameter.
+    """
+
+    def __init__(self, parameters: list[Tensor], saved: Any, copy: bool, cast: bool) -> None:
+        self.parameter: Tensor | None = None
+        self._copy, self._cast = copy, cast
+        counts = Counter(filter(None, map(_memory_key, tensors_in(saved))))
+        self._tied: dict[object, Tensor | None] = {key: None for key, n in counts.items() if n > 1}
+        # An old state tensor may be another's twin, or a parameter's, or a gradient's.
+        others = [*parameters, *(p.grad for p in parameters if p.grad is not None)]
+        self._in_use = {key[:2] for key in map(_memory_key, others) if key}
 
     def replace(self, saved: Any, old: dict[Any, Any], key: Any) -> None:
         """Replace the tensors under `saved[key]`, and those under `old[key]`, by installed ones."""
@@ -71,8 +85,13 @@ class _Installer:
             for inner in list(value):
                 self.replace(value, own, inner)
             return
-        if isinstance(value, Tensor):
-            saved[key] = self._tensor(tensor_views.local(value), old, key)
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            memory = _memory_key(value)
+            if (installed := self._tied.get(memory)) is None:
+                installed = self._tensor(tensor_views.local(value), old, key)
+            if memory in self._tied:
+                self._tied[memory] = installed
+            saved[key] = installed
         elif type(value) in (list, tuple):
             own = dict(enumerate(old[key])) if type(old.get(key)) in (list, tuple) else {}
             _free(old, key)
@@ -84,9 +103,9 @@ class _Installer:
             old[key] = saved[key]
 
     def _tensor(self, saved: Tensor, old: dict[Any, Any], key: Any) -> Tensor:
-        if self._parameter is None or key == "step":  # torch knows where a step count lives
+        if self.parameter is None or key == "step":  # torch knows where a step count lives
             return saved.clone() if self._copy else saved
-        part = tensor_views.local(self._parameter)
+        part = tensor_views.local(self.parameter)
         cast = self._cast and saved.is_floating_point() and part.is_floating_point()
         dtype = part.dtype if cast else saved.dtype
         if tensor_views.is_opaque(saved):
@@ -102,7 +121,7 @@ class _Installer:
             found = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
             return found == (saved.shape, strides, dtype, part.device) and not tensor.is_inference()
 
-        if fits(old.get(key)):
+        if fits(old.get(key)) and self._claim(old[key]):
             own: Tensor = old[key]
             tensor_views.local(own).copy_(saved)
             return own
@@ -110,7 +129,18 @@ class _Installer:
         if self._copy or not fits(saved):
             new = torch.empty_strided(saved.shape, strides, dtype=dtype, device=part.device)
             saved = new.copy_(saved)
-        return tensor_views.shaped_like(self._parameter, saved) if mirrors else saved
+        return tensor_views.shaped_like(self.parameter, saved) if mirrors else saved
+
+    def _claim(self, own: Tensor) -> bool:
+        """Whether it may be overwritten. If so, it may not be again."""
+        if (key := _memory_key(own)) is None or key[:2] in self._in_use:
+            return False
+        self._in_use.add(key[:2])
+        return True
+
+
+def _memory_key(tensor: Tensor) -> tuple[object, ...] | None:
+    return None if tensor_views.is_opaque(tensor) else memory_key(tensor_views.local(tensor))
 
 
 def _free(old: dict[Any, Any], key: Any) -> None:

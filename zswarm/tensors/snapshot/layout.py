@@ -4,7 +4,8 @@
 
 Arrays start at multiples of 64 bytes, and tied tensors appear once. The outline is the encoded
 metadata with a stub in place of each large array. To tell stubs from the user's tuples, every
-tuple in it ends with a tag. A sparse tensor is a tuple of its indices, its values and its shape.
+tuple in it ends with a tag. A sparse tensor is a tuple of its indices, its values and its shape,
+and a tensor that is the very same memory as an earlier one is a tuple of that one's number.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import contextlib
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor
 
 from zswarm.errors import ConfigError
-from zswarm.tensors.memory import is_contiguous_cpu
+from zswarm.tensors.memory import is_contiguous_cpu, memory_key
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed
 from zswarm.wire.schema import MAX_DIMENSIONS, Schema
@@ -34,7 +35,7 @@ ALIGNMENT = 64
 SLICE_BYTES = 8 * limits.MIB  # the most that is copied off a device, or made contiguous, at once
 _LARGE = 4 * limits.KIB  # a smaller array stays in the outline
 _LENGTH = struct.Struct("<Q")
-_TUPLE, _STUB, _SPARSE = 0, 1, 2
+_TUPLE, _STUB, _SPARSE, _TIED = 0, 1, 2, 3
 
 
 def aligned(size: int) -> int:
@@ -70,23 +71,31 @@ def encode_outline(metadata: Any, large: list[Array]) -> bytes:
     Raises `ConfigError` if the metadata cannot be sent.
     """
     try:
-        return encode_value(_strip(metadata, large, 0))
+        return encode_value(_strip(metadata, large, {}, 0))
     except ConfigError as error:
         raise ConfigError(str(error).replace("send value", "send metadata", 1)) from None
 
 
-def _strip(value: Any, large: list[Array], depth: int) -> Any:
+def _strip(
+    value: Any, large: list[Array], seen: dict[object, tuple[int, Tensor]], depth: int
+) -> Any:
+    """`seen` numbers the dense tensors, and holds them so that no address is used twice."""
     if depth > limits.MAX_VALUE_DEPTH:
         raise ConfigError(f"metadata is nested over {limits.MAX_VALUE_DEPTH} deep, or holds itself")
     if isinstance(value, Mapping):
-        return {key: _strip(item, large, depth + 1) for key, item in value.items()}
+        return {key: _strip(item, large, seen, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_strip(item, large, depth + 1) for item in value]
+        items = [_strip(item, large, seen, depth + 1) for item in value]
         return items if isinstance(value, list) else (*items, _TUPLE)
     if isinstance(value, Tensor) and value.layout == torch.sparse_coo:
         entries = value.detach().coalesce()
-        parts = _strip([entries.indices(), entries.values()], large, depth + 1)
+        parts = _strip([entries.indices(), entries.values()], large, seen, depth + 1)
         return (*parts, list(value.shape), _SPARSE)
+    if isinstance(value, Tensor):
+        key = memory_key(value) if _is_dense(value) else None
+        if key in seen:
+            return (seen[key][0], _TIED)
+        seen[key or object()] = len(seen), value
     # A stub shows its dtype by an empty array, which the codec of values checks at both ends.
     if isinstance(value, Tensor) and _is_dense(value) and value.nbytes >= _LARGE:
         large.append(value)
@@ -155,19 +164,28 @@ class _Arrays:
     region: Callable[[int, int], Bytes]
     position: int
     end: int
+    tensors: list[Tensor] = field(default_factory=list)  # the dense ones so far
 
     def restore(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.restore(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.restore(item) for item in value]
-        if not isinstance(value, tuple):
-            return value
-        if value and type(value[-1]) is int and value[-1] == _TUPLE:
-            return tuple(self.restore(item) for item in value[:-1])
-        if value and type(value[-1]) is int and value[-1] == _SPARSE:
-            return _sparse([self.restore(item) for item in value[:-1]])
-        dtype, shape = _read_stub(value)
+        if isinstance(value, tuple):
+            tag = value[-1] if value and type(value[-1]) is int else None
+            if tag == _TUPLE:
+                return tuple(self.restore(item) for item in value[:-1])
+            if tag == _SPARSE:
+                return _sparse([self.restore(item) for item in value[:-1]])
+            if tag == _TIED and type(value[0]) is int and 0 <= value[0] < len(self.tensors):
+                return self.tensors[value[0]]
+            value = self._large(value)
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        return value
+
+    def _large(self, stub: tuple[Any, ...]) -> Any:
+        dtype, shape = _read_stub(stub)
         nbytes = math.prod(shape) * dtype.itemsize
         if self.position + aligned(nbytes) > self.end:
             raise Malformed("an array of the metadata is larger than its data")
