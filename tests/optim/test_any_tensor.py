@@ -115,6 +115,24 @@ def test_a_buffer_that_views_a_parameter_does_not_undo_the_outer_step(yard):
     assert torch.equal(viewed.view.t(), viewed[0].weight)
 
 
+@both_methods
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_stepped_as_in_torch(yard, method):
+    def twice(parameters):
+        first, *others = parameters
+        return adam([first, *others, first])
+
+    reference, peer = network(), yard.peer(network(), twice, **method)
+    optimizer = twice(reference.parameters())
+    for step in range(4):
+        if step == 2:
+            donor, peer = peer, yard.peer(network(1), twice, **method)
+            donor.opt.close()
+        plain_step(reference, optimizer, batch(step, 4))
+        peer.step(batch(step, 4))
+    assert_same(reference, peer.model, atol=1e-6)
+
+
 class Twins(nn.Module):
     """Tied by one Parameter, or by two that share their memory."""
 

@@ -1,6 +1,7 @@
 """A saved optimizer state is installed in the layout and the dtype that the optimizer assumes."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import zswarm
 from tests.optim.kit import assert_same, network, sgd
 from tests.optim.odd_tensors import Wrapped, through_a_file
+from zswarm.optim.distributed import replica_group
 
 
 class MasterWeights(torch.optim.Optimizer):
@@ -95,7 +97,8 @@ def test_a_joiner_gets_sparse_momentum(yard):
 
 def test_state_tensors_that_are_one_stay_one_and_the_others_stay_apart(yard):
     class KeepsMore(torch.optim.SGD):
-        pass
+        def __init__(self, parameters):
+            super().__init__(parameters, momentum=0.9)
 
     def peer(**options):
         return yard.peer(network(), KeepsMore, target_batch_size=4, **options)
@@ -121,3 +124,13 @@ def test_packed_state_is_refused_to_a_joiner_by_name(yard):
     donor.opt.state[donor.model[0].bias]["packed"] = Wrapped(torch.ones(8))
     with pytest.raises(zswarm.NoDonorError, match="'packed' of parameter 1 is a quantized"):
         yard.peer(target_batch_size=4, timeout=1.5)
+
+
+def test_sparse_state_reaches_the_other_ranks_of_a_joiner():
+    stream, sparse = io.BytesIO(), torch.eye(3).to_sparse()
+    packer = replica_group._Packer(stream)
+    packer.dump({"momentum_buffer": sparse})
+    sent = (tensor.contiguous() for tensor in packer.tensors)
+    stream.seek(0)
+    arrived = replica_group._Unpacker(stream, lambda *_: next(sent)).load()
+    assert torch.equal(arrived["momentum_buffer"].to_dense(), sparse.to_dense())

@@ -126,7 +126,7 @@ class _Packer(pickle.Pickler):
         self.tensors: list[Tensor] = []
 
     def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or value.is_sparse:  # whose dense parts come here next
             return None
         self.tensors.append(value)
         return tuple(value.shape), value.dtype
