@@ -246,6 +246,24 @@ def test_a_scheduler_arrives_with_the_objects_inside_it(yard, scheduler):
     assert_go_on_alike(*successors(yard, make))
 
 
+def test_an_object_that_holds_the_model_stays_the_scripts_own_and_is_named(yard, caplog):
+    class Loop:
+        def __init__(self, model, rank):
+            self.model, self.rank, self.data = model, rank, itertools.count()
+
+    def make(seed, swarm):
+        peer = yard.peer(network(seed), sgd, swarm, **ALONE)
+        scheduler = lr_scheduler.StepLR(peer.opt, 1)
+        scheduler.loop = peer.opt.wrapped.loop = Loop(peer.model, seed)
+        peer.opt.scheduler = scheduler
+        return peer
+
+    for rank, peer in enumerate(successors(yard, make)):
+        assert (peer.opt.scheduler.last_epoch, peer.opt.scheduler.loop.rank) == (3, rank)
+        assert peer.opt.loop is peer.opt.scheduler.loop
+    assert caplog.text.count("keeps its own Loop") == 1
+
+
 class Counting(nn.Identity):
     def __init__(self):
         super().__init__()

@@ -18,12 +18,14 @@ import fractions
 import functools
 import inspect
 import io
+import itertools
 import logging
 import os
 import random
+import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,8 @@ from torch import Tensor
 from zswarm.errors import ConfigError
 from zswarm.optim.state import tensor_views
 from zswarm.text import printable
+
+logger = logging.getLogger("zswarm.optim")
 
 # Stands for a function, a logger, a model or the like, which each peer's own script supplies.
 OPAQUE = "<zswarm: not saved>"
@@ -53,6 +57,7 @@ _SUPPLIED = (
     *(logging.Logger, torch.nn.Module, torch.optim.Optimizer),
 )
 _SUPPLIED_PACKAGES = ("torch.distributed.", "threading.", "zswarm.")
+_HANDLES = (torch.nn.Module, io.IOBase, threading.Thread, type(threading.Lock()))
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _ARRAY_KINDS = "biufcmMSU"  # not "O", whose bytes are pointers
 
@@ -112,6 +117,9 @@ class Encoder:
             raise _unsavable(where, f"is an iterator ({kind.__name__}), whose position is hidden")
         if id(value) in self._seen:
             return TAG, "again", self._seen[id(value)][0]
+        if (handle := _handle_in(value)) is not None and _name(kind) not in _allowed():
+            _warn_of_own(kind.__name__, type(handle).__name__)
+            return OPAQUE
         if (described := _describe(value, where)) is None:
             return OPAQUE  # a lock, a socket or another handle
         form, *parts = described
@@ -368,6 +376,36 @@ def _is_supplied(value: Any) -> bool:
         isinstance(value, _SUPPLIED)
         or inspect.isroutine(value)
         or _name(type(value)).startswith(_SUPPLIED_PACKAGES)
+    )
+
+
+def _handle_in(value: Any) -> object | None:
+    """A model, file, lock or thread near the top of an object, as in a trainer or a log writer.
+
+    Such an object is a part of the script. Sending it would bring a data set or a rank along.
+    """
+    level = [value] if hasattr(value, "__dict__") else []
+    for _ in range(4):
+        inside = [item for each in level for item in itertools.islice(_members(each), 256)]
+        for item in inside:
+            if isinstance(item, _HANDLES) and not isinstance(item, io.BytesIO):
+                return item
+        level = [item for item in inside if not _is_supplied(item)][:256]
+    return None
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+
+
+@functools.cache  # once for each class
+def _warn_of_own(kind: str, handle: str) -> None:
+    logger.warning(
+        "each peer keeps its own %s, and checkpoints lack it, as it holds a %s. If it is state of "
+        "the run, call torch.serialization.add_safe_globals([%s]) on all peers.",
+        *(kind, handle, kind),
     )
 
 
