@@ -3,7 +3,7 @@ PYTHON ?= python3
 HIVEMIND := .venv-hivemind
 QUICK_TESTS := tests/wire tests/protocol tests/tensors tests/net tests/testing
 
-.PHONY: demo check lint test-quick test test-lowest dist-check bench clean
+.PHONY: demo check lint test-quick test test-lowest test-gpu dist-check bench clean
 
 demo: .venv-dev/installed
 	.venv-dev/bin/zswarm demo $(ARGS)
@@ -27,6 +27,12 @@ test: .venv-tox/installed
 
 test-lowest: .venv-tox/installed
 	.venv-tox/bin/tox run -e lowest $(if $(ARGS),-- $(ARGS))
+
+# The tests that `make test` runs on a simulated device. Without a GPU it fails, and does not skip.
+test-gpu: .venv-dev/installed-check
+	.venv-dev/bin/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	ZSWARM_TEST_DEVICE=cuda .venv-dev/bin/pytest tests/device $(ARGS)
+	.venv-dev/bin/python -m bench training --device cuda
 
 dist-check: .venv-tox/installed-build
 	.venv-tox/bin/python tests/dist_check.py

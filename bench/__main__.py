@@ -67,6 +67,7 @@ def _check_checkout(context: click.Context, option: click.Parameter, path: Path 
     callback=_check_checkout,
     help="Another checkout of zswarm, for `training` and `diloco` to measure in turns.",
 )
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For `training`.")
 @click.option("--congestion-control", default="cubic", show_default=True, help="On shaped links.")
 @click.option("--json", "json_file", type=_PATH, help="Write all samples to this file.")
 @click.option("--plots", type=_PATH, help="Write a picture for each scenario to this folder.")
@@ -121,6 +122,7 @@ def _measure(
         chosen_rounds=options["rounds"],
         chosen_floats=options["floats"],
         baseline=options["baseline"],
+        device=options["device"],
         congestion_control=options["congestion_control"],
         profile_folder=options["profile"],
         py_spy_options=options["py_spy"],

@@ -53,6 +53,7 @@ class Run:
     chosen_rounds: int | None = None
     chosen_floats: int | None = None
     baseline: Path | None = None  # another checkout, whose zswarm is the system "baseline"
+    device: str = "cpu"
     congestion_control: str = "cubic"
     profile_folder: Path | None = None
     py_spy_options: str = ""

@@ -182,10 +182,11 @@ def gloo_rendezvous(cleanup: contextlib.ExitStack) -> str:
     return f"file://{cleanup.enter_context(tempfile.TemporaryDirectory())}/gloo"
 
 
-def start_gloo(rendezvous: str, ip: str, rank: int, size: int) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if ip == "127.0.0.1" else "eth0"
+def start_gloo(rendezvous: str, ip: str, rank: int, size: int, backend: str = "gloo") -> None:
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[name] = "lo" if ip == "127.0.0.1" else "eth0"
     torch.distributed.init_process_group(
-        "gloo", rendezvous, timedelta(seconds=_TIMEOUT), world_size=size, rank=rank
+        backend, rendezvous, timedelta(seconds=_TIMEOUT), world_size=size, rank=rank
     )
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bench.harness import Run, scenario
+from bench.harness import Run, Unavailable, scenario
 from bench.netlab import Host
 from bench.processes import call_all, close_all
 from bench.results import Table, Target
@@ -20,6 +20,7 @@ _LABELS = {
     "zswarm": "zswarm",
     "baseline": "baseline",
     "gloo": "DDP on gloo",
+    "nccl": "DDP on NCCL",
     "hivemind": "hivemind",
 }
 _BATCH, _BATCHES_A_STEP, _WINDOWS = 8, 2, 3
@@ -27,16 +28,18 @@ _BATCH, _BATCHES_A_STEP, _WINDOWS = 8, 2, 3
 
 @scenario
 def training(run: Run) -> Iterator[Table]:
-    """Samples a second of zswarm.Optimizer, hivemind's Optimizer and DDP on gloo."""
+    """Samples a second of zswarm.Optimizer, hivemind's Optimizer and DDP."""
     window = math.ceil(run.rounds(9) / _WINDOWS)
     edges = [2 + index * window for index in range(_WINDOWS + 1)]  # after two steps of warm-up
     for peers in run.peers(2):
         target = peers * _BATCH * _BATCHES_A_STEP
         table, weights, sizes, seconds = Table("", []), 0, {}, {}
-        for system in itertools.chain(*map(run.turns, run.systems("zswarm", "gloo", "hivemind"))):
+        for system in itertools.chain(*map(run.turns, _systems(run, peers))):
             with run.loopback() as host:
                 options = {"target_batch_size": target}
-                weights, logs = _train(run, system, [host] * peers, _BATCH, edges[-1], options)
+                weights, logs = _train(
+                    run, system, [host] * peers, _BATCH, edges[-1], options, run.device
+                )
             counts = [_samples_until(logs, step) for step in edges]
             times = [max(_first_at(log, step)["end"] for log in logs) for step in edges]
             rates = [
@@ -49,16 +52,29 @@ def training(run: Run) -> Iterator[Table]:
             if system in ("zswarm", "baseline"):
                 table.add(f"{label}'s step() that only accumulates", _idle(logs), "s")
         table.title = f"{_model(weights)}, global batch {target}, {peers} peers, TCP"
+        table.title += "" if run.device == "cpu" else f", on {run.device}"
         table.note = (
             f"Samples that went into a global step, on average: {', '.join(sizes.values())}."
         )
         table.ratio("zswarm", "baseline", at_least=1.0)
         table.ratio("zswarm", "hivemind", at_least=2.0)
         table.ratio("zswarm", "DDP on gloo", at_least=0.8)
+        table.ratio("zswarm", "DDP on NCCL")
         if {"zswarm", "hivemind"} <= seconds.keys():  # which may overshoot the global batch
             speedup = seconds["hivemind"] / seconds["zswarm"]
             table.targets.append(Target("zswarm / hivemind, in global steps a second", speedup))
         yield table
+
+
+def _systems(run: Run, peers: int) -> list[str]:
+    if run.device == "cpu":
+        return run.systems("zswarm", "gloo", "hivemind")
+    import torch
+
+    if not (gpus := torch.cuda.device_count()):
+        raise Unavailable("it needs a GPU")
+    # NCCL refuses two ranks on one GPU.
+    return ["nccl" if s == "gloo" and gpus >= peers else s for s in run.systems("zswarm", "gloo")]
 
 
 @scenario
@@ -106,6 +122,7 @@ def _train(
     batch: int,
     steps: int,
     options: dict[str, Any],
+    device: str = "cpu",
 ) -> tuple[int, list[Batches]]:
     """Returns the number of weights and each peer's batches, if all end with one model."""
     kind = "Zswarm" if system == "baseline" else system.capitalize()
@@ -114,7 +131,7 @@ def _train(
         for rank, host in enumerate(hosts):
             ip = host.address if host else "127.0.0.1"
             place = {"rank": rank, "size": len(hosts), "ip": ip, "batch": batch}
-            workers.append(run.spawn(system, actor, host, **place))
+            workers.append(run.spawn(system, actor, host, device=device, **place))
         admission = {} if ip == "127.0.0.1" else {"secret": run.secret}
         address = workers[0].call("join", address=None, **admission)
         call_all(workers[1:], "join", address=address, **admission)

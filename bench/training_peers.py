@@ -22,8 +22,11 @@ class Trainer:
 
     opt: Any
 
-    def __init__(self, rank: int, size: int, ip: str, batch: int) -> None:
+    def __init__(self, rank: int, size: int, ip: str, batch: int, device: str = "cpu") -> None:
         self.rank, self.size, self.ip, self.batch = rank, size, ip, batch
+        self.device = torch.device(device)
+        if device == "cuda":
+            torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.manual_seed(0)
         layers = [
             nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
@@ -31,14 +34,14 @@ class Trainer:
         ]
         self.model = nn.Sequential(
             nn.Embedding(ALPHABET, WIDTH), *layers, nn.Linear(WIDTH, ALPHABET)
-        )
+        ).to(self.device)
         self.adam = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
         self.cleanup = contextlib.ExitStack()
         torch.manual_seed(1 + rank)
         self._first = self._weights()
 
     def loss(self, model: nn.Module) -> torch.Tensor:
-        tokens = torch.randint(ALPHABET, (self.batch, LENGTH))
+        tokens = torch.randint(ALPHABET, (self.batch, LENGTH), device=self.device)
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
     def train(self, steps: int) -> list[dict[str, float]]:
@@ -143,12 +146,14 @@ class HivemindTrainer(Trainer):
 
 
 class GlooTrainer(Trainer):
+    backend = "gloo"
+
     def join(self, address: str | None) -> str:
         self.address = address or gloo_rendezvous(self.cleanup)
         return self.address
 
     def start(self, target_batch_size: int) -> None:
-        start_gloo(self.address, self.ip, self.rank, self.size)
+        start_gloo(self.address, self.ip, self.rank, self.size, self.backend)
         self.cleanup.callback(torch.distributed.destroy_process_group)
         self.ddp = nn.parallel.DistributedDataParallel(self.model, gradient_as_bucket_view=True)
         self.batches = target_batch_size // (self.batch * self.size)
@@ -163,5 +168,11 @@ class GlooTrainer(Trainer):
                 records.append({"step": step, "end": time.monotonic()})
             (self.loss(self.ddp) / self.batches).backward()
             self.adam.step()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
             records.append({"step": step + 1, "end": time.monotonic()})
         return records
+
+
+class NcclTrainer(GlooTrainer):
+    backend = "nccl"

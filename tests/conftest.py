@@ -31,11 +31,6 @@ def pytest_runtest_setup(item):
         sys.platform == "linux" and os.geteuid() == 0 and shutil.which("ip")
     ):
         pytest.skip("network namespaces need Linux, root and iproute2")
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
     if item.get_closest_marker("fsdp2"):
         from torch.distributed import fsdp
 

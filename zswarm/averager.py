@@ -194,6 +194,7 @@ class Averager:
         weight, timeout = arguments.amount("weight", weight), arguments.timeout("timeout", timeout)
         if arguments.flag("wait", wait):
             self.swarm.engine.check_may_block("step()")
+        self._require_wait(wait)
         gathered = _encode_gather(gather)
         request = (
             self._request
@@ -246,6 +247,13 @@ class Averager:
                 yield [] if self._tensors is None else self._tensors.given.copy()
             finally:
                 self._note_streams()
+
+    def _require_wait(self, wait: bool) -> None:
+        if not wait and self._tensors is not None and self._tensors.single_threaded:
+            raise ConfigError(
+                "wait=False would use the tensors' device from a second thread, which MPS does not "
+                "allow. Wait for the call, or average copies on the CPU."
+            )
 
     def _note_streams(self) -> None:
         if self._tensors is not None:
@@ -323,6 +331,7 @@ class Averager:
             raise ZswarmError(
                 "load_state_from_peers() was called inside get_tensors(): leave that block first"
             )
+        self._require_wait(wait)
         self._note_streams()
         future = self._state.load(timeout=timeout, progress=progress)
         return wait_interruptibly(future) if wait else future

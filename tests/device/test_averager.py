@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from tests.averaging import step_all
+from tests.optim.kit import together
+from tests.tensors import test_snapshot as snapshots
 from tests.tensors.group import run_round, workspace
 from tests.tensors.test_workspace import check_zoo, zoo
+from zswarm.errors import ConfigError
 from zswarm.tensors import devices
 
 
@@ -52,6 +55,10 @@ def test_a_round_makes_as_many_copies_for_4_tensors_as_for_40(device, sim, swarm
     assert counted[0].unpinned_copies == counted[0].pinned_allocations == 0
 
 
+def test_a_snapshot_carries_any_dtype_shape_and_stride(device, monkeypatch):
+    snapshots.check_odd_tensors(monkeypatch, device)
+
+
 def test_a_snapshot_and_a_load_follow_the_users_stream(device, swarms, team):
     module = torch.get_device_module(device)
     with module.stream(module.Stream(device)):
@@ -62,13 +69,32 @@ def test_a_snapshot_and_a_load_follow_the_users_stream(device, swarms, team):
         assert joiner.tensor.eq(7).all()
 
 
-def test_a_device_without_float64_or_streams_is_averaged(
-    device, like_mps, swarms, team, monkeypatch
-):
+@pytest.fixture
+def one_thread(device, like_mps, monkeypatch):
     monkeypatch.setattr(devices, "SINGLE_THREADED", {device.type})
+
+
+def test_a_device_that_allows_one_thread_is_averaged_only_while_the_caller_waits(
+    device, one_thread, swarms, team
+):
     members = [
         team.add(swarm, tensors=[torch.full((9,), value, device=device)], target_group_size=2)
         for swarm, value in zip(swarms, (1.0, 3.0), strict=False)
     ]
-    step_all(members)
+    together(*(member.step for member in members))
     assert members[0].tensor.eq(2).all()
+    for call in (members[0].averager.step, members[0].averager.load_state_from_peers):
+        with pytest.raises(ConfigError, match="wait=False"):
+            call(wait=False)
+
+
+def test_a_snapshot_keeps_off_a_device_that_allows_one_thread(
+    device, one_thread, sim, swarms, team
+):
+    donor = team.add(swarms[0], tensors=[torch.zeros(9, device=device)])
+    joiner = team.add(swarms[1], tensors=[torch.zeros(9)])
+    with donor.averager.get_tensors():
+        donor.tensor.fill_(7)
+    with sim.counting() as counts:
+        joiner.averager.load_state_from_peers(timeout=30)
+    assert joiner.tensor.eq(7).all() and counts.downloads == 0

@@ -84,12 +84,28 @@ def test_any_layout_and_dtype_trains_as_on_the_cpu(yard, device, options):
 def test_peers_on_a_device_and_on_the_cpu_train_one_model(yard, device, options, compression):
     options = {**options, "patience": LOCKSTEP, "min_group_size": 2, "compression": compression}
     peers = [peer_on(yard, place, **options) for place in (device, "cpu")]
+    peers[0].model.cpu()  # each moves after wrapping, and so does the second's round buffer
+    peers[1].model.to(device)
     acquainted(*peers)
     together(*(lambda peer=peer: train_to(peer, 3) for peer in peers))
     with contextlib.ExitStack() as stack:
         for peer in peers if "sync_every" in options else ():
             stack.enter_context(peer.opt.global_weights())
         assert_alike(*peers)
+
+
+def test_local_steps_that_a_round_did_not_carry_stay_on_top_of_its_result(yard, device):
+    slow_ones = []
+    for place in ("cpu", device):
+        options = {"sync_every": 3, "patience": 0.0, "run_id": str(place)}
+        fast, slow = peer_on(yard, "cpu", **options), peer_on(yard, place, **options)
+        acquainted(fast, slow)
+        step(slow, 7)
+        train_to(fast, 1)
+        step(slow, 8)
+        assert slow.opt.last_round.weights == {fast.id: 12, slow.id: 4}
+        slow_ones.append(slow)
+    assert_alike(*slow_ones)
 
 
 @each_home

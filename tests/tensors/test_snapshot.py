@@ -70,8 +70,11 @@ def odd_tensors(device="cpu"):
         ]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_tensors_of_any_dtype_shape_and_stride_arrive_exactly(monkeypatch, device):
+def test_tensors_of_any_dtype_shape_and_stride_arrive_exactly(monkeypatch):
+    check_odd_tensors(monkeypatch, "cpu")
+
+
+def check_odd_tensors(monkeypatch, device):
     monkeypatch.setattr(layout, "SLICE_BYTES", 10_000)
     tensors = odd_tensors(device)
     found, metadata = carry(tensors, {"again": tensors})

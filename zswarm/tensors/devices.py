@@ -18,6 +18,10 @@ def has_streams(device: torch.device) -> bool:
     return device.type != "cpu" and hasattr(_module(device), "current_stream")
 
 
+def single_threaded(devices: Iterable[torch.device]) -> bool:
+    return any(device.type in SINGLE_THREADED for device in devices)
+
+
 def _module(device: torch.device) -> Any:
     """Such as torch.cuda."""
     return getattr(torch, device.type, None)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zswarm.tensors import devices
 from zswarm.tensors.buckets import Bucket, pairs, plan_buckets
-from zswarm.tensors.devices import Streams, transfer
+from zswarm.tensors.devices import Streams, single_threaded, transfer
 from zswarm.tensors.layout import FlatVector, Span, TensorSlice
 from zswarm.tensors.memory import bytes_of, copy_all, is_contiguous_cpu
 from zswarm.tensors.scratch_pool import ScratchPool
@@ -198,7 +197,7 @@ class HostCopier:
     @contextlib.contextmanager
     def _on_devices(self) -> Iterator[None]:
         """Run copies on our own streams, not behind training, and wait for them on leaving."""
-        alone = any(device.type in devices.SINGLE_THREADED for device in self._devices)
+        alone = single_threaded(self._devices)
         with _one_at_a_time if alone else contextlib.nullcontext(), self._streams.entered():
             try:
                 yield

@@ -12,7 +12,7 @@ from torch import Tensor
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import Codec
 from zswarm.tensors.compression import Compression, as_codec
-from zswarm.tensors.devices import Streams
+from zswarm.tensors.devices import Streams, single_threaded
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire import schema as bounds
@@ -67,6 +67,11 @@ class TensorSet:
         self._placement = self._place()
         self.devices = _devices(self.tensors)
         self.streams = Streams.current(self.devices)
+
+    @property
+    def single_threaded(self) -> bool:
+        """Whether other threads may use the tensors only while the user's thread waits for them."""
+        return bool(self.devices) and single_threaded(self.devices)
 
     def note_streams(self) -> None:
         """On the user's thread, when it hands the tensors over."""

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from zswarm.errors import ZswarmError
-from zswarm.tensors import devices
-from zswarm.tensors.devices import Streams
+from zswarm.tensors.devices import Streams, single_threaded
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ class DeviceAccess:
     def follow_trainer(self, used: set[torch.device]) -> None:
         """On the trainer's thread, at the start of each call."""
         self._trainer = threading.current_thread()
-        self.single_threaded = any(device.type in devices.SINGLE_THREADED for device in used)
+        self.single_threaded = single_threaded(used)
         streams = Streams.current(used)
         streams.follow(self.streams)
         self.streams = streams

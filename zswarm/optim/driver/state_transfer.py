@@ -14,7 +14,7 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint
 from zswarm.optim.state.replica import fingerprint
-from zswarm.optim.state.serialization import UnportableState, tensors_in
+from zswarm.optim.state.serialization import UnportableState, on_host, tensors_in
 from zswarm.optim.state.tensor_views import is_opaque
 from zswarm.protocol.training.events import DownloadEnded
 from zswarm.protocol.training.tasks import Download, StartDownload
@@ -51,7 +51,7 @@ class _CheckpointSource:
 
     def _host_copy(self) -> _Reading:
         with self._live_state() as (version, tensors, state):
-            return version, tensors, _on_host(state)
+            return version, tensors, on_host(state, copy=True)
 
     @contextlib.contextmanager
     def _live_state(self) -> Iterator[_Reading]:
@@ -85,14 +85,6 @@ def _require_sendable(entries: dict[Any, Any]) -> None:
                     f"the optimizer's {key!r} of parameter {index} is a quantized or wrapped "
                     "tensor, which cannot be sent. Use an optimizer with plain tensors for state"
                 )
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to("cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: _on_host(item) for key, item in value.items()}
-    return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value
 
 
 class StateTransfer:

@@ -43,6 +43,14 @@ class TensorLock:
         self.writing = threading.RLock()  # held by whoever writes or takes a snapshot
         self._copying = threading.RLock()  # held only while zswarm itself writes the tensors
         self._sealed = False
+        self._host_copies: list[Tensor] | None = None
+        self._copy_for_snapshots()
+
+    def _copy_for_snapshots(self) -> None:
+        """A snapshot's thread must keep off a device that allows one thread. Hold `writing`."""
+        self._host_copies = None
+        if self._tensors is not None and self._tensors.single_threaded:
+            self._host_copies = [t.detach().to("cpu", copy=True) for t in self._tensors.tensors]
 
     @property
     def editing_here(self) -> bool:
@@ -72,6 +80,7 @@ class TensorLock:
             if self._sealed:
                 raise ZswarmError(f"the averager of {self._prefix!r} is closed")
             yield
+            self._copy_for_snapshots()
             self._version = (rounds, self._version[1] + 1)
 
     def seal(self) -> None:
@@ -114,6 +123,7 @@ class TensorLock:
                     yield
                 finally:
                     self._edited()
+                    self._copy_for_snapshots()
         finally:
             with self._lock:
                 self._queued.discard(me)
@@ -163,7 +173,7 @@ class TensorLock:
         with self.writing:
             self._tensors.refresh()
             with self._tensors.streams.entered():
-                yield self._version, self._tensors.tensors, self._metadata
+                yield self._version, self._host_copies or self._tensors.tensors, self._metadata
 
     def apply(self, version: tuple[int, ...], tensors: list[Tensor], metadata: Any) -> None:
         import torch
