@@ -27,10 +27,11 @@ class Script:
     def run(self, name, arguments):
         """Returns what it printed."""
         sys.argv = [name, *map(str, arguments)]
-        return self._captured(lambda: runpy.run_path(EXAMPLES / name, run_name="__main__"))[1]
+        path = str(EXAMPLES / name)  # on Python 3.10, inspect fails on a `__file__` that is a Path
+        return self._captured(lambda: runpy.run_path(path, run_name="__main__"))[1]
 
     def call(self, name, function, arguments):
-        return self._captured(lambda: runpy.run_path(EXAMPLES / name)[function](*arguments))
+        return self._captured(lambda: runpy.run_path(str(EXAMPLES / name))[function](*arguments))
 
     def save_tiny_language_model(self, folder):
         config = GPT2Config(vocab_size=384, n_positions=64, n_embd=32, n_layer=1, n_head=2)

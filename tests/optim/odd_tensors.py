@@ -33,6 +33,10 @@ def inference_tensor(seed):
 def odd_buffers(seed):
     base = torch.arange(12.0).view(3, 4) + seed
     complex_ = torch.complex(base, base + 1)
+    unsigned = {
+        "unsigned": torch.tensor([2**64 - 1 - seed], dtype=torch.uint64),
+        "short": torch.tensor([65535 - seed], dtype=torch.uint16),
+    }
     return {
         "transposed": base.clone().t(),
         "strided": base.clone()[:, ::3],
@@ -47,8 +51,7 @@ def odd_buffers(seed):
         "empty": torch.empty(0, 3),
         "flags": base > 5,
         "huge": torch.tensor([2**62 + 1 + seed, -(2**53) - 1]),
-        "unsigned": torch.tensor([2**64 - 1 - seed], dtype=torch.uint64),
-        "short": torch.tensor([65535 - seed], dtype=torch.uint16),
+        **(unsigned if torch.__version__ >= "2.5" else {}),  # older ones cannot save them
         "float8": base.to(torch.float8_e4m3fn),
         "coarse": base.bfloat16(),
         "non_finite": torch.tensor([torch.nan, torch.inf, -torch.inf, seed]),

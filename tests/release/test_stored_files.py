@@ -47,6 +47,8 @@ def test_a_checkpoint_loads_whole_and_resumes(launcher, stack, tmp_path, method,
     for rank in range(len(ranks)):
         stored = torch.load(path.format(rank=rank), weights_only=True)
         del stored["zswarm"]["fingerprint"]  # a load sets it anew
+        if torch.__version__ < "2.8":  # a private flag that older schedulers do not have
+            del stored["zswarm"]["scheduler"]["state"]["_is_initial"]
         assert_holds(torch.load(tmp_path / f"{rank}.pt", weights_only=True), stored)
     # The head would change if the weights were taken for the script's own.
     assert set(call_all(ranks, "head_after_an_empty_step")) == {stored["zswarm"]["history"]["head"]}
