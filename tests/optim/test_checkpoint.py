@@ -1,7 +1,6 @@
 """Checkpoints: what they hold, and how a wrong one is refused."""
 
 import copy
-import io
 import pathlib
 from functools import partial
 
@@ -10,17 +9,11 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.optim.kit import adam, assert_same, batch, network, plain_step, values
+from tests.optim.odd_tensors import through_a_file
 from zswarm import ConfigError
 
 STORED = pathlib.Path(__file__).parent / "checkpoints"
 KINDS = {"optimizer": {"target_batch_size": 4}, "diloco": {"sync_every": 4, "fragments": 2}}
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def decay(step, rate):
