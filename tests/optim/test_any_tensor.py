@@ -174,9 +174,18 @@ CHANGES = {
     "filled": (lambda m: setattr(m, "later", torch.ones(1)), "buffer 'later' was added"),
     "added": (lambda m: m[0].register_buffer("x", torch.ones(1)), "buffer '0.x' was added"),
     "untied": (lambda m: setattr(m, "twin", m.stat + 1), "buffer 'twin' was added, or untied"),
-    "half": (lambda m: m[0].half(), "parameter '0.weight' changed .* float16 .* before wrapping"),
     "grown": (lambda m: setattr(m[2].bias, "data", torch.ones(3)), "parameter '2.bias' changed"),
 }
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_that_is_converted_after_wrapping_trains_as_in_plain_torch(yard, dtype):
+    peer, reference = yard.peer(network(), target_batch_size=4), network()
+    for model, opt in ((peer.model, peer.opt), (reference, sgd(reference.parameters()))):
+        model.to(dtype)
+        for seed in range(3):
+            plain_step(model, opt, [part.to(dtype) for part in batch(seed, 4)])
+    assert_same(reference, peer.model, atol=1e-7)
 
 
 @pytest.mark.parametrize(("change", "message"), CHANGES.values(), ids=CHANGES)

@@ -127,7 +127,7 @@ class Replica:
 
     def weights(self) -> list[Tensor]:
         """Raises ConfigError if a parameter has changed its shape."""
-        self._require_same_forms(dtypes=False)
+        self._require_same_forms()
         return self.set_aside or [tensor_views.real(p) for p in self.parameters]
 
     def buffers(self) -> list[Tensor]:
@@ -204,7 +204,7 @@ class Replica:
                     f"parameter '{printable(name)}' was unfrozen, but it is not part of the run, "
                     f"as it was frozen when the optimizer was wrapped. {UNFREEZING}."
                 )
-        self._require_same_forms(dtypes=True)
+        self._require_same_forms()
         self._buffers.require_unchanged()
         self.follow_placements()
 
@@ -221,9 +221,10 @@ class Replica:
     def _current_placements(self) -> list[tuple[object, ...]]:
         return [(p.stride(), p.device) for p in self.parameters]
 
-    def _require_same_forms(self, dtypes: bool) -> None:
+    def _require_same_forms(self) -> None:
+        """Another precision is no obstacle, since rounds convert every value anyway."""
         for name, p, (shape, dtype) in zip(self.names, self.parameters, self._forms, strict=True):
-            if p.shape != shape or (dtypes and p.dtype != dtype):
+            if p.shape != shape or p.dtype.is_complex != dtype.is_complex:
                 raise ConfigError(
                     f"parameter '{printable(name)}' changed from "
                     f"{tensor_views.describe(shape, dtype)} to "
