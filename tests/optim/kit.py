@@ -93,8 +93,8 @@ class Trainer:
         return self.opt._driver.dispatcher.coordinator.run
 
     @property
-    def tasks(self):
-        return self.opt._driver.tasks
+    def runner(self):
+        return self.opt._driver.runner
 
     @property
     def history(self):

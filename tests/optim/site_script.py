@@ -70,7 +70,7 @@ def company(swarm, name):
 
 def fail_one_shard(opt):
     """Rank 1's round fails once, after the jobs have met. Rank 0's round commits."""
-    averager = opt._driver.tasks.averagers.averager(0, lossless=False)
+    averager = opt._driver.runner.averagers.averager(0, lossless=False)
 
     def fail(**_):
         del averager.step

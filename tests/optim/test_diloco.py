@@ -141,7 +141,7 @@ def test_a_slow_peer_holds_up_nobody_and_adds_what_it_has(yard):
     assert fast.opt.last_round.weights == {fast.id: 20, slow.id: 0}
     assert slow.opt.local_epoch == 0
     slow.step()
-    assert slow.opt.local_epoch == 3 and slow.tasks.last_load.metadata["local_epoch"] == 0
+    assert slow.opt.local_epoch == 3 and slow.runner.last_load.metadata["local_epoch"] == 0
     assert_same(fast.model, agreed(slow))
     assert not torch.equal(fast.model[0].weight, slow.model[0].weight)
 

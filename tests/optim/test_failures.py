@@ -82,7 +82,7 @@ def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard):
     peers = yard.peers(2, target_batch_size=4, patience=LOCKSTEP)
     missed = []
 
-    report = peers[1].tasks.on_event
+    report = peers[1].runner.on_event
 
     def miss_one(event):
         if isinstance(event, RoundEnded) and event.group and not missed:
@@ -90,7 +90,7 @@ def test_a_peer_that_misses_a_commit_never_steps_alone_and_catches_up(yard):
             event = RoundEnded(error=OutcomeUnknownError("cut off"))
         report(event)
 
-    peers[1].tasks.on_event = miss_one
+    peers[1].runner.on_event = miss_one
     lockstep(peers)
     converge(*peers)
     assert missed and {peer.opt.total_samples for peer in peers} == {8}
@@ -185,8 +185,8 @@ def test_a_malformed_progress_record_is_ignored(yard):
 def test_one_members_odd_hyperparameters_are_not_adopted(yard, count, hyper):
     peers = yard.peers(count, inner=adam, target_batch_size=4 * count, patience=LOCKSTEP)
     odd = min(peers, key=lambda peer: peer.id).opt.algorithm
-    stage = odd.stage
-    odd.stage = lambda *given: replace(stage(*given), hyper=hyper)
+    stage = odd.prepare_round
+    odd.prepare_round = lambda *given: replace(stage(*given), hyper=hyper)
     before = {**peers[0].opt.param_groups[0], "params": None}
     lockstep(peers)
     assert all({**peer.opt.param_groups[0], "params": None} == before for peer in peers)

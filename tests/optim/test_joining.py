@@ -89,7 +89,7 @@ def test_a_slow_peer_joins_from_the_background_and_drops_its_stale_batch(yard, c
     acquainted(fast, slow)
     fast.train_to(1)
     assert fast.opt.last_round.weights == {fast.id: 8, slow.id: 4}
-    loaded = slow.tasks.last_load
+    loaded = slow.runner.last_load
     for epoch in (3, 4, 5):
         assert "smaller batches" not in caplog.text
         fast.train_to(epoch)
@@ -99,7 +99,7 @@ def test_a_slow_peer_joins_from_the_background_and_drops_its_stale_batch(yard, c
         assert slow.opt.local_epoch == epoch
         assert_same(fast.model, slow.model)
     assert "smaller batches" in caplog.text
-    assert slow.tasks.last_load is loaded
+    assert slow.runner.last_load is loaded
 
 
 def test_a_peer_whose_backlog_is_full_steps_out_and_catches_up_by_itself(yard, monkeypatch):
@@ -183,7 +183,7 @@ def test_a_joiner_holds_no_staging_beside_its_download_and_its_backlog(yard):
     acquainted(first, joiner)
     first.train_to(2)
     until(lambda: len(joiner.run.backlog) == 2)
-    ours, theirs = (peer.tasks.averagers.averager(0, False)._workspace for peer in (joiner, first))
+    ours, theirs = (peer.runner.averagers.averager(0, False)._workspace for peer in (joiner, first))
     assert theirs._buffers.staging and not ours._buffers.staging
     download.release.set()
     download.future.result(30)

@@ -157,7 +157,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @property
     def last_round(self) -> RoundResult | None:
         """The round of the latest global step. Its weights are the contributors' samples."""
-        return self._driver.tasks.last_round
+        return self._driver.runner.last_round
 
     @property
     def batch_size_per_step(self) -> int | None:
@@ -222,7 +222,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 try:
                     driver.call(self._read_batch(batch_size), signals)
                 finally:
-                    driver.tasks.gradients = []
+                    driver.runner.gradients = []
         except BaseException:
             if driver.batch_spent:
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
@@ -266,7 +266,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             replica.follow_changes()
             if self._is_retry():
                 size = 0
-            gradients = self._driver.tasks.gradients = replica.gradients()
+            gradients = self._driver.runner.gradients = replica.gradients()
             finite = self.algorithm.may_take(gradients)
         except Exception as raised:
             error = raised
@@ -352,7 +352,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     def _checkpoint(self) -> checkpoint.State:
         with self._calls, self._replica.lock:
-            if DeferredSignals.forcing and self._driver.tasks.changes_model:
+            if DeferredSignals.forcing and self._driver.runner.changes_model:
                 raise ZswarmError(
                     "a global step is half applied, so there is no whole state to save. Keep the "
                     "previous checkpoint."
@@ -421,7 +421,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         timeout = checks.timeout(timeout)
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise ConfigError("progress must be None, True, False or a function of (done, total)")
-        tasks = self._driver.tasks
+        runner = self._driver.runner
         with self._call() as signals:
             error = None
             try:
@@ -429,13 +429,13 @@ class SwarmOptimizer(torch.optim.Optimizer):
             except ZswarmError as closed:
                 error = closed
             self._agree(error)
-            tasks.progress = progress
+            runner.progress = progress
             try:
                 self._driver.call(ReloadCalled(timeout), signals)
             finally:
-                tasks.progress = None
-        assert tasks.last_load is not None
-        return tasks.last_load
+                runner.progress = None
+        assert runner.last_load is not None
+        return runner.last_load
 
     def close(self) -> None:
         """Leave the run at once. The swarm stays open, and state_dict() still works.

@@ -22,9 +22,9 @@ from zswarm.wire.training import History, RoundMetadata
 class Algorithm(ABC):
     """What one method does with batches and with the results of rounds. It never waits for a peer.
 
-    One global step goes `take_batch`, `stage`, a round on `buffers`, `commit`, `apply`. These never
-    run side by side. `stage` and `commit` may run on the background thread, while the script
-    computes a batch: `stage` through `access`, and `commit` without touching the model.
+    One global step goes `take_batch`, `prepare_round`, a round on `buffers`, `commit`, `apply`.
+    These never run side by side. Two may run on the background thread, while the script computes a
+    batch: `prepare_round` through `access`, and `commit` without touching the model.
 
     Attributes:
         kind: Names the method in checkpoints and on the dashboard.
@@ -93,7 +93,9 @@ class Algorithm(ABC):
         """Count one batch. `gradients` are those of `replica.parameters`, as real local tensors."""
 
     @abstractmethod
-    def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
+    def prepare_round(
+        self, tip: History, contribute: bool, training_goes_on: bool
+    ) -> RoundMetadata:
         """Fill the buffer for the round after `tip`. See `PrepareRound`."""
 
     @abstractmethod
@@ -113,7 +115,7 @@ class Algorithm(ABC):
         """The script has replaced the model's weights: take them as the run's."""
 
     def probed_names(self) -> list[list[str]]:
-        """For each fragment, the tensors whose probe `stage` puts in the metadata."""
+        """For each fragment, the tensors whose probe `prepare_round` puts in the metadata."""
         return [self.replica.names]
 
     def clipping_advice(self, max_norm: float) -> str | None:

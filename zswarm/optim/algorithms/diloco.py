@@ -140,7 +140,9 @@ class DiLoCoAlgorithm(Algorithm):
                 self._samples -= size
                 self.found_bad += 1
 
-    def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
+    def prepare_round(
+        self, tip: History, contribute: bool, training_goes_on: bool
+    ) -> RoundMetadata:
         replica, fragment = self.replica, self.rule.fragment(tip)
         part, views = self._parts[fragment], self.buffers[fragment].views
         with replica.lock:

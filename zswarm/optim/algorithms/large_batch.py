@@ -135,7 +135,9 @@ class LargeBatch(Algorithm):
             if not used and self._samples:
                 self._buffer.views[index].zero_()
 
-    def stage(self, tip: History, contribute: bool, training_goes_on: bool) -> RoundMetadata:
+    def prepare_round(
+        self, tip: History, contribute: bool, training_goes_on: bool
+    ) -> RoundMetadata:
         replica, views = self.replica, self._buffer.views
         means = views[: self._count]
         self._settle()

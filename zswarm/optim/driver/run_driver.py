@@ -49,14 +49,14 @@ class RunDriver:
         self, swarm: Swarm, algorithm: Algorithm, options: Options, group: ReplicaGroup
     ) -> None:
         self._swarm, self._algorithm, self._options, self._group = swarm, algorithm, options, group
-        self.tasks = TaskRunner(algorithm, group, options.run_id)
-        self._leader = LeadingRank(group, self.tasks)
+        self.runner = TaskRunner(algorithm, group, options.run_id)
+        self._leader = LeadingRank(group, self.runner)
         self.dispatcher: Dispatcher | None = None
         self._reporter: Reporter | None = None
         self.batch_spent = False
         self.closed = False
         self._closing = threading.RLock()
-        self._closers: list[Callable[[], object]] = [self.tasks.close]  # called last to first
+        self._closers: list[Callable[[], object]] = [self.runner.close]  # called last to first
 
     def open(self, batch_size: int) -> None:
         """A collective call. If it raises, the caller closes this driver."""
@@ -75,7 +75,7 @@ class RunDriver:
         try:
             if group.sharded and group.rank > 0 and addresses[0] is not None:
                 swarm.connect([addresses[0]])
-            if self.tasks.communicates:
+            if self.runner.communicates:
                 self._open_connections(codecs)
             if group.rank == 0:
                 self._open_coordinator(config, peers if group.sharded else (), batch_size)
@@ -102,11 +102,11 @@ class RunDriver:
         return RunConfig(replica, self._algorithm.kind, settings, codecs, frozen)
 
     def _open_connections(self, codecs: dict[str, Any]) -> None:
-        swarm, algorithm, options, tasks = self._swarm, self._algorithm, self._options, self.tasks
-        tasks.averagers = RunAveragers(swarm, algorithm.buffers, options, self._group, codecs)
-        self._closers.append(tasks.averagers.close)
-        tasks.transfer = StateTransfer(swarm, algorithm, options, self._group.shard)
-        self._closers.append(tasks.transfer.close)
+        swarm, algorithm, options, runner = self._swarm, self._algorithm, self._options, self.runner
+        runner.averagers = RunAveragers(swarm, algorithm.buffers, options, self._group, codecs)
+        self._closers.append(runner.averagers.close)
+        runner.transfer = StateTransfer(swarm, algorithm, options, self._group.shard)
+        self._closers.append(runner.transfer.close)
 
     def _open_coordinator(
         self, config: RunConfig, shards: tuple[str, ...], batch_size: int
@@ -139,13 +139,13 @@ class RunDriver:
             now=time.monotonic(),
         )
         dispatcher = self.dispatcher = Dispatcher(swarm, coordinator)
-        self.tasks.on_event = dispatcher.handle
+        self.runner.on_event = dispatcher.handle
         algorithm.access.wake = lambda: dispatcher.for_trainer.put(None)
         self._configs = ConfigExchange(swarm, options.run_id, config)
         self._closers.append(self._configs.close)
         self._closers.append(ProgressTracker(swarm, dispatcher).close)
-        self._closers.append(BackgroundThread(dispatcher, self._leader, self.tasks).close)
-        explain_round = self.tasks.averagers.waiting_for
+        self._closers.append(BackgroundThread(dispatcher, self._leader, self.runner).close)
+        explain_round = self.runner.averagers.waiting_for
         self._reporter = Reporter(swarm, dispatcher, self._configs, algorithm.kind, explain_round)
         self._closers.append(self._reporter.close)
         self._closers.append(algorithm.access.close)  # before the threads that may wait for it
@@ -164,7 +164,7 @@ class RunDriver:
     def call(self, called: object, signals: DeferredSignals) -> None:
         """A collective call: returns on all ranks, or raises on all."""
         if self.dispatcher is None:
-            error, self.batch_spent = follow_rank_0(self._group, self.tasks, signals)
+            error, self.batch_spent = follow_rank_0(self._group, self.runner, signals)
         else:
             if isinstance(called, events.StepCalled) and self._reporter is not None:
                 self._reporter.seen += called.size
@@ -180,14 +180,14 @@ class RunDriver:
         """Not a collective call. It also works after close()."""
         dispatcher = self.dispatcher
         if dispatcher is None or dispatcher.coordinator.closed:
-            self.tasks.load_checkpoint(checkpoint)
+            self.runner.load_checkpoint(checkpoint)
         elif error := self._lead(dispatcher, events.LoadCalled(checkpoint), signals, False):
             raise error
 
     def _lead(
         self, dispatcher: Dispatcher, called: object, signals: DeferredSignals, others_wait: bool
     ) -> BaseException | None:
-        end = run_call(called, dispatcher, self._leader, self.tasks, signals, others_wait)
+        end = run_call(called, dispatcher, self._leader, self.runner, signals, others_wait)
         dispatcher.flush_logs()
         error = None if end is None else end.error
         self.batch_spent = end is not None and end.batch_spent
@@ -206,8 +206,8 @@ class RunDriver:
 
     def set_sharing(self, sharing: bool) -> None:
         with DeferredSignals():
-            if self.tasks.communicates:
-                self.tasks.transfer.exchange.sharing = sharing
+            if self.runner.communicates:
+                self.runner.transfer.exchange.sharing = sharing
             if self.dispatcher is not None:
                 self.dispatcher.handle(events.SharingChanged(sharing))
 

@@ -71,7 +71,7 @@ class TaskRunner:
             tasks.WatchWeights: lambda _: self._replica.watch_weights(),
             tasks.SetHistory: self._set_history,
             tasks.LoadCheckpoint: lambda task: self.load_checkpoint(task.checkpoint),
-            tasks.PrepareRound: self._stage,
+            tasks.PrepareRound: self._prepare_round,
             tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.fragment),
             tasks.StartRound: lambda task: self.averagers.start(task, self.on_event),
             tasks.CancelRound: lambda _: self.averagers.cancel(),
@@ -125,13 +125,13 @@ class TaskRunner:
 
     # Rounds
 
-    def _stage(self, task: tasks.PrepareRound) -> RoundMetadata:
-        def stage() -> RoundMetadata:
+    def _prepare_round(self, task: tasks.PrepareRound) -> RoundMetadata:
+        def prepare() -> RoundMetadata:
             with self._replica.lock:  # so that no load begins meanwhile
                 contribute = task.contribute and not self._replica.guard.in_doubt()
-                return self.algorithm.stage(task.tip, contribute, task.training_goes_on)
+                return self.algorithm.prepare_round(task.tip, contribute, task.training_goes_on)
 
-        return self.algorithm.access.run(stage)
+        return self.algorithm.access.run(prepare)
 
     def _finish_round(self, task: tasks.FinishRound) -> RoundOutput | None:
         receipt = self.algorithm.commit()
