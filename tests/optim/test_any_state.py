@@ -322,11 +322,8 @@ def taught(yard, seed, swarm=None, **options):
     return yard.peer(model, lambda _: inner, swarm, **options, **ALONE)
 
 
-@pytest.mark.parametrize("check", [True, False])
-def test_an_ema_teacher_travels_and_a_frozen_base_does_not(yard, check):
-    peers = successors(
-        yard, lambda seed, s: taught(yard, seed * (not check), s, check_frozen=check)
-    )
+def test_an_ema_teacher_travels_and_a_frozen_base_does_not(yard):
+    peers = successors(yard, lambda _, swarm: taught(yard, 0, swarm))
     assert_same(*(peer.model for peer in peers))
     for peer in peers:
         names = peer.opt.state_dict()["zswarm"]["changed_frozen"]
@@ -337,6 +334,21 @@ def test_a_joiner_says_that_it_keeps_an_unchecked_frozen_parameter_of_its_own(ya
     for seed in range(2):
         taught(yard, seed, check_frozen=False)
     assert "keeps its own 'teacher.0.weight'" in caplog.text and "seed all peers" in caplog.text
+
+
+def test_without_check_frozen_a_private_head_stays_and_is_named(yard, caplog):
+    def peer(fill):
+        model = network()
+        model[2].weight.data.fill_(fill)
+        options = {"target_batch_size": 4, "check_frozen": False}
+        return yard.peer(model, lambda _: sgd(model[0].parameters()), **options)
+
+    first = peer(1.0)
+    first.train_to(1)
+    first.model[2].weight.data.fill_(2.0)
+    assert peer(7.0).model[2].weight.eq(7).all()
+    assert "keeps its own '2.weight'" in caplog.text
+    assert list(first.opt.state_dict()["zswarm"]["changed_frozen"]) == ["2.weight"]
 
 
 def test_a_joiner_with_another_teacher_is_told_what_to_do(yard):

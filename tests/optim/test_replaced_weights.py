@@ -23,6 +23,15 @@ def write_data(model, weights):
 
 
 WAYS = pytest.mark.parametrize("put", [load, write_data])
+# Under DiLoCo a change in place is local progress, and the run's weights are kept elsewhere.
+REPLACEMENTS = pytest.mark.parametrize(
+    ("method", "put"),
+    [
+        ({"target_batch_size": 4}, load),
+        ({"target_batch_size": 4}, write_data),
+        ({"sync_every": 1}, load),
+    ],
+)
 
 
 def trained(yard, **options):
@@ -34,10 +43,8 @@ def trained(yard, **options):
     return peer, kit.values(peer.model), old
 
 
-@METHODS
-@pytest.mark.parametrize(
-    ("put", "put_back"), [(load, load), (write_data, load), (load, write_data)]
-)
+@REPLACEMENTS
+@pytest.mark.parametrize("put_back", [load, write_data])
 def test_a_joiner_waits_until_the_runs_weights_are_back(yard, method, put, put_back, caplog):
     peer, latest, old = trained(yard, **method)
     head = peer.history.head
@@ -67,8 +74,7 @@ def test_a_joiner_loads_from_the_peer_that_still_has_the_runs_weights(yard, put)
     kit.assert_same(yard.peer(target_batch_size=4).model, latest)
 
 
-@METHODS
-@WAYS
+@REPLACEMENTS
 def test_a_checkpoint_of_replaced_weights_does_not_pass_for_the_runs(yard, method, put):
     peer, latest, old = trained(yard, **method)
     put(peer.model, old)

@@ -96,7 +96,13 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         if self._forwards(name) and hasattr(self.wrapped, name):
-            return getattr(self.wrapped, name)
+            value = getattr(self.wrapped, name)
+            if callable(value) and "step" in name.split("_"):  # such as SAM's second_step()
+                raise AttributeError(
+                    f"{name}() would step on this peer's own gradient, outside the run. Only "
+                    "step() takes part in one."
+                )
+            return value
         return super().__getattribute__(name)  # raises what an ordinary class would
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -248,7 +254,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             self._in_call = True
             try:
                 self.algorithm.follow_model()
-                with self._replica.mode.paused() if pause else contextlib.nullcontext():
+                with self._replica.mode.in_training() if pause else contextlib.nullcontext():
                     yield signals
             finally:
                 self._in_call = False
@@ -261,7 +267,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             size = self._size_of(batch_size)
             if replica.set_aside is not None:
                 raise ConfigError("step() cannot be called inside global_weights()")
-            if replica.mode.wanted and size:
+            if replica.mode.evaluating and size:
                 raise ConfigError("step() cannot count a batch after eval(): call train() first")
             replica.follow_changes()
             if self._is_retry():
@@ -399,7 +405,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 return
             checkpoint.check(self.algorithm, self._group.shard, state)
             self._driver.load(state, signals)
-            self._replica.mode.wanted = state["zswarm"].get("evaluating", False)
+            self._replica.mode.evaluating = state["zswarm"].get("evaluating", False)
 
     def load_state_from_peers(
         self, timeout: float | None = None, progress: Progress = None

@@ -110,7 +110,7 @@ class DiLoCo(SwarmOptimizer):
                 "global_weights() must drop the copies of the weights that FSDP keeps after a "
                 "forward pass, and needs the modules for that: pass model= to DiLoCo"
             )
-        with self._calls, self._replica.mode.paused():
+        with self._calls, self._replica.mode.in_training():
             if self._replica.set_aside is not None:  # inside another such block
                 yield
                 return

@@ -29,6 +29,7 @@ class Algorithm(ABC):
     Attributes:
         kind: Names the method in checkpoints and on the dashboard.
         needs_batch_size: Whether step() must be told the size of each batch.
+        donates_live_weights: Whether joiners get the weights that the script may have replaced.
         rule: Tells the coordinator when a round is due.
         buffers: What rounds average: one for each fragment of the model.
         scheduler_steps: How often the scheduler is stepped in a global step.
@@ -39,6 +40,7 @@ class Algorithm(ABC):
 
     kind: ClassVar[str]
     needs_batch_size: ClassVar[bool] = False
+    donates_live_weights: ClassVar[bool] = True
     rule: StepRule
     buffers: list[FlatBuffer]
     scheduler_steps = 1

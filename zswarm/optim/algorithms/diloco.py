@@ -68,6 +68,7 @@ class DiLoCoAlgorithm(Algorithm):
     """`anchor` is the run's one model. The model that trains is the anchor plus local progress."""
 
     kind = "diloco"
+    donates_live_weights = False
 
     def __init__(
         self,
@@ -235,7 +236,8 @@ class DiLoCoAlgorithm(Algorithm):
         outer["anchor"] = anchor
         outer["steps"] = self._steps - self._steps_synced
         outer["samples"] = [self._samples - synced for synced in self._samples_synced]
-        return {"outer": outer}
+        # Weights that the script has changed in place are local progress, and replace no anchor.
+        return {"outer": outer, "fingerprint": self.replica.unverified}
 
     def check(self, saved: dict[str, Any]) -> None:
         outer, names = saved["outer"], self.replica.names

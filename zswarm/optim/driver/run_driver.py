@@ -89,7 +89,7 @@ class RunDriver:
 
     def _describe(self, codecs: list[str]) -> RunConfig:
         options, group, replica = self._options, self._group, self._algorithm.replica
-        frozen = None
+        frozen, replica.changed_frozen.shared = None, options.check_frozen
         if options.check_frozen:
             own = [tensor_views.fingerprint([p]) for p in replica.frozen.values()]
             frozen = group.gather(own) if group.sharded else [own]

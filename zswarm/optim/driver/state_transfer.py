@@ -63,10 +63,12 @@ class _CheckpointSource:
             self._require_own_weights()  # a script that writes in place takes no lock
 
     def _require_own_weights(self) -> None:
-        if self._algorithm.replica.guard.replaced():
+        replica = self._algorithm.replica
+        loaded = replica.unverified is not None  # which replaces the buffers too
+        if (loaded or self._algorithm.donates_live_weights) and replica.guard.replaced():
             raise NoDonorError(
                 "its script has replaced the run's weights since its last step(), as by loading "
-                "an older checkpoint"
+                "an older checkpoint. If it only clips them, its next step() settles that"
             )
 
     def editing(self, timeout: float | None) -> contextlib.nullcontext[None]:

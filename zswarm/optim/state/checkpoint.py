@@ -61,9 +61,9 @@ def save(method: Checkpointed, shard: Shard, for_joiner: bool = False) -> State:
         "fingerprint": replica.guard.fingerprint(),
         "scheduler": replica.schedule.save(),
         "optimizers": optimizers,
-        "evaluating": replica.mode.wanted and not for_joiner,
+        "evaluating": replica.mode.evaluating and not for_joiner,
         "extra_entries": replica.extra_entries.save(for_joiner),
-        "changed_frozen": replica.changed_frozen.save(),
+        "changed_frozen": replica.changed_frozen.save(for_joiner),
         "frozen_digests": replica.changed_frozen.digests() if for_joiner else {},
         **method.save(for_joiner),
     }
@@ -194,7 +194,8 @@ def begin_load(method: Checkpointed, state: State, copy: bool) -> Callable[[], N
         saved = [*ours["parameters"].values(), *ours["buffers"].values()]
         for mine, theirs in zip([*replica.weights(), *replica.buffers()], saved, strict=True):
             mine.copy_(theirs)
-        replica.changed_frozen.load(ours.get("changed_frozen", {}), ours.get("frozen_digests", {}))
+        changed, digests = ours.get("changed_frozen", {}), ours.get("frozen_digests", {})
+        replica.changed_frozen.load(changed, digests, from_peer=not copy)
         replica.schedule.finish_load(ours["scheduler"])
         method.load(ours)
         replica.edits += 1
@@ -249,6 +250,8 @@ class _OptimizerLoad:
         # A peer's state is for our dtypes. One from the script may be of another model's.
         self._cast = copy and not _has_our_dtypes(replica, state)
         self._may_fail = any(_runs_script_code(each, copy) for each in self._optimizers)
+        # The script may still hold what wrapped.state_dict() gave it, to load that again.
+        self._in_place = not self._may_fail and "zswarm" in state
         self._parts: list[State] = []
         self._assignments: list[Callable[[], None]] = []
         count = len(self._optimizers)
@@ -299,7 +302,7 @@ class _OptimizerLoad:
     def _install(self) -> None:
         for optimizer, part in zip(self._optimizers, self._parts, strict=True):
             optimizer_state.install(
-                optimizer, part, copy=self._copy, cast=self._cast, in_place=not self._may_fail
+                optimizer, part, copy=self._copy, cast=self._cast, in_place=self._in_place
             )
 
 

@@ -24,12 +24,12 @@ class EvaluationMode:
     """Takes over train() and eval() of the wrapped optimizers, which the script may still hold.
 
     Attributes:
-        wanted: Whether the script's latest call was eval().
+        evaluating: Whether the script's latest call was eval().
     """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self.wanted = False
+        self.evaluating = False
         self._paused = False
         self._shown: str | None = None  # the fingerprint of the weights that eval() has made
         self._flags: list[tuple[Callable[[], dict[str, Any]], str, Any]] = []
@@ -54,9 +54,9 @@ class EvaluationMode:
         return bool(self._optimizers)
 
     def _train(self, optimizer: Any, mode: bool = True) -> Any:
-        if self.wanted == mode:
+        if self.evaluating == mode:
             with self._replica.lock:
-                self.wanted = not mode
+                self.evaluating = not mode
                 self._switch()
         elif mode and not self._paused:  # a plain state that was saved after eval() may be loaded
             with self._replica.lock:
@@ -67,14 +67,14 @@ class EvaluationMode:
         """A plain optimizer's state was loaded, which brings its own mode and no weights."""
         if self._shown is not None:
             self._replica.set_aside = None
-        self.wanted, self._shown, self._flags = False, None, []
+        self.evaluating, self._shown, self._flags = False, None, []
 
     def _call(self, method: str) -> None:
         for optimizer in self._optimizers:
             getattr(type(optimizer), method)(optimizer)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def in_training(self) -> Iterator[None]:
         """The model holds the weights of training here. The script's calls take effect after it."""
         before, self._paused = self._paused, True
         try:
@@ -97,7 +97,7 @@ class EvaluationMode:
                 holder()[key] = value
 
     def _switch(self) -> None:
-        evaluate = self.wanted and not self._paused
+        evaluate = self.evaluating and not self._paused
         if self._optimizers and evaluate != (self._shown is not None):
             with self._replica.lock, torch.no_grad():
                 (self._enter if evaluate else self._leave)()

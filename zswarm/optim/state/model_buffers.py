@@ -17,8 +17,8 @@ from zswarm.text import printable
 from zswarm.wire.schema import ITEM_BYTES
 
 _REMEDY = (
-    "A run's buffers keep their shape and kind: run one forward pass before wrapping the "
-    "optimizer, or register the buffer with persistent=False, so that each peer keeps its own."
+    "A run's buffers keep their shape and kind: run one forward pass, or prune, before wrapping "
+    "the optimizer; or register the buffer with persistent=False, so that each peer keeps its own."
 )
 _SENDABLE = {getattr(torch, name, None) for name in ITEM_BYTES}
 

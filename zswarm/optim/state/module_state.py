@@ -116,28 +116,37 @@ class ExtraEntries:
 
 
 class ChangedFrozen:
-    """Finds the frozen parameters that the script has changed since wrapping, by a sample."""
+    """Finds the frozen parameters that the script has changed since wrapping, by a sample.
+
+    Attributes:
+        shared: With False they are each peer's own, as a personal head is. Checkpoints hold them.
+    """
 
     def __init__(self, frozen: Mapping[str, Tensor]) -> None:
         self._frozen = dict(frozen)
         self._samples = {name: _sample(p) for name, p in frozen.items()}  # of the unchanged
         self._warned = False
+        self.shared = True
 
     def leave_out(self, parameters: Sequence[Tensor]) -> None:
         """Another run trains these."""
         trained = set(map(id, parameters))
         self._frozen = {name: p for name, p in self._frozen.items() if id(p) not in trained}
 
-    def save(self) -> dict[str, Tensor]:
+    def save(self, for_joiner: bool) -> dict[str, Tensor]:
         for name, p in self._frozen.items():
             if name in self._samples and not _equal(self._samples[name], _sample(p)):
                 del self._samples[name]
-        frozen = self._frozen.items()
+        frozen = self._frozen.items() if self.shared or not for_joiner else ()
         return {name: tensor_views.local(p) for name, p in frozen if name not in self._samples}
 
     def digests(self) -> dict[str, str]:
-        """Of the unchanged ones, which stay behind."""
-        return {name: digest(self._samples[name]) for name in self._frozen if name in self._samples}
+        """Of those that stay behind."""
+        return {
+            name: digest(self._samples[name] if name in self._samples else _sample(p))
+            for name, p in self._frozen.items()
+            if name in self._samples or not self.shared
+        }
 
     def check(self, saved: Mapping[str, Any]) -> None:
         for name, theirs in saved.items():
@@ -150,7 +159,11 @@ class ChangedFrozen:
                     "which its script changed outside the optimizer, and this model has no such one"
                 )
 
-    def load(self, saved: Mapping[str, Tensor], digests: Mapping[str, str]) -> None:
+    def load(
+        self, saved: Mapping[str, Tensor], digests: Mapping[str, str], from_peer: bool
+    ) -> None:
+        if from_peer and not self.shared:
+            saved, digests = {}, {**digests, **dict.fromkeys(saved, "changed")}
         for name, theirs in saved.items():
             tensor_views.local(self._frozen[name]).copy_(theirs)
             self._samples.pop(name, None)
@@ -159,8 +172,8 @@ class ChangedFrozen:
             self._warned = True
             logger.warning(
                 "this peer keeps its own '%s' (and %d more parameters that the optimizer lacks), "
-                "which differs from the run's. Such a parameter travels only once the script has "
-                "changed it. To share it from the start, seed all peers alike or make it a buffer.",
+                "which differs from the run's. To share it, seed all peers alike and leave "
+                "check_frozen on, or make it a buffer.",
                 *(printable(others[0]), len(others) - 1),
             )
 

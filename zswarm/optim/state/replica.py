@@ -18,7 +18,7 @@ from zswarm.optim.state.evaluation_mode import EvaluationMode
 from zswarm.optim.state.lr_scheduler import SchedulerSlot, required_arguments
 from zswarm.optim.state.model_buffers import ModelBuffers
 from zswarm.optim.state.module_state import ChangedFrozen, ExtraEntries
-from zswarm.optim.state.optimizer_list import OptimizerList, members
+from zswarm.optim.state.optimizer_list import OptimizerList, members, parameters_of
 from zswarm.optim.state.weight_guard import WeightGuard
 from zswarm.protocol.training.history import forked
 from zswarm.text import printable
@@ -81,7 +81,7 @@ class Replica:
         self._fsdp_modules: list[Any] = [m for m in modules if _is_a(m, "FSDPModule")]
         self.reshard()  # or the model would list other parameters than the optimizer
         named = {} if model is None else {id(p): (name, p) for name, p in model.named_parameters()}
-        self.listed = self._listed()
+        self.listed = parameters_of(self.optimizer)
         if self._fsdp_modules and not all(map(_has_memory, self.listed)):
             raise ConfigError(
                 "the optimizer holds the whole copies of parameters that FSDP makes for a forward "
@@ -116,6 +116,7 @@ class Replica:
         self._forms = [(p.shape, p.dtype) for p in self.parameters]
         self._placements = self._current_placements()
         self._buffers = ModelBuffers(model, self.parameters)
+        self._buffers_checked_at = ""
         self.buffer_names = self._buffers.names
         self.changed_frozen = ChangedFrozen(self.frozen)
         self.frozen |= self._buffers.constants
@@ -187,8 +188,10 @@ class Replica:
             ConfigError: It was something that the other peers cannot follow. Nothing has changed.
         """
         # A parameter that the run does not know would be trained on local gradients alone.
-        if list(map(id, self._listed())) != list(map(id, self.listed)):
-            if not self.sharded and any(map(tensor_views.is_sharded, self._listed())):
+        if list(map(id, parameters_of(self.optimizer))) != list(map(id, self.listed)):
+            if not self.sharded and any(
+                map(tensor_views.is_sharded, parameters_of(self.optimizer))
+            ):
                 raise ConfigError(
                     "the optimizer's parameters were sharded after it was wrapped. With "
                     "accelerate's FSDP2, prepare() the model alone, then make and wrap the "
@@ -205,7 +208,9 @@ class Replica:
                     f"as it was frozen when the optimizer was wrapped. {UNFREEZING}."
                 )
         self._require_same_forms()
-        self._buffers.require_unchanged()
+        if self._buffers_checked_at != self.history.head:  # it walks the whole model
+            self._buffers.require_unchanged()
+            self._buffers_checked_at = self.history.head
         self.follow_placements()
 
     def follow_placements(self) -> None:
@@ -231,9 +236,6 @@ class Replica:
                     f"{tensor_views.describe(p.shape, p.dtype)} after the optimizer was wrapped. "
                     "Convert or resize the model before wrapping."
                 )
-
-    def _listed(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
 
 def fingerprint(weights: Iterable[Tensor], state: Mapping[Any, Any]) -> str:

@@ -227,9 +227,13 @@ class Decoder:
         mine = _describe(own, where) if type(own) is kind else None
         owns = mine[1:] if mine is not None and mine[0] == form else (None,) * 4
         arguments = self.decode(saved[0], owns[0], where)
+        if not _may_build(kind, form, arguments, mine):
+            raise TypeError(where)
         built = kind.__new__(kind, *arguments) if form == "new" else kind(*arguments)
         self._built[number] = built  # before its state, which may refer to it
         state, items, pairs = (self.decode(saved[i], owns[i], where) for i in (1, 2, 3))
+        if type(items) is not list or type(pairs) is not dict:
+            raise TypeError(where)
         if _same((arguments, state, items, pairs), owns):
             return own
         if state is not None and hasattr(built, "__setstate__"):
@@ -338,6 +342,19 @@ def _rebuild(form: str, parts: list[Any], device: torch.device) -> Any:
         legacy.set_state(parts[0])
         return legacy
     raise ValueError(f"a value of the form {form!r}")
+
+
+def _may_build(kind: type, form: str, arguments: Any, own: tuple[Any, ...] | None) -> bool:
+    """Only as an Encoder could have asked for. A few bytes must not buy much memory or time."""
+    if type(arguments) is not tuple or any(isinstance(each, range) for each in arguments):
+        return False
+    if kind is fractions.Fraction:  # which would work out "1e999999999"
+        return all(type(n) is int or (type(n) is str and "e" not in n.lower()) for n in arguments)
+    if kind in _LIBRARY_CLASSES:
+        return kind not in (bool, int, float, str, list, tuple, dict)  # these travel as they are
+    if issubclass(kind, Tensor | np.ndarray):
+        return False
+    return _name(kind) in _allowed() or (own is not None and own[0] == form)
 
 
 def _find_class(name: str, own: Any, where: str) -> Any:
