@@ -9,15 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from zswarm.optim.state import tensor_views
 from zswarm.optim.state.optimizer_list import members
-
-if TYPE_CHECKING:
-    from zswarm.optim.state.replica import Replica
+from zswarm.optim.state.replica_interface import ReplicaInterface
 
 
 class EvaluationMode:
@@ -27,7 +25,7 @@ class EvaluationMode:
         evaluating: Whether the script's latest call was eval().
     """
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: ReplicaInterface) -> None:
         self._replica = replica
         self.evaluating = False
         self._paused = False

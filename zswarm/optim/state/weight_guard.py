@@ -20,11 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from zswarm.optim.state import tensor_views
+from zswarm.optim.state.replica_interface import ReplicaInterface
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
-
-    from zswarm.optim.state.replica import Replica
 
 _TENSORS = 8
 _VALUES = 32  # of each
@@ -34,7 +33,7 @@ _MATCHES_NO_STATE = "replaced"
 class WeightGuard:
     """Its state is guarded by the replica's lock."""
 
-    def __init__(self, replica: Replica, model: nn.Module | None) -> None:
+    def __init__(self, replica: ReplicaInterface, model: nn.Module | None) -> None:
         self._replica, self._model = weakref.proxy(replica), model
         self._hooks: list[RemovableHandle] = []
         # The sample that the last step() left. None inside step(), and after zswarm has loaded.
