@@ -58,7 +58,7 @@ def test_a_careless_script_works_and_exits_by_itself(swarms, team, stack, ending
 def press_ctrl_c(call, when=lambda: True):
     """Interrupt the call with a real signal, once it is asleep inside zswarm."""
     main = threading.main_thread().ident
-    sleeps = [("threading.py", "wait"), ("signal_safety.py", "wait")]
+    sleeps = [("threading.py", "wait"), ("signal_safety.py", "_wait")]
 
     def asleep():
         frame = sys._current_frames()[main]
