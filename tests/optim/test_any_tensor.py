@@ -184,7 +184,10 @@ def test_a_model_that_is_converted_after_wrapping_trains_as_in_plain_torch(yard,
     for model, opt in ((peer.model, peer.opt), (reference, sgd(reference.parameters()))):
         model.to(dtype)
         for seed in range(3):
-            plain_step(model, opt, [part.to(dtype) for part in batch(seed, 4)])
+            inputs, targets = (part.to(dtype) for part in batch(seed, 4))
+            (model(inputs) - targets).square().mean().backward()  # old mse_loss takes no bfloat16
+            opt.step()
+            opt.zero_grad()
     assert_same(reference, peer.model, atol=1e-7)
 
 
