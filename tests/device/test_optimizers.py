@@ -104,6 +104,9 @@ def test_local_steps_that_a_round_did_not_carry_stay_on_top_of_its_result(yard, 
         train_to(fast, 1)
         step(slow, 8)
         assert slow.opt.last_round.weights == {fast.id: 12, slow.id: 4}
+        # An integer buffer takes one contributor's value, and either may be that one.
+        assert slow.model[1].num_batches_tracked.item() in (1, 3)
+        slow.model[1].num_batches_tracked.zero_()
         slow_ones.append(slow)
     assert_alike(*slow_ones)
 
