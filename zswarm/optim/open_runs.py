@@ -1,4 +1,4 @@
-"""Refuses a wrapper that would collide with an open one, as when a notebook cell runs twice."""
+"""Refuses a second optimizer that would collide with an open one, as in a rerun notebook cell."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decides which addresses this peer's card announces, at the start and when its machine moves.
+"""Decides which addresses this peer announces, at the start and when its IP address changes.
 
     state       the card has                    what moves it
     settled     addresses that work, or none    a change of this machine's addresses -> unchecked

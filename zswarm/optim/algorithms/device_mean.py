@@ -1,4 +1,4 @@
-"""The running mean of gradients that are on a device, and its way back there as the gradient."""
+"""Accumulates the mean of gradients from a GPU, and writes the averaged one back to `.grad`."""
 
 from __future__ import annotations
 

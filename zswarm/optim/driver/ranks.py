@@ -1,4 +1,4 @@
-"""Runs each task on the ranks that it concerns, and keeps them alike if one of them raises."""
+"""Runs each task on the torch.distributed ranks it concerns; keeps them alike if one raises."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gives torch.distributed.checkpoint a form of our state that survives it.
+"""Packs a checkpoint so that torch.distributed.checkpoint saves and loads all of it.
 
 It keeps only "state" and "param_groups", loads only the keys that a fresh optimizer already has,
 and takes tensors of one name on several ranks for copies. But it stores a tuple whole. So it gets

@@ -1,4 +1,4 @@
-"""Keeps the run's weights while an optimizer's eval(), as a schedule-free one's, shows others.
+"""Keeps the training weights while a schedule-free optimizer's eval() puts others in the model.
 
 Such an optimizer moves the weights in eval() and moves them back in train(), with rounding. Rounds,
 joiners and checkpoints must see neither the move nor the rounding.

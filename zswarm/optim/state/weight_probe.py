@@ -1,4 +1,4 @@
-"""Condenses all weights into a small probe, by which peers notice that theirs differ."""
+"""Condenses each weight tensor into two numbers, by which peers notice that their models differ."""
 
 from __future__ import annotations
 

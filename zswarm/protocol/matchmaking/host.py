@@ -1,4 +1,4 @@
-"""The host's side of matchmaking: gathers seekers, and starts their rounds.
+"""Runs on the peer that forms groups: gathers the peers that ask for one, and starts their rounds.
 
 A host serves whoever asks, whether or not it has called step() itself. It leads the round of a
 group that it is part of. For each prefix, a peer's ticket is in one of these states:

@@ -1,4 +1,4 @@
-"""Chooses the host that a seeker asks for a group and, in a large swarm, its line of the grid.
+"""Chooses which peer to ask for a group and, in a large swarm, which peers to average with.
 
 Peers are ranked by id alone. That is a strict total order which involves no clock, so seekers with
 one view ask one host, and nobody waits for a peer that waits for them.

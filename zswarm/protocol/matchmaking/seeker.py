@@ -1,4 +1,4 @@
-"""The seeker's side of matchmaking: keeps one request for a group at the best host that answers.
+"""Runs on a peer that wants a group: keeps one request open at the best peer that can form one.
 
 A *ticket* numbers a request. It is new for each host that is tried, so that a late `Begin` or
 `Leave` cannot be taken for part of the present request.
