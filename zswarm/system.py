@@ -5,6 +5,7 @@
 | memory that peers share  | memfd, /proc   | none                | none                       |
 | giving pages back        | madvise        | madvise, as a hint  | with their whole mapping   |
 | telling sockets apart    | by inode       | by addresses        | by addresses               |
+| TCP's algorithm, figures | by socket      | fixed, unknown      | fixed, unknown             |
 | waiting for sockets      | epoll          | kqueue              | select, 512 at a time      |
 | Ctrl-C in a lock's wait  | interrupts it  | interrupts it       | only between short waits   |
 | a limit on descriptors   | `ulimit -n`    | `ulimit -n`         | none for sockets           |
@@ -32,13 +33,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 if sys.platform != "win32":
     import fcntl
     import resource
 
 _HUGE_PAGE = 2 * 1024 * 1024
-_TCP_INFO = struct.Struct("=128xQ")  # up to tcpi_bytes_received
+# tcpi_rtt, tcpi_total_retrans, tcpi_bytes_received, tcpi_min_rtt and tcpi_data_segs_out
+_TCP_INFO = struct.Struct("=68xI28xI24xQ12xI4xI")
+_JOINED_BYTES = 16 * 1024
 _SELECT_LIMIT = 512  # the FD_SETSIZE that Python for Windows is built with
 _SELECT_TURN_SECONDS = 0.002
 _SLICE_SECONDS = 0.1
@@ -69,13 +73,6 @@ def advise(memory: mmap.mmap, advice: str, start: int, length: int) -> None:
     if sys.platform != "win32" and hasattr(mmap, advice):
         with contextlib.suppress(OSError):
             memory.madvise(getattr(mmap, advice), start, length)
-
-
-def trim_heap() -> None:
-    """Have malloc give its free pages back. Only glibc can be asked to."""
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def linked_function(library: str | None, name: str) -> Callable[..., object] | None:
@@ -248,13 +245,67 @@ def socket_identity(number: int) -> object | None:
     return None
 
 
-def tcp_bytes_received(sock: socket.socket) -> int:
-    """As the kernel counts them; 0 on a system that does not say."""
+class TcpInfo(NamedTuple):
+    """The kernel's figures of one connection. Times are in seconds."""
+
+    bytes_received: int
+    packets_sent: int  # those with data, repeats included
+    packets_resent: int
+    round_trip: float  # lately, with the time that packets spend in queues
+    least_round_trip: float
+
+
+def tcp_info(sock: socket.socket) -> TcpInfo | None:
+    """None on a system that does not say."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, struct.error):
             info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            return int(_TCP_INFO.unpack(info)[0])
-    return 0
+            round_trip, resent, received, least, sent = _TCP_INFO.unpack(info)
+            return TcpInfo(received, sent, resent, round_trip / 1e6, least / 1e6)
+    return None
+
+
+def use_bbr(sock: socket.socket) -> bool:
+    """Switch one socket to BBR, and say whether the system allowed that."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+            return True
+    return False
+
+
+def limit_unsent(sock: socket.socket, nbytes: int) -> None:
+    """Have a socket take no more while about so many bytes wait for their first sending."""
+    if (option := getattr(socket, "TCP_NOTSENT_LOWAT", None)) is not None:
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, option, nbytes)
+
+
+def wake_from(sock: socket.socket, nbytes: int) -> None:
+    """Have a socket count as readable only with so many bytes, or once its connection has ended.
+
+    Only Linux promises to make room for them first.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)
+
+
+def send_pieces(sock: socket.socket, pieces: list[memoryview]) -> int:
+    """One `send` of the pieces laid end to end. Returns the bytes that it took."""
+    if sys.platform != "win32":
+        return sock.sendmsg(pieces)
+    # No sendmsg. A long piece goes by itself, and short ones are copied together.
+    if len(pieces[0]) >= _JOINED_BYTES:
+        return sock.send(pieces[0])
+    return sock.send(b"".join(piece[:_JOINED_BYTES] for piece in _up_to_a_long_one(pieces)))
+
+
+def _up_to_a_long_one(pieces: list[memoryview]) -> Iterator[memoryview]:
+    for piece in pieces:
+        yield piece
+        if len(piece) > _JOINED_BYTES:
+            return
 
 
 def check_connected(sock: socket.socket) -> None:

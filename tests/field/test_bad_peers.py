@@ -8,7 +8,7 @@ from tests.field.cast import agreed_round, average, begin_steps
 from tests.field.nonsense import Nonsense
 from tests.waiting import until
 from zswarm import AuthError, Swarm
-from zswarm.net.link import NO_PAYLOAD
+from zswarm.wire.frames import NO_PAYLOAD
 from zswarm.wire.link import Lane
 
 SECRET = "k" * 64

@@ -1,6 +1,6 @@
 import torch
 
-from zswarm.tensors import scratch_pool
+from zswarm import buffer_pool
 from zswarm.tensors.scratch_pool import ScratchPool
 
 
@@ -8,9 +8,9 @@ def test_scratch_is_reused_after_chunks_have_changed_their_size(monkeypatch):
     scratch = ScratchPool()
     small = [scratch.take(2**18, torch.uint8) for _ in range(100)]
     small.clear()
-    mapped, usual = [], scratch_pool.map_anonymous
+    mapped, usual = [], buffer_pool.map_anonymous
     monkeypatch.setattr(
-        scratch_pool, "map_anonymous", lambda size: mapped.append(size) or usual(size)
+        buffer_pool, "map_anonymous", lambda size: mapped.append(size) or usual(size)
     )
     for _ in range(10):
         scratch.take(2**22, torch.uint8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import secrets
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from zswarm.net.diagnose import FOREIGN, HUNG_UP, DialDiagnosis
 from zswarm.net.link import Link, ignore_break
 from zswarm.net.reactor import Timer
 from zswarm.net.session import Session
+from zswarm.net.stream.handover import Handover
+from zswarm.net.stream.stream import Stream
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.address import Address
@@ -84,7 +87,9 @@ class ConnectAttempt:
     """The dialling side of a greeting. `Dial` makes one for each IP address that it tries.
 
     It calls `done` once, never from the constructor, with a `ConnectFailure` or with None. After
-    None the listener has proven its id, and the caller must either `accept` or `close`.
+    None the listener has proven its id, and the caller must either `accept` or `close`. A bulk
+    connection has by then been taken over from ZeroMQ. If it `joins` a stream, it is accepted by
+    `accept_connection`.
     """
 
     def __init__(
@@ -94,11 +99,13 @@ class ConnectAttempt:
         ip: str,
         lane: Lane,
         expected: str | None,
+        joins: bytes | None,
         done: Callable[[ConnectAttempt, ConnectFailure | None], None],
     ) -> None:
         self.address = address
         self._context, self._lane, self._expected, self._done = context, lane, expected, done
-        self._target = Address(ip, address.port)
+        self._target, self._joins = Address(ip, address.port), joins
+        self._handover: Handover | None = None
         self._link: Dealer | None = None
         self._diagnosis: DialDiagnosis | None = None
         self._timer: Timer | None = None
@@ -107,16 +114,29 @@ class ConnectAttempt:
 
     def accept(self) -> Link:
         """Prove our own id, which ends the greeting, and hand over the link."""
-        link, self._link = self._link, None
-        assert link is not None
-        link.on_broken = ignore_break
-        link.send_link_message(Proof(self._session.proof))
-        link.establish(self.member, self._session)
-        link.address = str(self.address)
+        link: Link
+        if self._handover is not None:
+            self._handover.write(self._session.proof)
+            link = Stream(self._context, self._handover, self.member, self._session, dialled=True)
+        else:
+            assert self._link is not None
+            link, self._link = self._link, None
+            link.on_broken = ignore_break
+            link.send_link_message(Proof(self._session.proof))
+            link.establish(self.member, self._session)
+        link.address, link.host = str(self.address), self._target.host
         return link
+
+    def accept_connection(self) -> tuple[socket.socket, Session]:
+        """The same for a further connection of a stream."""
+        assert self._handover is not None
+        self._handover.write(self._session.proof)
+        return self._handover.take(), self._session
 
     def close(self) -> None:
         self._stop_diagnosis()
+        if self._handover is not None:
+            self._handover.cancel()
         if self._link is not None:
             self._link.close()
 
@@ -145,12 +165,14 @@ class ConnectAttempt:
             return
         link.on_message, link.on_broken = self._on_message, self._on_broken
         nonce = secrets.token_bytes(16)
-        hello = Hello(self._lane, context.card(), self._expected, str(self.address), nonce)
+        hello = Hello(
+            self._lane, context.card(), self._expected, str(self.address), nonce, self._joins
+        )
         self._hello = encode_link_message(hello)
         self._timer = context.reactor.call_later(_DIAGNOSE_AFTER, self._on_slow)
         link.send(self._hello)
 
-    def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+    def _on_message(self, link: Link, header: bytes, payload: memoryview | None) -> None:
         try:
             message = decode_link_message(header, limits.MAX_GREETING_BYTES)
             if isinstance(message, Reject):
@@ -172,7 +194,31 @@ class ConnectAttempt:
         else:
             self.member = message.card
             self._stop_diagnosis()
+            if self._lane is Lane.BULK:
+                self._begin_handover()
+            else:
+                self._done(self, None)
+
+    def _begin_handover(self) -> None:
+        link = self._link
+        assert link is not None
+        link.on_message = lambda *_: self._fail(_NOT_ZSWARM)
+        link.read_events()
+        if not link.open:
+            return
+        try:
+            self._handover = handover = Handover(self._context, link.descriptor)
+        except OSError as error:
+            self._fail(_os_failure(error.errno) if error.errno == errno.EMFILE else _HUNG_UP)
+            return
+
+        def on_dropped(link: Link, reason: str) -> None:
+            # If the listener has hung up instead, the stream finds that out with its first read.
+            handover.on_dropped()
             self._done(self, None)
+
+        link.on_broken = on_dropped
+        handover.drop_remote_zeromq()
 
     def _on_slow(self) -> None:
         """TCP has connected but ZeroMQ has not: find out early whether another program listens."""

@@ -15,13 +15,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import zmq
-
 from zswarm.net.connect import ConnectAttempt
 from zswarm.net.context import TransportContext
 from zswarm.net.dial import Dial, Failures, describe, dialable
 from zswarm.net.link import CLOSED, Link
 from zswarm.net.reactor import Timer
+from zswarm.net.stream.stream import Stream
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed, Payload
@@ -61,7 +60,7 @@ class ConnectionPool:
         self,
         context: TransportContext,
         directory: Callable[[str], Member | None],
-        on_message: Callable[[Link, bytes, zmq.Frame | None], None],
+        on_message: Callable[[Link, bytes, memoryview | None], None],
     ) -> None:
         self._context, self._directory, self._on_message = context, directory, on_message
         # By lane, then by peer. We send on one link while it lives, so that order holds.
@@ -177,10 +176,13 @@ class ConnectionPool:
                     self._restart_dial(peer, lane)
 
     def close(self, linger: float) -> None:
-        """Close what we dialled. Accepted links end with the listener."""
-        for link in sorted(self.all_links(), key=lambda link: link.lane):
-            if link.routing_id is None:
-                link.close(linger if link.lane is Lane.CONTROL else 0)
+        """Close streams, and what we dialled. Accepted control links end with the listener."""
+        for link in self.all_links():
+            if isinstance(link, Stream):
+                link.flush()
+                link.close()
+            elif link.dialled:
+                link.close(linger)
         for lane in Lane:
             for peer in list(self.pending[lane]):
                 self._end_pending(peer, lane)
@@ -194,7 +196,7 @@ class ConnectionPool:
         self.reach(link.peer, message.lane, clients=False)
 
     def on_idle(self, link: Link, message: Idle, payload: Payload) -> None:
-        if link.routing_id is None:
+        if link.dialled:
             raise Malformed("only the dialler closes an idle connection")
         # If we have sent more than it has received, closing now would lose the rest.
         agreed = message.received == link.sent and not self._is_pending(link)
@@ -321,7 +323,7 @@ class ConnectionPool:
     def _link_dialled_by(self, peer: str, lane: Lane) -> Link | None:
         """A link that the peer dialled on the other lane, on which to send a `DialRequest`."""
         links = self.links.get(peer, ())
-        return next((link for link in links if link.routing_id and link.lane is not lane), None)
+        return next((link for link in links if not link.dialled and link.lane is not lane), None)
 
     def _request_dial(self, peer: str, lane: Lane) -> None:
         if (link := self._link_dialled_by(peer, lane)) is not None:
@@ -384,11 +386,7 @@ class ConnectionPool:
             activity = link.sent + link.received
             link.quiet_sweeps = link.quiet_sweeps + 1 if activity == link.activity else 0
             link.activity = activity
-            if (
-                link.routing_id is None
-                and link.quiet_sweeps >= _SWEEPS
-                and link not in self._closing_idle
-            ):
+            if link.dialled and link.quiet_sweeps >= _SWEEPS and link not in self._closing_idle:
                 self._close_idle(link, relays)
 
     def _close_idle(self, link: Link, relays: tuple[str, ...]) -> None:

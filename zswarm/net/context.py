@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
+import socket
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from zswarm.net import descriptor_budget
 from zswarm.net.identity import Identity
+from zswarm.net.payload_buffers import PayloadBuffers
 from zswarm.net.reactor import Reactor
 from zswarm.net.resolve import Resolver
 from zswarm.net.secret import Secret
@@ -54,6 +56,9 @@ class TransportContext:
     deliver: Callable[[NetworkEvent], None]
     counters: Counters = field(default_factory=Counters)
     events: deque[NetworkEvent] = field(default_factory=deque)
+    buffers: PayloadBuffers = field(default_factory=PayloadBuffers)
+    # The TCP sockets that were taken over from ZeroMQ, to be closed at the end and after a fork.
+    own_sockets: set[socket.socket] = field(default_factory=set)
     closing: bool = False
     warm_until: float = 0.0  # idle buffers stay until then, as another round is expected
     _flush_due: bool = False
@@ -79,6 +84,10 @@ class TransportContext:
     def _flush(self) -> None:
         self._flush_due = False
         self.flush_events()
+
+    def close_socket(self, sock: socket.socket) -> None:
+        self.own_sockets.discard(sock)
+        sock.close()
 
     def descriptor_shortage(self, needed: int) -> str:
         """Why no link can be added, or an empty string. It is also logged, now and then."""

@@ -10,8 +10,9 @@ import zmq
 from zswarm.net import sockets
 from zswarm.net.context import TransportContext
 from zswarm.net.descriptors import Descriptor
-from zswarm.net.link import CLOSED, Link
-from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
+from zswarm.net.link import CLOSED
+from zswarm.net.sockets import BATCH, EVENTS, POLLIN, Monitor, option
+from zswarm.net.zmq_link import ZmqLink
 from zswarm.wire.address import Address
 from zswarm.wire.link import Lane
 
@@ -22,7 +23,7 @@ _WATCHED = _ENDED | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
 _NEVER_MS = 10**9
 
 
-class Dealer(Link):
+class Dealer(ZmqLink):
     """Made by `ConnectAttempt`. It never reconnects: when its connection ends, it breaks."""
 
     def __init__(self, context: TransportContext, target: Address, lane: Lane) -> None:
@@ -51,9 +52,13 @@ class Dealer(Link):
             self.close()
             raise
 
+    def read_events(self) -> None:
+        """Bring `descriptor` up to date. The link may turn out to have broken."""
+        self._monitor.drain()
+
     def close(self, linger: float = 0.0) -> None:
         if linger:
-            self._monitor.drain()  # there is no point in lingering on a dead connection
+            self.read_events()  # there is no point in lingering on a dead connection
         if self.open:
             self.open = False
             self._monitor.close()
@@ -68,13 +73,7 @@ class Dealer(Link):
                 break
             if not (self.open and option(sock, EVENTS) & POLLIN):
                 return False
-            header = recv(sock, LAST)
-            if not option(sock, RCVMORE):
-                self.on_message(self, header, None)
-            elif (frame := sockets.read_payload(sock)) is not None:
-                self.on_message(self, header, frame)
-            else:
-                self.context.malformed(self.host, "too many frames")
+            self.receive()
         return True
 
     def _on_event(self, event: int, value: int) -> None:

@@ -36,6 +36,13 @@ class Descriptor:
                 raise OSError("the socket is closed")
             yield sock
 
+    def duplicate(self) -> socket.socket:
+        """A non-blocking socket of our own on this connection. Raises `OSError`."""
+        with self._borrow() as borrowed:
+            sock = socket.socket(fileno=borrowed.detach())
+        sock.setblocking(False)
+        return sock
+
     def local_address(self) -> Address | None:
         with contextlib.suppress(OSError), self._borrow() as sock:
             if isinstance(name := sock.getsockname(), tuple):
@@ -45,7 +52,8 @@ class Descriptor:
     def bytes_received(self) -> int:
         """As the kernel counts them; 0 on a system that does not say."""
         with contextlib.suppress(OSError), self._borrow() as sock:
-            return system.tcp_bytes_received(sock)
+            if (info := system.tcp_info(sock)) is not None:
+                return info.bytes_received
         return 0
 
     def disown(self) -> None:

@@ -41,7 +41,7 @@ class Dial:
     It calls `on_success` or `on_failure` once, never from the constructor. `on_success` must accept
     or close its attempt. `expected` is the id that must answer, or None for any. `known` is where
     the peer was reached before: a refusal there probably means that it has died, so the other
-    addresses get less time.
+    addresses get less time. `joins` names the stream that the connection is for, if any.
     """
 
     def __init__(
@@ -55,10 +55,11 @@ class Dial:
         *,
         timeout: float,
         known: Address | None = None,
+        joins: bytes | None = None,
     ) -> None:
         self._context, self._lane, self._expected = context, lane, expected
         self._on_success, self._on_failure, self._known = on_success, on_failure, known
-        self._addresses = addresses
+        self._addresses, self._joins = addresses, joins
         self._untried: deque[tuple[Address, str | None]] = deque((a, None) for a in addresses)
         self._resolving: dict[Address, Callable[[list[str]], None]] = {}
         self._attempts: list[ConnectAttempt] = []
@@ -93,7 +94,13 @@ class Dial:
         else:
             self._attempts.append(
                 ConnectAttempt(
-                    self._context, address, ip, self._lane, self._expected, self._finished
+                    self._context,
+                    address,
+                    ip,
+                    self._lane,
+                    self._expected,
+                    self._joins,
+                    self._finished,
                 )
             )
 

@@ -2,15 +2,17 @@
 
 ZeroMQ names a connection in two ways. Messages carry a routing id, while the monitor reports
 accepted and ended connections by file descriptor. The first message, `Hello`, carries both and ties
-them together.
+them together. A bulk connection then leaves ZeroMQ, as `stream/handover.py` describes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import math
 import secrets
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -25,14 +27,16 @@ from zswarm.net.rate_limit import RateLimit
 from zswarm.net.reactor import Timer
 from zswarm.net.resolve import resolve
 from zswarm.net.session import Session
-from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, RCVMORE, Monitor, option, recv
+from zswarm.net.sockets import BATCH, EVENTS, LAST, POLLIN, Monitor, option, recv
+from zswarm.net.stream.handover import Handover
+from zswarm.net.stream.stream import Stream
 from zswarm.net.zap import ZapHandler
+from zswarm.net.zmq_link import ZmqLink
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed
 from zswarm.wire.greeting import Hello, OtherVersion, Proof, Reject, Welcome, decode_link_message
 from zswarm.wire.link import Lane
-from zswarm.wire.member import Member
 
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _WATCHED = _DENIED | zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
@@ -51,16 +55,22 @@ class _Connection:
     # its descriptor has gone to this one.
     links: list[AcceptedLink] = field(default_factory=list)
     sent_hello: bool = False
+    handover: Handover | None = None  # from a bulk `Hello` to its ticket
+
+    def cancel_handover(self) -> None:
+        if self.handover is not None:
+            self.handover.cancel()
+            self.handover = None
 
     def shut_down(self) -> None:
         if self.descriptor is not None:
             self.descriptor.shut_down()
 
 
-class AcceptedLink(Link):
+class AcceptedLink(ZmqLink):
     """A link that another peer dialled. All of them share the listener's socket."""
 
-    challenge: tuple[Member, Session] | None = None  # set between our `Welcome` and its `Proof`
+    challenge: tuple[Hello, Session] | None = None  # set between our `Welcome` and its `Proof`
 
     def __init__(self, listener: Listener, routing_id: bytes, connection: _Connection) -> None:
         super().__init__(listener.context, listener.socket, listener.source, routing_id)
@@ -84,14 +94,19 @@ class AcceptedLink(Link):
 class Listener:
     """The accepting side of greetings. `Transport` makes one, unless the peer is a client.
 
-    Each link whose dialler has proven its id goes to `adopt`. Until then a connection is bounded in
-    time, size and number, because anybody may open one.
+    Each link whose dialler has proven its id goes to `adopt`, and each further connection of a
+    stream to `join`. Until then a connection is bounded in time, size and number, because anybody
+    may open one.
     """
 
     def __init__(
-        self, context: TransportContext, listen: Address, adopt: Callable[[Link], None]
+        self,
+        context: TransportContext,
+        listen: Address,
+        adopt: Callable[[Link], None],
+        join: Callable[[str, bytes, socket.socket, Session], None],
     ) -> None:
-        self.context, self._adopt = context, adopt
+        self.context, self._adopt, self._join = context, adopt, join
         self.listening: Descriptor | None = None
         self.connections: dict[int, _Connection] = {}
         self._ungreeted: dict[_Connection, Timer] = {}
@@ -130,6 +145,8 @@ class Listener:
             self._gate.close()
         for link in self._links.values():
             link.open = False
+        for connection in self._ungreeted:
+            connection.cancel_handover()
 
     def release(self, link: AcceptedLink, linger: float) -> None:
         """Forget a link. With `linger`, its dialler gets that long to hang up first."""
@@ -177,14 +194,8 @@ class Listener:
             link = links.get(routing_id)
             if link is None:
                 self._on_unknown_sender(routing_id)
-                continue
-            header = recv(sock, LAST)
-            if not option(sock, RCVMORE):
-                link.on_message(link, header, None)
-            elif (frame := sockets.read_payload(sock)) is not None:
-                link.on_message(link, header, frame)
             else:
-                self.context.malformed(link.host, "too many frames")
+                link.receive()
         return True
 
     def _on_event(self, event: int, fd: int) -> None:
@@ -193,7 +204,11 @@ class Listener:
         elif event == zmq.EVENT_DISCONNECTED:
             if (connection := self.connections.pop(fd, None)) is not None:
                 connection.descriptor = None
-                self._cancel_deadline(connection)
+                if connection.handover is not None and connection in self._ungreeted:
+                    self._await_ticket(connection, connection.handover)
+                else:
+                    self._cancel_deadline(connection)
+                    connection.cancel_handover()
                 if connection.links:
                     self.ended(connection.links)
         elif event == zmq.EVENT_LISTENING:
@@ -210,7 +225,7 @@ class Listener:
         self._set_deadline(connection, limits.MAX_GREETING_SECONDS)
         self._schedule_size_check()
         if len(self._ungreeted) > limits.MAX_UNGREETED or (
-            len(self.connections) > limits.MAX_CONNECTIONS
+            len(self.connections) + len(self.context.own_sockets) > limits.MAX_CONNECTIONS
         ):
             self.context.counters.throttled += 1
             oldest = next(iter(self._ungreeted))
@@ -251,6 +266,7 @@ class Listener:
     def _drop(self, connection: _Connection) -> None:
         self._cancel_deadline(connection)
         self._monitor.drain()  # the descriptor may be a newer connection's by now
+        connection.cancel_handover()
         connection.shut_down()
         for link in list(connection.links):
             link.fail(CLOSED)
@@ -293,7 +309,9 @@ class Listener:
         elif not self._greetings.allows():
             context.counters.throttled += 1
             link.send_link_message(Reject("the peer gets too many greetings; try again shortly"))
-        elif context.descriptor_shortage(descriptor_budget.FOR_PROGRAM):
+        elif context.descriptor_shortage(descriptor_budget.FOR_PROGRAM) or (
+            hello.lane is Lane.BULK and not self._begin_handover(link.connection)
+        ):
             link.send_link_message(
                 Reject("that peer is running out of file descriptors; raise its `ulimit -n`")
             )
@@ -301,19 +319,19 @@ class Listener:
             nonce = secrets.token_bytes(16)
             session = Session(context.identity, hello.card, raw, nonce, dialling=False)
             link.lane, link.address = hello.lane, hello.dialled
-            link.challenge, link.redialled = (hello.card, session), hello.expected is not None
+            link.challenge, link.redialled = (hello, session), hello.expected is not None
             assert link.routing_id is not None
             self._links[link.routing_id] = link
             link.connection.links.append(link)
             link.connection.sent_hello = True
             link.send_link_message(Welcome(context.card(), nonce, session.proof))
 
-    def _on_proof(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+    def _on_proof(self, link: Link, header: bytes, payload: memoryview | None) -> None:
         assert isinstance(link, AcceptedLink) and link.challenge is not None
-        card, session = link.challenge
+        hello, session = link.challenge
         try:
             message = decode_link_message(header, limits.MAX_GREETING_BYTES)
-            if not isinstance(message, Proof):
+            if not isinstance(message, Proof) or hello.lane is Lane.BULK:
                 raise Malformed("a message before the end of the greeting")
             session.check(message.proof)
         except Malformed as error:
@@ -322,9 +340,47 @@ class Listener:
             link.connection.shut_down()
             return
         link.challenge = None
-        link.establish(card, session)
+        link.establish(hello.card, session)
         self._cancel_deadline(link.connection)
+        link.connection.cancel_handover()
         self._adopt(link)
+
+    def _begin_handover(self, connection: _Connection) -> bool:
+        """Duplicate the descriptor before our `Welcome`, after which ZeroMQ may close its own."""
+        with contextlib.suppress(OSError):
+            connection.handover = connection.handover or Handover(
+                self.context, connection.descriptor
+            )
+        return connection.handover is not None
+
+    def _await_ticket(self, connection: _Connection, handover: Handover) -> None:
+        """ZeroMQ has dropped a bulk connection. The greeting's deadline runs on."""
+        greetings = [(link.host, *link.challenge) for link in connection.links if link.challenge]
+
+        def on_ticket(ticket: bytes | None) -> None:
+            self._cancel_deadline(connection)
+            for host, hello, session in greetings:
+                if ticket is not None and hello.lane is Lane.BULK and session.matches(ticket):
+                    self._on_handed_over(handover, host, hello, session)
+                    return
+            if ticket is not None:
+                self.context.malformed("an unknown sender", "a ticket that is not this greeting's")
+            connection.cancel_handover()
+
+        handover.on_dropped()
+        handover.drop_remote_zeromq()
+        handover.read_ticket(on_ticket)
+
+    def _on_handed_over(
+        self, handover: Handover, host: str, hello: Hello, session: Session
+    ) -> None:
+        if hello.joins is not None:
+            self._join(hello.card.id, hello.joins, handover.take(), session)
+            return
+        stream = Stream(self.context, handover, hello.card, session, dialled=False)
+        stream.host, stream.address = host, hello.dialled
+        stream.redialled = hello.expected is not None
+        self._adopt(stream)
 
 
 def _cannot_listen(listen: Address, error: zmq.ZMQError) -> str:

@@ -26,6 +26,7 @@ from zswarm import system
 
 logger = logging.getLogger("zswarm.net")
 
+READ, WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _RANK = operator.attrgetter("rank")
 _LONGEST_SLEEP = 3600.0
 
@@ -45,7 +46,7 @@ class Timer:
 class Source:
     """A watched descriptor. `drain` handles a bounded batch and says whether more is left."""
 
-    __slots__ = ("drain", "fd", "pending", "rank")
+    __slots__ = ("drain", "events", "fd", "pending", "rank", "ready")
 
     def __init__(
         self, fd: int, drain: Callable[[], bool | None], rank: int, pending: Callable[[], object]
@@ -54,6 +55,8 @@ class Source:
         self.drain = drain
         self.rank = rank  # lower goes first
         self.pending = pending  # whether there is input, asked after `touched`
+        self.events = 0  # what it waits for: `READ`, `WRITE`, both or neither
+        self.ready = 0  # what has come of that. Only a `drain` that looks at it clears it.
 
 
 def _nothing() -> None:
@@ -160,13 +163,24 @@ class Reactor:
     ) -> Source:
         """Call `drain` whenever `fd` is readable, or writable with `writing`. See `Source`."""
         source = Source(fd, drain, rank, pending)
-        events = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
-        self._selector.register(fd, events, source)
+        self.wait_for(source, WRITE if writing else READ)
         self.touched.add(source)
         return source
 
+    def wait_for(self, source: Source, events: int) -> None:
+        """Change the events that a watched source waits for."""
+        if events == source.events:
+            return
+        if not events:
+            self._selector.unregister(source.fd)
+        elif source.events:
+            self._selector.modify(source.fd, events, source)
+        else:
+            self._selector.register(source.fd, events, source)
+        source.events = events
+
     def unwatch(self, source: Source) -> None:
-        self._selector.unregister(source.fd)
+        self.wait_for(source, 0)
         source.drain = source.pending = _nothing
 
     def at_exit(self, cleanup: Callable[[], None]) -> None:
@@ -227,7 +241,8 @@ class Reactor:
             ready = select(timeout)
             self._asleep = False
             self.turn += 1
-            for key, _ in ready:
+            for key, events in ready:
+                key.data.ready |= events
                 if key.data not in due:
                     due.append(key.data)
             for _ in range(len(calls)):

@@ -1,7 +1,7 @@
 """Carries messages to a client through a listener that the client stays connected to.
 
     sender                relay                 client
-      Forward     ->        Forwarded   ->                 sealed: the relay cannot forge it
+      Forward     ->        Forwarded   ->                 sealed: the relay cannot read it
                                         <-        Taken    frees room in the relay's queue
                   <-        Unrelayed   ->                 if the path has broken
 
@@ -16,12 +16,13 @@ from dataclasses import dataclass, field
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
 from zswarm.net.identity import peer_id_of
-from zswarm.net.link import NO_PAYLOAD, Link
+from zswarm.net.link import Link
 from zswarm.net.session import Envelopes
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.codec import decode
+from zswarm.wire.frames import NO_PAYLOAD
 from zswarm.wire.greeting import (
     CatchUp,
     CaughtUp,
@@ -49,6 +50,10 @@ def _cost(sealed: bytes, payload: Payload) -> int:
     return _OVERHEAD + len(sealed) + (0 if payload is None else len(payload))
 
 
+def _size(payload: Payload) -> int:
+    return NO_PAYLOAD if payload is None else len(payload)
+
+
 class Relay:
     """Sends, forwards and receives relayed messages. `Transport` uses it if no link can be had."""
 
@@ -69,7 +74,7 @@ class Relay:
         pool.on_lost.append(self._on_lost)
         pool.on_removed.append(self._on_removed)
 
-    def send(self, peer: str, lane: Lane, header: bytes, payload: Payload, size: int) -> None:
+    def send(self, peer: str, lane: Lane, header: bytes, payload: Payload) -> None:
         """Send through one of the peer's relays, or emit `LinkDown` if none can be reached."""
         card = self._pool.card(peer)
         received_via = self._received_via[lane].get(peer) or self._received_via[1 - lane].get(peer)
@@ -89,14 +94,13 @@ class Relay:
             return
         number = next(self._numbers)
         try:
-            sealed = self._envelopes_for(key).seal(number, lane, header, payload)
+            sealed, payload = self._envelopes_for(key).seal(number, lane, header, payload)
         except Malformed as error:
             self._context.emit(LinkDown(peer, lane, f"its card has {error}"))
             return
         self._send_via[lane][peer], self._last_sent[lane][peer] = relay, number
-        self._pool.send(
-            relay, lane, encode_link_message(Forward(peer, number, sealed)), payload, size
-        )
+        header = encode_link_message(Forward(peer, number, sealed))
+        self._pool.send(relay, lane, header, payload, _size(payload))
 
     def forget(self, peer: str) -> None:
         """The peer was dropped from the swarm: tell those for whom we relayed to it."""
@@ -111,6 +115,8 @@ class Relay:
         held = flows[target].held if target in flows else 0
         if held + cost > limits.MAX_RELAY_BYTES or self._held + cost > limits.MAX_RELAY_TOTAL_BYTES:
             link.send_link_message(Unrelayed(target, "the relay's queue is full"))
+        elif lane is Lane.BULK and len(message.sealed) > limits.MAX_STREAM_HEADER_BYTES // 2:
+            raise Malformed("a header too large to forward")  # it would break the target's stream
         elif target == self._context.identity.peer_id or not pool.reach(target, lane):
             link.send_link_message(Unrelayed(target, "it is not connected to the relay"))
         else:
@@ -121,19 +127,16 @@ class Relay:
             self._held += cost
             self._context.counters.relayed_bytes += cost - _OVERHEAD
             header = encode_link_message(Forwarded(link.member.key, message.number, message.sealed))
-            pool.send(
-                target, lane, header, payload, NO_PAYLOAD if payload is None else len(payload)
-            )
+            pool.send(target, lane, header, payload, _size(payload))
 
     def on_forwarded(self, link: Link, message: Forwarded, payload: Payload) -> Received:
         taken = self._unacknowledged.get(link, 0) + _cost(message.sealed, payload)
         self._unacknowledged[link] = taken if taken < _ACKNOWLEDGE_BYTES else 0
         if taken >= _ACKNOWLEDGE_BYTES:
             link.send_link_message(Taken(taken))
-        envelopes = self._envelopes.get(message.key) or Envelopes(
-            self._context.identity, message.key
-        )
-        inner = decode(envelopes.open(message.number, link.lane, message.sealed, payload))
+        envelopes = self._envelopes.get(message.key) or self._new_envelopes(message.key)
+        header, payload = envelopes.open(message.number, link.lane, message.sealed, payload)
+        inner = decode(header)
         self._cache_envelopes(message.key, envelopes)  # only now, so that forgeries push nobody out
         peer = peer_id_of(message.key)
         self._received_via[link.lane][peer] = link.peer, message.key
@@ -173,8 +176,11 @@ class Relay:
                 del self._catch_ups[peer, lane]
                 link.send_link_message(CaughtUp())
 
+    def _new_envelopes(self, key: bytes) -> Envelopes:
+        return Envelopes(self._context.identity, key, self._context.buffers.take)
+
     def _envelopes_for(self, key: bytes) -> Envelopes:
-        envelopes = self._envelopes.get(key) or Envelopes(self._context.identity, key)
+        envelopes = self._envelopes.get(key) or self._new_envelopes(key)
         self._cache_envelopes(key, envelopes)
         return envelopes
 

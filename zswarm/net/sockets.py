@@ -26,9 +26,7 @@ EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 LAST, MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 BATCH = 32  # messages from one socket before the others get their turn
-# A batch also ends after so many bytes. Otherwise a busy socket would delay the `Released` messages
-# on another, and the sender would cycle through its whole segment, not through a few cached slots.
-BATCH_BYTES = 1024 * 1024
+BATCH_BYTES = 1024 * 1024  # a batch also ends after so many bytes
 MONITOR_RANK = 2  # after both lanes
 
 Socket = zmq.Socket[bytes]
@@ -45,7 +43,7 @@ def open_socket(context: Context, kind: int, ipv6: bool) -> Socket:
     sock.set(zmq.IPV6, ipv6)
     sock.set(zmq.SNDHWM, limits.MAX_UNSENT_MESSAGES)
     sock.set(zmq.RCVHWM, limits.MAX_UNREAD_MESSAGES)
-    sock.set(zmq.MAXMSGSIZE, limits.MAX_PAYLOAD_BYTES + 64)  # CURVE adds 33 bytes
+    sock.set(zmq.MAXMSGSIZE, limits.MAX_WIRE_PAYLOAD_BYTES + 64)  # our tag and CURVE add 49 bytes
     sock.set(zmq.HANDSHAKE_IVL, int(limits.MAX_GREETING_SECONDS * 1000))
     # Keeps a router's mapping for a quiet link, and ends links to machines that have vanished.
     sock.set(zmq.TCP_KEEPALIVE, 1)

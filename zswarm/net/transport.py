@@ -1,4 +1,4 @@
-"""Carries out the network actions of `zswarm.wire.link` on ZeroMQ, and delivers the events."""
+"""Carries out the network actions of `zswarm.wire.link`, and delivers the events."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.dial_back import DialBackService
-from zswarm.net.heap_pin import PIN_FROM, HeapPin
 from zswarm.net.identity import Identity
+from zswarm.net.idle_timer import IdleTimer
 from zswarm.net.interfaces import InterfaceWatcher
-from zswarm.net.link import NO_PAYLOAD, Link
-from zswarm.net.listener import AcceptedLink, Listener
+from zswarm.net.link import Link
+from zswarm.net.listener import Listener
 from zswarm.net.reactor import Reactor
 from zswarm.net.relay import Relay
 from zswarm.net.resolve import Resolver
 from zswarm.net.secret import Secret
 from zswarm.net.shared_memory.channel import SHARE_FROM, SharedReader, SharedSender
 from zswarm.net.shared_memory.segment import RetainedBytes
+from zswarm.net.stream.joining import StreamJoiner
+from zswarm.net.stream.stream import Stream
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.codec import decode, encode
+from zswarm.wire.frames import NO_PAYLOAD
 from zswarm.wire.link import (
     Connect,
     Disconnect,
@@ -42,14 +45,14 @@ from zswarm.wire.link import (
     NetworkEvent,
     Received,
     Send,
+    TcpReport,
 )
 from zswarm.wire.member import Member
 
 DIAL_SECONDS = 5.0
+IDLE_BUFFER_SECONDS = 1.0
+_WAIT_SECONDS = 0.05  # short, so that Ctrl-C gets through on every system
 _LINK_MESSAGE_START = greeting.MAGIC[:1]
-# ZeroMQ leaves frames up to this size unaligned, inside a read buffer that they keep alive.
-_SMALL_FRAME = 8192
-_BULK_GRACE = 0.05  # seconds that close() leaves to bulk data before it cuts those connections
 
 
 class Transport:
@@ -78,7 +81,6 @@ class Transport:
         self._reactor = reactor
         self._listener: Listener | None = None
         self._flush_until = 0.0
-        self._bulk_to_cut: list[AcceptedLink] = []
         zmq_context = zmq.Context()
         zmq_context.set(zmq.MAX_SOCKETS, min(int(zmq_context.get(zmq.SOCKET_LIMIT)), 16384))
         timeout = min(peer_timeout, DIAL_SECONDS)
@@ -93,11 +95,14 @@ class Transport:
         self._dial_back = dial_back = DialBackService(context, pool, self._interfaces)
         self._shared_sender = shared_sender = SharedSender(context, pool, shared_memory)
         self._shared_reader = shared_reader = SharedReader(context, pool, shared_memory)
-        self._heap_pin = HeapPin(context)
+        self._joiner = joiner = StreamJoiner(context, pool)
+        buffers = context.buffers
+        buffers.on_use = IdleTimer(context, IDLE_BUFFER_SECONDS, buffers.release).touch
         self._link_handlers: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
             greeting.DialRequest: pool.on_dial_request,
             greeting.Idle: pool.on_idle,
             greeting.IdleAnswer: pool.on_idle_answer,
+            greeting.AddConnections: joiner.on_add_connections,
             greeting.DialBack: dial_back.on_dial_back,
             greeting.DialledBack: dial_back.on_dialled_back,
             greeting.Forward: relay.on_forward,
@@ -136,6 +141,7 @@ class Transport:
             if payload is not None:
                 payload = memoryview(payload)
                 size = payload.nbytes
+                payload = payload.cast("B") if size else b""
             if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
                 self._context.emit(LinkDown(peer, lane, "a message was too large to send"))
             elif (link := self._chosen[lane].get(peer)) is not None:
@@ -144,8 +150,7 @@ class Transport:
             elif self._pool.reach(peer, lane):
                 self._pool.send(peer, lane, header, payload, size)
             else:
-                flat = payload.cast("B") if size > 0 else None if payload is None else b""
-                self._relay.send(peer, lane, header, flat, size)
+                self._relay.send(peer, lane, header, payload)
         elif isinstance(action, Connect):
             self._pool.reach(action.peer, action.lane, clients=False)
         elif isinstance(action, Disconnect):
@@ -169,10 +174,15 @@ class Transport:
 
         `behind` is how many bytes of that round's results come before it.
         """
-        owner = payload.obj if isinstance(payload, memoryview) else None
-        if isinstance(owner, zmq.Frame):
-            return self._heap_pin.may_keep(owner, behind)
-        return isinstance(owner, RetainedBytes)
+        return isinstance(payload, memoryview) and (
+            isinstance(payload.obj, RetainedBytes)
+            or self._context.buffers.may_keep(payload, behind)
+        )
+
+    def tcp_report(self, peer: str) -> TcpReport | None:
+        """How our bulk data to this peer fares. None without a link, or if the system is silent."""
+        link = self._chosen[Lane.BULK].get(peer)
+        return link.report() if isinstance(link, Stream) else None
 
     def stay_warm(self, seconds: float) -> None:
         """Keep idle buffers for `seconds` from now, as a round is coming. Call from any thread."""
@@ -191,14 +201,14 @@ class Transport:
             reactor.call(lambda: self._leave(until))
             if reactor.on_thread():
                 return
-            # The ROUTER lingers for all its connections alike, so cut those that carry bulk.
-            while not reactor.wait(_BULK_GRACE):
-                while self._bulk_to_cut:
-                    self._bulk_to_cut.pop().connection.shut_down()
+            while not reactor.wait(_WAIT_SECONDS):
+                pass
         reactor.stop()
 
     def _listen(self, listen: Address, announce: Address | None) -> None:
-        self._listener = Listener(self._context, listen, self._on_accepted)
+        self._listener = Listener(
+            self._context, listen, self._on_accepted, self._joiner.on_accepted
+        )
         bound = self._listener.bound
         self._interfaces.listen(bound, announce)
         if announce is None and not bound.is_loopback:
@@ -212,26 +222,12 @@ class Transport:
                     self._context.emit(FirstDialled(str(address)))
         self._pool.adopt(link)
 
-    def _on_message(self, link: Link, header: bytes, frame: zmq.Frame | None) -> None:
+    def _on_message(self, link: Link, header: bytes, payload: memoryview | None) -> None:
         context = self._context
         counters = context.counters
         link.received += 1
         counters.messages_received += 1
-        counters.bytes_received += len(header)
-        payload, size = None, NO_PAYLOAD
-        if frame is not None:
-            size = len(frame)
-            counters.bytes_received += size
-            payload = memoryview(frame if size > _SMALL_FRAME else bytearray(frame))  # type: ignore
-            if size >= PIN_FROM:
-                self._heap_pin.pin_if_highest(frame)
-        if link.receive_tagger is not None:
-            checked = link.receive_tagger.strip(header, size)
-            if checked is None:
-                context.malformed(link.peer, "a wrong tag")
-                link.fail("a message was altered on its way")
-                return
-            header = checked
+        counters.bytes_received += len(header) + (0 if payload is None else len(payload))
         try:
             if header[:1] != _LINK_MESSAGE_START:
                 event: Received | None = Received(link.peer, decode(header), payload)
@@ -278,22 +274,23 @@ class Transport:
             self._dial_back.close()
             self._shared_sender.close()
             self._shared_reader.close()
-            self._heap_pin.release()
+            self._joiner.close()
+            self._context.buffers.release()
             self._pool.close(linger)
             if self._listener is not None:
                 self._listener.close(linger)
-            self._bulk_to_cut = [
-                link
-                for links in self._pool.links.values()
-                for link in links
-                if isinstance(link, AcceptedLink) and link.lane is Lane.BULK
-            ]
             self._pool.count = 0
         finally:
+            self._close_own_sockets()
             self._context.zmq_context.destroy(linger=0)
+
+    def _close_own_sockets(self) -> None:
+        for sock in list(self._context.own_sockets):
+            self._context.close_socket(sock)
 
     def _disown_sockets(self) -> None:
         """In a forked child, let go of the parent's sockets without closing its connections."""
+        self._close_own_sockets()
         links = (link for links in self._pool.links.values() for link in links)
         descriptors = [link.descriptor for link in links if isinstance(link, Dealer)]
         if (listener := self._listener) is not None:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zswarm.buffer_pool import SMALL_BYTES
 from zswarm.system import free_pages, map_anonymous
 
 GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than giving it up
-SMALL_BYTES = 64 * 1024  # malloc serves these without page faults
 
 
 def allocate(elements: int, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Link messages: what the two ends of a connection tell each other, below the state machines.
 
-They cover the greeting, idle connections, dial-backs, relaying and shared memory. The *dialler*
-opened the connection, and the *listener* accepted it.
+They cover the greeting, idle connections, dial-backs, relaying, streams and shared memory. The
+*dialler* opened the connection, and the *listener* accepted it.
 
 A link message is `MAGIC`, the protocol version as two big-endian bytes, and a msgpack body. Those
 first eight bytes stay the same in every version, so that any two peers can name each other's. No
@@ -51,6 +51,7 @@ class Hello(LinkMessage, frozen=True):
     expected: PeerId | None  # None: whoever listens there
     dialled: Endpoint  # the address that the dialler used
     nonce: Digest
+    joins: Digest | None = None  # the name of a stream, to which this adds a connection
 
 
 class Welcome(LinkMessage, frozen=True):
@@ -62,7 +63,10 @@ class Welcome(LinkMessage, frozen=True):
 
 
 class Proof(LinkMessage, frozen=True):
-    """From the dialler, in answer to `Welcome`. It ends the greeting, and messages may follow."""
+    """From the dialler, in answer to `Welcome`. It ends the greeting, and messages may follow.
+
+    A bulk connection has none. It leaves ZeroMQ instead, as `net/stream/handover.py` describes.
+    """
 
     proof: Digest
 
@@ -90,6 +94,12 @@ class DialRequest(LinkMessage, frozen=True):
     """From a peer that cannot dial the receiver, on the other lane: asks to be dialled on this."""
 
     lane: Lane
+
+
+class AddConnections(LinkMessage, frozen=True):
+    """On a stream, from the end that accepted it: asks the dialler to bring it up to `total`."""
+
+    total: Annotated[int, Meta(ge=1, le=limits.MAX_STREAM_CONNECTIONS)]
 
 
 class DialBack(LinkMessage, frozen=True):
@@ -185,7 +195,7 @@ class Released(LinkMessage, frozen=True):
 
 LINK_MESSAGES = (
     *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, DialRequest, DialBack, DialledBack),
-    *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp),
+    *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp, AddConnections),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )
 

@@ -30,9 +30,15 @@ MAX_GROUP_GATHER_BYTES = 8 * MIB  # a group closes before its gathered values pa
 MAX_CHUNK_ELEMENTS = 2048 * KIB
 MAX_WINDOW_BYTES = 256 * MIB  # chunks that wait at one reducer
 
+MAX_STREAM_CONNECTIONS = 32  # TCP connections of one bulk stream
+MAX_STREAM_HEADER_BYTES = 64 * KIB  # the header of a message on a stream
+MAX_SEALED_FRAME_BYTES = 512 * KIB  # the body of one encrypted frame
+MAX_REASSEMBLY_BYTES = 48 * MIB  # one stream's messages that wait for an earlier one
+
+MAX_WIRE_PAYLOAD_BYTES = MAX_PAYLOAD_BYTES + 16  # a payload inside a relay's envelope
 MAX_LINK_MESSAGE_BYTES = MAX_HEADER_BYTES + KIB  # a message inside a relay's envelope
 MAX_GREETING_BYTES = 256 * KIB  # one link message before the sender is known
-MAX_CONNECTIONS = 16384  # accepted by one listener
+MAX_CONNECTIONS = 16384  # accepted by one listener, with those of its streams
 MAX_UNGREETED = 1024  # of those, the ones that have not finished their greeting
 MAX_GREETING_SECONDS = 10.0  # and how long each may take
 MAX_GREETINGS_PER_SECOND = 1000

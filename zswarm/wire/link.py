@@ -9,18 +9,28 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from zswarm.wire.base import Message, Payload
+from zswarm.wire.base import Count, Message, Part, Payload
 from zswarm.wire.member import Member
 
 
 class Lane(enum.IntEnum):
-    """Two peers have a connection for each lane, so that a ping never queues behind a chunk.
+    """Two peers have a link for each lane, so that a ping never queues behind a chunk.
 
     Messages on different lanes may overtake each other.
     """
 
     CONTROL = 0
     BULK = 1
+
+
+class TcpReport(Part, frozen=True):
+    """How TCP has fared with what one peer sends on its bulk link to another, since that opened."""
+
+    packets: Count
+    resent: Count
+    queueing: bool  # lately its packets wait in a queue on the way, so the link is full
+    bbr: bool
+    connections: Count
 
 
 @dataclass(slots=True)

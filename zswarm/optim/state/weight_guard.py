@@ -42,6 +42,7 @@ class WeightGuard:
         # Whether the script has trained on weights that it changed in place, as by clipping them.
         # Its changes then belong to the run. A tensor, so that step() need not wait for the device.
         self._edits_are_training = torch.tensor(False)
+        self._cached_rows: tuple[object, list[Tensor]] = (None, [])  # see `_sample`
 
     def watch_loads(self) -> None:
         """Hook the modules that own trainable parameters, since each may be loaded by itself."""
@@ -105,14 +106,26 @@ class WeightGuard:
         return unverified or (_MATCHES_NO_STATE if self.replaced() else None)
 
     def _sample(self) -> Tensor:
-        """The start of the middle row of a few tensors. An embedding's first may never change."""
+        """A copy of a few values of a few tensors."""
         weights = self._replica.set_aside or self._replica.parameters
-        rows: list[Tensor] = []
-        for tensor in map(tensor_views.real, weights[:: -(-len(weights) // _TENSORS)]):
-            if tensor.numel() and (not rows or tensor.device == rows[0].device):
-                middle = tuple(size // 2 for size in tensor.shape[:-1])
-                rows.append(tensor[middle][:_VALUES] if tensor.dim() else tensor[None])
+        chosen = weights[:: -(-len(weights) // _TENSORS)]
+        # Making the views is most of the cost, so they are kept while the tensors stay in place.
+        # Not on a device, where they would hold on to memory that the script has freed.
+        plain = all(type(tensor) is nn.Parameter and tensor.is_cpu for tensor in chosen)
+        places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in chosen] if plain else None
+        rows = self._cached_rows[1] if plain and places == self._cached_rows[0] else _rows(chosen)
+        self._cached_rows = places, rows if plain else []
         return torch.cat(rows) if rows else torch.empty(0)
+
+
+def _rows(tensors: list[Tensor]) -> list[Tensor]:
+    """Views of the start of each one's middle row. An embedding's first may never change."""
+    rows: list[Tensor] = []
+    for tensor in map(tensor_views.real, tensors):
+        if tensor.numel() and (not rows or tensor.device == rows[0].device):
+            middle = tuple(size // 2 for size in tensor.shape[:-1])
+            rows.append(tensor[middle][:_VALUES] if tensor.dim() else tensor[None])
+    return rows
 
 
 def _differ(before: Tensor, now: Tensor) -> Tensor:
