@@ -18,7 +18,7 @@ from typing import Any
 import click
 import psutil
 
-from bench import report
+from bench import mpi, report
 from bench.harness import SCENARIOS, SYSTEMS, Run, Unavailable, find_hivemind
 from bench.results import Table
 
@@ -67,7 +67,7 @@ def _check_checkout(context: click.Context, option: click.Parameter, path: Path 
     callback=_check_checkout,
     help="Another checkout of zswarm, for `training` and `diloco` to measure in turns.",
 )
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For `training`.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For training.")
 @click.option("--congestion-control", default="cubic", show_default=True, help="On shaped links.")
 @click.option("--json", "json_file", type=_PATH, help="Write all samples to this file.")
 @click.option("--plots", type=_PATH, help="Write a picture for each scenario to this folder.")
@@ -81,11 +81,12 @@ def _check_checkout(context: click.Context, option: click.Parameter, path: Path 
 @click.option("--profile", type=_PATH, help="Have py-spy write one peer's stacks to this folder.")
 @click.option("--py-spy", default="--nonblocking --rate 250", show_default=True, help="Its flags.")
 def main(names: tuple[str, ...], **options: Any) -> None:
-    """Measure zswarm beside gloo and hivemind, checking every result. By default, all scenarios.
+    """Measure zswarm beside gloo, Open MPI and hivemind, checking every result.
 
-    Shaped links, byte counts and hivemind need root. Set ZSWARM_BENCH_HIVEMIND_PYTHON to a Python
-    that has hivemind, or let `make bench` install one. The exit status is 1 if a scenario fails
-    or a result is wrong; a missed target is only reported.
+    By default it runs all scenarios. Shaped links, byte counts and hivemind need root. Set
+    ZSWARM_BENCH_HIVEMIND_PYTHON to a Python that has hivemind, or let `make bench` install one. The
+    exit status is 1 if zswarm fails or gives a wrong result. A missed target is only reported, and
+    so is a rival's crash or wrong result.
     """
     results: dict[str, Any] = {"machine": {}, "tables": [], "skipped": {}, "failed": {}}
     tables: list[Table] = []
@@ -130,6 +131,8 @@ def _measure(
     results["machine"] = _describe_machine() | {"shaped_links_use": run.congestion_control}
     if not find_hivemind() and "hivemind" in (run.chosen_systems or SYSTEMS):
         results["skipped"]["hivemind"] = "it needs root and ZSWARM_BENCH_HIVEMIND_PYTHON"
+    if not mpi.available() and "mpi" in (run.chosen_systems or SYSTEMS):
+        results["skipped"]["mpi"] = "it needs Open MPI's mpirun, and the package mpi4py"
     with contextlib.closing(run):
         for name in names or SCENARIOS:
             start = time.monotonic()

@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench import netlab
+from bench import mpi, netlab
 from bench.processes import Launcher, Worker
 from bench.results import Table
 
-SYSTEMS = ("zswarm", "gloo", "hivemind")
+SYSTEMS = ("zswarm", "gloo", "mpi", "hivemind")
+OURS = ("zswarm", "baseline")  # whose failure ends a scenario; a rival's is a line in its table
 Scenario = Callable[["Run"], Iterator[Table]]
 SCENARIOS: dict[str, Scenario] = {}
 
@@ -64,7 +65,8 @@ class Run:
     def systems(self, *default: str, on_request: Sequence[str] = ()) -> list[str]:
         wanted = self.chosen_systems or default
         usable = [system for system in (*default, *on_request) if system in wanted]
-        return [system for system in usable if system != "hivemind" or find_hivemind()]
+        installed = {"hivemind": find_hivemind(), "mpi": mpi.available()}
+        return [system for system in usable if installed.get(system, True)]
 
     def turns(self, system: str) -> list[str]:
         """Beside a baseline zswarm goes first and last, so that a drift in speed hits both."""
@@ -81,10 +83,10 @@ class Run:
     def floats(self, default: int) -> int:
         return self.chosen_floats or default
 
-    def lab(self) -> netlab.Lab:
+    def lab(self, allow_bbr: bool = True) -> netlab.Lab:
         if not netlab.available():
             raise Unavailable("it needs root and iproute2 to make network namespaces")
-        return netlab.Lab(self.congestion_control)
+        return netlab.Lab(self.congestion_control, locked=not allow_bbr)
 
     @contextlib.contextmanager
     def loopback(self) -> Iterator[netlab.Host | None]:

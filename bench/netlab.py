@@ -87,11 +87,14 @@ class Host:
     def address(self) -> str:
         return self.addresses[0] if self.addresses else "127.0.0.1"
 
-    def attach(self, network: Network, rate: float | None = None, delay: float = 0.0) -> str:
+    def attach(
+        self, network: Network, rate: float | None = None, delay: float = 0.0, loss: float = 0.0
+    ) -> str:
         """Add an interface and return its address.
 
         `rate` is in Mbit/s and `delay` in seconds; both hold in each direction. So the round trip
-        between two hosts is twice the sum of their delays.
+        between two hosts is twice the sum of their delays. `loss` is the share of arriving packets
+        that is dropped at random. It needs a `rate`, and all senders must have a loss too.
         """
         switch, device = self.lab.switch, f"eth{len(self.addresses)}"
         address, port = network.next_port()
@@ -108,13 +111,17 @@ class Host:
         if not self.addresses:
             self._route_through(network)
         if rate is not None:
-            self.ip(f"link set {device} gso_max_size {_SEGMENT}")
+            # A loss must hit one packet, and not a segment of many.
+            self.ip(f"link set {device} gso_max_size {_SEGMENT}{' gso_max_segs 1' if loss else ''}")
             # Segments of that size at any round trip: TCP's smaller default swamps a delay line.
             self.sysctl("ipv4/tcp_tso_rtt_log", 31)
             subnet = f"10.{network.number}.0.0/16"
             self.ip(f"route replace {subnet} dev {device} congctl {self.lab.congestion_control}")
             self._shape(device, rate)
             switch._shape(port, rate)
+        if loss:
+            chance = f"numgen random mod 1000000 < {round(loss * 1e6)}"
+            self.nft("loss", "filter", "prerouting", f"iifname {device} {chance} drop")
         self.addresses.append(address)
         self._ports.append(port)
         return address
@@ -234,12 +241,13 @@ class Lab:
     """Owns the namespaces. `close()` kills what runs in them and removes them.
 
     Shaped hosts use `congestion_control` within their network, whatever this machine's default.
+    If it is `locked`, no socket may choose another, as on a system that has no other.
     """
 
-    def __init__(self, congestion_control: str = "cubic") -> None:
+    def __init__(self, congestion_control: str = "cubic", *, locked: bool = False) -> None:
         if not available():
             raise LabError("network namespaces need Linux, root and iproute2")
-        self.congestion_control = congestion_control
+        self.congestion_control = f"lock {congestion_control}" if locked else congestion_control
         self.prefix = f"zswarm-{os.getpid()}-{secrets.token_hex(3)}"
         self.processes: list[subprocess.Popen[Any]] = []
         self._hosts = self._networks = 0
@@ -268,11 +276,16 @@ class Lab:
         return Host(self, name)
 
     def host(
-        self, network: Network | None = None, *, rate: float | None = None, delay: float = 0.0
+        self,
+        network: Network | None = None,
+        *,
+        rate: float | None = None,
+        delay: float = 0.0,
+        loss: float = 0.0,
     ) -> Host:
         """A host on `network`, by default the lab's internet. See `Host.attach` for the rest."""
         host = self.island()
-        host.attach(network or self.internet, rate, delay)
+        host.attach(network or self.internet, rate, delay, loss)
         return host
 
     def network(self) -> Network:

@@ -141,6 +141,22 @@ class GlooPeer(Peer):
         return list(range(self.size))
 
 
+class MpiPeer(Peer):
+    def join(self, address: None) -> None:
+        """mpirun has introduced the peers."""
+
+    def start(self) -> None:
+        from mpi4py import MPI  # which waits for all ranks
+
+        self._mpi = MPI
+
+    def step(self) -> list[int]:
+        for tensor in self.tensors:
+            self._mpi.COMM_WORLD.Allreduce(self._mpi.IN_PLACE, tensor.numpy())
+            tensor.div_(self.size)
+        return list(range(self.size))
+
+
 class HivemindPeer(Peer):
     def join(self, address: list[str] | None) -> list[str]:
         self.dht = start_hivemind_dht(address, self.ip)

@@ -18,6 +18,7 @@ import psutil
 
 from bench.netlab import Host
 
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 _CALL_TIMEOUT = 300.0
 _START_DELAY = 0.004  # long enough for every worker to read its order and go back to sleep
 
@@ -81,12 +82,11 @@ class Launcher:
     ) -> None:
         arguments = [str(checkout.resolve()) if checkout else "", *imports]
         self._requests, theirs = socket.socketpair()
-        threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-m", "bench.worker", str(theirs.fileno()), *arguments],
                 cwd=Path(__file__).parent.parent,
-                env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **threads},
+                env={"HIVEMIND_LOGLEVEL": "ERROR", **os.environ, **ONE_THREAD},
                 stdout=2,  # standard output is for the tables
                 pass_fds=[theirs.fileno()],
             )

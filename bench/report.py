@@ -7,13 +7,13 @@ from pathlib import Path
 
 from bench.results import Figure, Table, Target
 
-_COLOURS = {"gloo": "#8c8c8c", "DDP": "#8c8c8c", "hivemind": "#e0a030"}
+_COLOURS = {"gloo": "#8c8c8c", "DDP": "#8c8c8c", "MPI": "#5aa05a", "hivemind": "#e0a030"}
 _OWN_COLOUR = "#2a7ab0"
 
 
 def render(table: Table, markdown: bool = False) -> str:
     grid = _markdown_grid if markdown else _text_grid
-    header = ["", "median", "range", "samples", "sent a peer", "CPU a peer", "extra memory"]
+    header = ["", "median", "range", "samples", "sent a peer", "CPU a peer", "extra memory", ""]
     parts = [f"### {table.title}" if markdown else f"{table.scenario}: {table.title}"]
     parts.append(grid(_without_empty_columns([header, *map(_figure_row, table.figures)])))
     if table.targets:
@@ -41,10 +41,10 @@ def plot(tables: Sequence[Table], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for scenario in dict.fromkeys(table.scenario for table in tables):
         panels = [
-            (table.title, unit, [figure for figure in table.figures if figure.unit == unit])
+            (table.title, unit, [figure for figure in table.measured if figure.unit == unit])
             for table in tables
             if table.scenario == scenario
-            for unit in dict.fromkeys(figure.unit for figure in table.figures)
+            for unit in dict.fromkeys(figure.unit for figure in table.measured)
         ]
         heights = [0.95 + 0.32 * len(figures) for _, _, figures in panels]
         picture = Picture(figsize=(8, sum(heights)), layout="constrained")
@@ -77,6 +77,8 @@ def _quantity(value: float | None, unit: str) -> str:
 
 
 def _figure_row(figure: Figure) -> list[str]:
+    if figure.failure:
+        return [figure.label, *[""] * 6, figure.failure]
     low, high = (_quantity(pick(figure.samples), figure.unit) for pick in (min, max))
     return [
         figure.label,
@@ -86,6 +88,7 @@ def _figure_row(figure: Figure) -> list[str]:
         _quantity(figure.wire_bytes, "B"),
         _quantity(figure.cpu_seconds, "s"),
         _quantity(figure.extra_memory, "B"),
+        "",
     ]
 
 

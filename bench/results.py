@@ -19,10 +19,19 @@ class Figure:
     wire_bytes: float | None = None  # sent in a round, as the kernel counts
     cpu_seconds: float | None = None  # spent in a round
     extra_memory: float | None = None  # the largest of the peers' peaks
+    failure: str = ""  # in place of samples: a rival crashed, or gave a wrong result
 
     @property
     def median(self) -> float:
         return statistics.median(self.samples)
+
+
+def failed(label: str, error: Exception) -> Figure:
+    """The line of a rival that raised. A worker's traceback ends with the cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    cause = "".join(c if c.isprintable() and c != "|" else " " for c in lines[-1])[:200]
+    wrong = "WrongResult" in f"{type(error).__name__} {lines[-1]}"
+    return Figure(label, failure=f"{'wrong result' if wrong else 'crashed'}: {cause}")
 
 
 @dataclass
@@ -49,8 +58,12 @@ class Table:
     note: str = ""
     scenario: str = ""  # set by the harness
 
+    @property
+    def measured(self) -> list[Figure]:
+        return [figure for figure in self.figures if not figure.failure]
+
     def find(self, label: str) -> Figure | None:
-        return next((figure for figure in self.figures if figure.label == label), None)
+        return next((figure for figure in self.measured if figure.label == label), None)
 
     def add(self, label: str, samples: Iterable[float], unit: str) -> None:
         """Add samples to the figure with this label, which is made if it is new."""
@@ -66,7 +79,8 @@ class Table:
     def to_json(self) -> dict[str, Any]:
         record = dataclasses.asdict(self)
         for figure, entry in zip(self.figures, record["figures"], strict=True):
-            entry.update(median=figure.median, min=min(figure.samples), max=max(figure.samples))
+            if not figure.failure:
+                entry.update(median=figure.median, min=min(figure.samples), max=max(figure.samples))
         for target, entry in zip(self.targets, record["targets"], strict=True):
             entry.update(met=target.met)
         return record
@@ -74,7 +88,9 @@ class Table:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Table:
         def build(kind: type, entry: dict[str, Any]) -> Any:
-            return kind(**{f.name: entry[f.name] for f in dataclasses.fields(kind)})
+            return kind(
+                **{f.name: entry[f.name] for f in dataclasses.fields(kind) if f.name in entry}
+            )
 
         figures = [build(Figure, entry) for entry in record["figures"]]
         targets = [build(Target, entry) for entry in record["targets"]]

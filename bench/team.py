@@ -9,16 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bench.harness import Run
+from bench import mpi
+from bench.harness import OURS, Run, Unavailable
 from bench.inputs import TOLERANCE, WrongResult
 from bench.memory import MemoryMeter
 from bench.netlab import Host
 from bench.processes import Worker, call_all, close_all, start_time
-from bench.results import Figure
+from bench.results import Figure, failed
 
 ACTORS = {
     "zswarm": "bench.peers:ZswarmPeer",
     "gloo": "bench.peers:GlooPeer",
+    "mpi": "bench.peers:MpiPeer",
     "hivemind": "bench.peers:HivemindPeer",
 }
 
@@ -32,11 +34,17 @@ class Setup:
     tensors: int = 1
     rates: Sequence[float | None] = ()  # each peer's link in Mbit/s; without them, loopback
     round_trip: float = 0.0
+    loss: float = 0.0  # the share of packets that a link drops on their way to its peer
+    allow_bbr: bool = True  # whether a socket may leave the links' congestion control
     shared_memory: bool = False
     secret: bool = False
     swarm: dict[str, Any] = field(default_factory=dict)  # more arguments of Swarm
     averager: dict[str, Any] = field(default_factory=dict)
     action: str = "step"
+
+    @property
+    def name(self) -> str:
+        return self.label or self.system
 
 
 class Team:
@@ -54,12 +62,17 @@ class Team:
         with contextlib.ExitStack() as stack:
             self.hosts: list[Host | None]
             if setup.rates:
-                lab = stack.enter_context(self.run.lab())
-                self.hosts = [lab.host(rate=r, delay=setup.round_trip / 4) for r in setup.rates]
+                lab = stack.enter_context(self.run.lab(setup.allow_bbr))
+                self.hosts = [
+                    lab.host(rate=rate, delay=setup.round_trip / 4, loss=setup.loss)
+                    for rate in setup.rates
+                ]
             else:
                 self.hosts = [stack.enter_context(self.run.loopback())] * setup.peers
+            if setup.system == "mpi":
+                self.workers.extend(stack.enter_context(self._mpi_job()))
             stack.callback(close_all, self.workers)
-            self.workers.extend(self._spawn(rank) for rank in range(setup.peers))
+            self.workers.extend(self._spawn(rank) for rank in range(len(self.workers), setup.peers))
             first = self.workers[0].call("join", address=None, **self._swarm_options())
             rest = call_all(self.workers[1:], "join", address=first, **self._swarm_options())
             self._addresses = [first, *rest]
@@ -123,7 +136,7 @@ class Team:
         """The figure for the `last` rounds. Memory covers the earlier ones too."""
         seconds, cpu, sent = zip(*self._measured[-last:], strict=True)
         return Figure(
-            self.setup.label or self.setup.system,
+            self.setup.name,
             list(seconds),
             wire_bytes=statistics.median(sent) if self.hosts[0] else None,
             # hivemind works in child processes, which a worker's CPU clock leaves out.
@@ -142,6 +155,13 @@ class Team:
             ip=host.address if host else "127.0.0.1",
             floats=setup.floats,
             tensors=setup.tensors,
+        )
+
+    def _mpi_job(self) -> contextlib.AbstractContextManager[list[Worker]]:
+        setup = self.setup
+        sizes = {"floats": setup.floats, "tensors": setup.tensors}
+        return mpi.job(
+            ACTORS["mpi"], self.hosts[0], setup.peers, setup.shared_memory, ip="127.0.0.1", **sizes
         )
 
     def _swarm_options(self) -> dict[str, Any]:
@@ -167,15 +187,33 @@ def race(
     warm_up: int = 1,
     make_team: Callable[[Run, Setup], Team] = Team,
 ) -> list[Figure]:
-    """Start all teams, and let them play their rounds in turn."""
+    """Start all teams, and let them play their rounds in turn.
+
+    A rival that crashes or gives a wrong result drops out, and its figure says so.
+    """
+    teams = [make_team(run, setup) for setup in setups]
+    figures: dict[Team, Figure] = {}
+
+    def each(action: Callable[[Team], object]) -> None:
+        for team in teams:
+            try:
+                if team not in figures:
+                    action(team)
+            except Exception as error:
+                if team.setup.system in OURS or isinstance(error, Unavailable):
+                    raise
+                figures[team] = failed(team.setup.name, error)
+                team.__exit__()
+
     with contextlib.ExitStack() as stack:
-        teams = [stack.enter_context(make_team(run, setup)) for setup in setups]
-        for team in teams * warm_up:
-            team.play()
+        each(stack.enter_context)
+        for _ in range(warm_up):
+            each(lambda team: team.play())
         with contextlib.ExitStack() as profiles:
             for team in teams:
-                if team.setup.system == "zswarm" or len(teams) == 1:
+                if team not in figures and (team.setup.system == "zswarm" or len(teams) == 1):
                     profiles.enter_context(run.profiling(team.workers[-1]))
-            for team in teams * rounds:
-                team.play()
-        return [team.figure(rounds) for team in teams]
+            for _ in range(rounds):
+                each(lambda team: team.play())
+        each(lambda team: figures.update({team: team.figure(rounds)}))
+    return [figures[team] for team in teams]

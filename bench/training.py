@@ -9,10 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bench.harness import Run, Unavailable, scenario
+from bench.harness import OURS, Run, Unavailable, scenario
+from bench.inputs import WrongResult
 from bench.netlab import Host
-from bench.processes import call_all, close_all
-from bench.results import Table, Target
+from bench.processes import WorkerError, call_all, close_all
+from bench.results import Table, Target, failed
 
 Batches = list[dict[str, float]]  # one peer's: see Trainer.train
 
@@ -29,36 +30,56 @@ _BATCH, _BATCHES_A_STEP, _WINDOWS = 8, 2, 3
 @scenario
 def training(run: Run) -> Iterator[Table]:
     """Samples a second of zswarm.Optimizer, hivemind's Optimizer and DDP."""
-    window = math.ceil(run.rounds(9) / _WINDOWS)
+    yield from _samples_a_second(run, _BATCH, _BATCHES_A_STEP, steps=9, secret=False, of_ddp=0.8)
+
+
+@scenario
+def short_steps(run: Run) -> Iterator[Table]:
+    """The same with a secret, and a round after every batch of two."""
+    yield from _samples_a_second(run, batch=2, batches=1, steps=60, secret=True, of_ddp=0.9)
+
+
+def _samples_a_second(
+    run: Run, batch: int, batches: int, steps: int, secret: bool, of_ddp: float
+) -> Iterator[Table]:
+    """A global step has so many `batches` of each peer."""
+    window = math.ceil(run.rounds(steps) / _WINDOWS)
     edges = [2 + index * window for index in range(_WINDOWS + 1)]  # after two steps of warm-up
     for peers in run.peers(2):
-        target = peers * _BATCH * _BATCHES_A_STEP
+        target = peers * batch * batches
         table, weights, sizes, seconds = Table("", []), 0, {}, {}
-        for system in itertools.chain(*map(run.turns, _systems(run, peers))):
-            with run.loopback() as host:
-                options = {"target_batch_size": target}
-                weights, logs = _train(
-                    run, system, [host] * peers, _BATCH, edges[-1], options, run.device
-                )
-            counts = [_samples_until(logs, step) for step in edges]
+        systems = list(itertools.chain(*map(run.turns, _systems(run, peers))))
+        # There and back again, so that a drift in the machine's speed hits all alike.
+        for system in systems if run.baseline else systems + systems[::-1]:
+            label, options = _LABELS[system], {"target_batch_size": target}
+            try:
+                with run.loopback() as host:
+                    hosts = [host] * peers
+                    weights, logs = _train(run, system, hosts, batch, edges[-1], options, secret)
+            except (WorkerError, WrongResult) as error:
+                if system in OURS:
+                    raise
+                table.figures.append(failed(label, error))
+                continue
+            counts = [_samples_until(logs, step, batch) for step in edges]
             times = [max(_first_at(log, step)["end"] for log in logs) for step in edges]
             rates = [
                 (counts[i + 1] - counts[i]) / (times[i + 1] - times[i]) for i in range(_WINDOWS)
             ]
-            label = _LABELS[system]
             table.add(label, rates, "samples/s")
             sizes[label] = f"{label} {(counts[-1] - counts[0]) / window / _WINDOWS:.1f}"
             seconds[system] = times[-1] - times[0]
-            if system in ("zswarm", "baseline"):
-                table.add(f"{label}'s step() that only accumulates", _idle(logs), "s")
+            if system in OURS and (idle := _idle(logs)):
+                table.add(f"{label}'s step() that only accumulates", idle, "s")
         table.title = f"{_model(weights)}, global batch {target}, {peers} peers, TCP"
+        table.title += " with a secret" if secret else ""
         table.title += "" if run.device == "cpu" else f", on {run.device}"
         table.note = (
             f"Samples that went into a global step, on average: {', '.join(sizes.values())}."
         )
         table.ratio("zswarm", "baseline", at_least=1.0)
         table.ratio("zswarm", "hivemind", at_least=2.0)
-        table.ratio("zswarm", "DDP on gloo", at_least=0.8)
+        table.ratio("zswarm", "DDP on gloo", at_least=of_ddp)
         table.ratio("zswarm", "DDP on NCCL")
         if {"zswarm", "hivemind"} <= seconds.keys():  # which may overshoot the global batch
             speedup = seconds["hivemind"] / seconds["zswarm"]
@@ -91,7 +112,7 @@ def diloco(run: Run) -> Iterator[Table]:
             with run.lab() as lab:
                 hosts = [lab.host(rate=100, delay=0.025) for _ in range(peers)]
                 options = {"sync_every": sync_every, **options}
-                weights, logs = _train(run, system, hosts, batch, steps, options)
+                weights, logs = _train(run, system, hosts, batch, steps, options, secret=True)
             shares, seconds = zip(*(_blocked(log) for log in logs), strict=True)
             label = method if system == "zswarm" else f"{method}, baseline"
             table.add(label, shares, "%")
@@ -122,7 +143,7 @@ def _train(
     batch: int,
     steps: int,
     options: dict[str, Any],
-    device: str = "cpu",
+    secret: bool,
 ) -> tuple[int, list[Batches]]:
     """Returns the number of weights and each peer's batches, if all end with one model."""
     kind = "Zswarm" if system == "baseline" else system.capitalize()
@@ -131,8 +152,8 @@ def _train(
         for rank, host in enumerate(hosts):
             ip = host.address if host else "127.0.0.1"
             place = {"rank": rank, "size": len(hosts), "ip": ip, "batch": batch}
-            workers.append(run.spawn(system, actor, host, device=device, **place))
-        admission = {} if ip == "127.0.0.1" else {"secret": run.secret}
+            workers.append(run.spawn(system, actor, host, device=run.device, **place))
+        admission = {"secret": run.secret} if secret and system in OURS else {}
         address = workers[0].call("join", address=None, **admission)
         call_all(workers[1:], "join", address=address, **admission)
         call_all(workers, "start", **options)
@@ -143,7 +164,7 @@ def _train(
         close_all(workers)
     distance = math.hypot(*moved)
     if not distance or not all(math.dist(moved, other) <= distance / 1000 for _, other in others):
-        raise AssertionError(f"the peers of {system} did not train one model")
+        raise WrongResult(f"the peers of {system} did not train one model")
     return weights, logs
 
 
@@ -155,11 +176,11 @@ def _first_at(log: Batches, step: int) -> dict[str, float]:
     return next(batch for batch in log if batch["step"] >= step)
 
 
-def _samples_until(logs: list[Batches], step: int) -> float:
+def _samples_until(logs: list[Batches], step: int, batch: int) -> float:
     """zswarm drops a batch that ended too late, so its own count goes. The others use them all."""
     if "samples" in (last := _first_at(logs[0], step)):
         return last["samples"]
-    return sum(_BATCH * (log.index(_first_at(log, step)) + 1) for log in logs)
+    return sum(batch * (log.index(_first_at(log, step)) + 1) for log in logs)
 
 
 def _idle(logs: list[Batches]) -> list[float]:

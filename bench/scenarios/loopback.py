@@ -20,13 +20,14 @@ FLOATS = 25_000_000
 
 @scenario
 def tcp(run: Run) -> Iterator[Table]:
-    """25M floats over TCP, beside gloo and hivemind."""
+    """25M floats over plain TCP, beside gloo, Open MPI and hivemind."""
     floats = run.floats(FLOATS)
     for peers in run.peers(2, 4):
         setups = [Setup(system, peers, floats) for system in run.systems(*SYSTEMS)]
         figures = race(run, setups, run.rounds(11), warm_up=2)
         table = Table(f"{amount(floats)}, {peers} peers, TCP", figures)
-        table.ratio("zswarm", "gloo", at_most=1.25 if peers == 2 else 1.4)
+        table.ratio("zswarm", "gloo", at_most=1.1 if peers == 2 else 1.15)
+        table.ratio("zswarm", "mpi")
         table.ratio("hivemind", "zswarm", at_least=9)
         _judge_memory(table, "zswarm", floats, 1.5)
         yield table
@@ -38,41 +39,46 @@ def cold(run: Run) -> Iterator[Table]:
     floats = run.floats(FLOATS)
     for peers in run.peers(2, 4):
         setups = [Setup(system, peers, floats) for system in run.systems("zswarm", "gloo")]
-        starts = [race(run, setups, 1, warm_up=0) for _ in range(run.rounds(3))]
+        starts = [race(run, setups, 1, warm_up=0) for _ in range(run.rounds(5))]
         figures = [
-            Figure(same[0].label, [figure.median for figure in same])
+            next((figure for figure in same if figure.failure), None)
+            or Figure(same[0].label, [figure.median for figure in same])
             for same in zip(*starts, strict=True)
         ]
         table = Table(f"A first round of {amount(floats)}, {peers} peers, TCP", figures)
-        table.ratio("zswarm", "gloo")
+        table.ratio("zswarm", "gloo", at_most=1.6)
         yield table
 
 
 @scenario
 def secret(run: Run) -> Iterator[Table]:
-    """25M floats over encrypted TCP, beside hivemind, which always encrypts."""
+    """25M floats over encrypted TCP, beside gloo and Open MPI, which do not encrypt."""
     floats = run.floats(FLOATS)
     for peers in run.peers(2, 4):
-        setups = [Setup(s, peers, floats, secret=True) for s in run.systems("zswarm", "hivemind")]
+        setups = [Setup(s, peers, floats, secret=True) for s in run.systems(*SYSTEMS)]
         title = f"{amount(floats)}, {peers} peers, TCP with a secret"
-        table = Table(title, race(run, setups, run.rounds(5)))
+        table = Table(title, race(run, setups, run.rounds(11), warm_up=2))
+        table.note = "gloo and Open MPI do not encrypt. hivemind always does."
+        table.ratio("zswarm", "gloo", at_most=1.5 if peers == 2 else 1.7)
+        table.ratio("zswarm", "mpi")
         table.ratio("hivemind", "zswarm", at_least=2.5)
         yield table
 
 
 @scenario
 def shared_memory(run: Run) -> Iterator[Table]:
-    """25M floats through shared memory, beside gloo."""
+    """25M floats through shared memory, beside gloo and Open MPI."""
     floats = run.floats(FLOATS)
     for peers in run.peers(2, 4):
         setups = [
             Setup(system, peers, floats, shared_memory=True)
-            for system in run.systems("zswarm", "gloo")
+            for system in run.systems("zswarm", "gloo", "mpi")
         ]
         title = f"{amount(floats)}, {peers} peers, shared memory"
         table = Table(title, _race_unmixed(run, setups, run.rounds(9)))
         table.note = "gloo has no shared-memory transport, and uses loopback TCP."
-        table.ratio("gloo", "zswarm", at_least=1.5)
+        table.ratio("zswarm", "gloo", at_most=1.0)
+        table.ratio("zswarm", "mpi")
         _judge_memory(table, "zswarm", floats, 1.5)
         yield table
 
@@ -101,7 +107,7 @@ def many_tensors(run: Run) -> Iterator[Table]:
         ]
         title = f"{amount(floats)} in many tensors, {peers} peers, TCP"
         table = Table(title, race(run, setups, run.rounds(11), warm_up=3))
-        table.ratio("3,000 tensors", "one tensor", at_most=1.2)
+        table.ratio("3,000 tensors", "one tensor", at_most=1.15)
         yield table
 
 

@@ -1,8 +1,9 @@
-"""Rounds between hosts whose links have a limited rate, or a delay."""
+"""Rounds between hosts whose links have a limited rate, a delay, or lose packets."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from bench.harness import Run, scenario
 from bench.results import Figure, Table, Target
@@ -42,6 +43,20 @@ def long_delay(run: Run) -> Iterator[Table]:
 
 
 @scenario
+def lossy(run: Run) -> Iterator[Table]:
+    """10 MB at 100 Mbit/s and a 50 ms round trip, on links that lose 0.1% and 1% of packets."""
+    for loss in (0.001, 0.01):
+        yield from _with_loss(run, loss, allow_bbr=True, at_most=1.5)
+
+
+@scenario
+def lossy_no_bbr(run: Run) -> Iterator[Table]:
+    """The same, and a link without loss, where no socket may use BBR."""
+    for loss, at_most in ((0.0, 1.5), (0.001, 3.0), (0.01, None)):
+        yield from _with_loss(run, loss, allow_bbr=False, at_most=at_most)
+
+
+@scenario
 def unequal(run: Run) -> Iterator[Table]:
     """Links of 200, 200, 200 and 20 Mbit/s with nothing declared, beside the best split."""
     floats, rates, rounds = run.floats(2_000_000), [200, 200, 200, 20], max(run.rounds(5), 5)
@@ -66,21 +81,35 @@ def best_time(floats: int, rates: Sequence[float]) -> float:
     return megabits * max(reducing, 1 / min(rates))
 
 
-def _against_line_rate(run: Run, round_trip: float, at_most: float) -> Iterator[Table]:
-    floats = run.floats(8_000_000)
-    for peers in run.peers(4):
+def _with_loss(run: Run, loss: float, allow_bbr: bool, at_most: float | None) -> Iterator[Table]:
+    link = {"round_trip": 0.05, "loss": loss, "allow_bbr": allow_bbr}
+    for table in _against_line_rate(run, at_most, floats=2_500_000, size=2, rounds=5, **link):
+        table.title += f", {loss:.1%} loss" + ("" if allow_bbr else ", BBR not allowed")
+        yield table
+
+
+def _against_line_rate(
+    run: Run,
+    at_most: float | None,
+    floats: int = 8_000_000,
+    size: int = 4,
+    rounds: int = 3,
+    **link: Any,
+) -> Iterator[Table]:
+    floats, round_trip = run.floats(floats), link["round_trip"]
+    for peers in run.peers(size):
         rates = [RATE] * peers
         setups = [
-            Setup(system, peers, floats, rates=rates, round_trip=round_trip, secret=True)
+            Setup(system, peers, floats, rates=rates, secret=True, **link)
             for system in run.systems("zswarm", on_request=("gloo", "hivemind"))
         ]
         title = f"{amount(floats)}, {peers} peers, TCP with a secret at {RATE} Mbit/s"
         title += f", {round_trip * 1000:g} ms round trip" if round_trip else ""
-        table = Table(title, race(run, setups, run.rounds(3)))
+        table = Table(title, race(run, setups, run.rounds(rounds)))
         best = best_time(floats, rates)
         table.note = f"The bytes need {best:.2f} s at line rate, packet headers not counted."
         table.note += " gloo does not encrypt." if table.find("gloo") else ""
-        for figure in table.figures:
+        for figure in table.measured:
             bound = at_most if figure.label == "zswarm" else None
             table.targets.append(Target(f"{figure.label} / line rate", figure.median / best, bound))
         yield table

@@ -42,10 +42,14 @@ class StreamJoiner:
 
     def on_accepted(self, peer: str, name: bytes, sock: socket.socket, session: Session) -> None:
         for link in self._pool.links.get(peer, ()):
-            if isinstance(link, Stream) and link.name == name and not link.dialled:
-                if len(link.connections) < limits.MAX_STREAM_CONNECTIONS:
-                    link.add_connection(sock, session)
-                    return
+            if (
+                isinstance(link, Stream)
+                and link.name == name
+                and not link.dialled
+                and len(link.connections) < limits.MAX_STREAM_CONNECTIONS
+            ):
+                link.add_connection(sock, session)
+                return
         self._context.close_socket(sock)
 
     def close(self) -> None:
