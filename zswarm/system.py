@@ -42,6 +42,7 @@ if sys.platform != "win32":
 _HUGE_PAGE = 2 * 1024 * 1024
 # tcpi_rtt, tcpi_total_retrans, tcpi_bytes_received, tcpi_min_rtt and tcpi_data_segs_out
 _TCP_INFO = struct.Struct("=68xI28xI24xQ12xI4xI")
+_MOST_PIECES = 1024  # IOV_MAX
 _JOINED_BYTES = 16 * 1024
 _SELECT_LIMIT = 512  # the FD_SETSIZE that Python for Windows is built with
 _SELECT_TURN_SECONDS = 0.002
@@ -294,7 +295,7 @@ def wake_from(sock: socket.socket, nbytes: int) -> None:
 def send_pieces(sock: socket.socket, pieces: list[memoryview]) -> int:
     """One `send` of the pieces laid end to end. Returns the bytes that it took."""
     if sys.platform != "win32":
-        return sock.sendmsg(pieces)
+        return sock.sendmsg(pieces[:_MOST_PIECES])
     # No sendmsg. A long piece goes by itself, and short ones are copied together.
     if len(pieces[0]) >= _JOINED_BYTES:
         return sock.send(pieces[0])
@@ -302,7 +303,7 @@ def send_pieces(sock: socket.socket, pieces: list[memoryview]) -> int:
 
 
 def _up_to_a_long_one(pieces: list[memoryview]) -> Iterator[memoryview]:
-    for piece in pieces:
+    for piece in pieces[:_MOST_PIECES]:
         yield piece
         if len(piece) > _JOINED_BYTES:
             return

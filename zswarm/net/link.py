@@ -53,7 +53,8 @@ class Link(abc.ABC):
     def send(self, header: bytes, payload: Payload = None, size: int = NO_PAYLOAD) -> None:
         """Never blocks. If the message cannot be queued, the link breaks.
 
-        `payload` is flat bytes. It is not copied, and may be read until the peer has it.
+        `payload` is flat bytes, or on a stream also `Scattered`. It is not copied, and may be read
+        until the peer has it.
         """
 
     def send_link_message(self, message: LinkMessage) -> None:

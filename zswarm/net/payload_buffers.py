@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
-import numpy as np
+from zswarm.buffer_pool import SMALL_BYTES, BufferPool
+from zswarm.wire import greeting, limits
+from zswarm.wire.base import Malformed, Message
+from zswarm.wire.codec import decode
 
-from zswarm.buffer_pool import SMALL_BYTES, BufferPool, Bytes, new_buffer
-from zswarm.wire import limits
-from zswarm.wire.base import Payload
-
-_KEPT_BYTES = 128 * limits.MIB  # of a round's results; later ones are copied, and their room reused
-_SPARE_BYTES = _KEPT_BYTES + 32 * limits.MIB
-_KEEP_FROM = 2 * limits.MIB  # smaller buffers get no huge pages, so a copy costs less than another
+_SPARE_BYTES = 96 * limits.MIB
 
 
 def bytes_buffer(size: int) -> memoryview:
     return memoryview(bytearray(size))
 
 
-class _Pooled(np.ndarray):  # type: ignore[type-arg]
-    """Marks the arrays of a `PayloadBuffers`."""
-
-
-def _new_pooled(size: int) -> Bytes:
-    return new_buffer(size).view(_Pooled)
-
-
 class PayloadBuffers:
-    """One transport's buffers, for the I/O thread. `on_use` is called for each large one."""
+    """One transport's buffers, for the I/O thread.
+
+    Attributes:
+        on_use: Called whenever a large buffer is taken.
+        destination: See `Transport.receive_into`.
+    """
 
     def __init__(self) -> None:
         self.on_use: Callable[[], None] = lambda: None
+        self.destination: Callable[[Message, int], memoryview | None] = lambda message, size: None
         self.release()
 
     def take(self, size: int) -> memoryview:
@@ -41,12 +37,14 @@ class PayloadBuffers:
         self.on_use()
         return self._pool.take(size).data
 
+    def for_payload(self, size: int, header: bytes | None) -> memoryview:
+        """The place where this message's payload is wanted in the end, or else a buffer."""
+        if size >= SMALL_BYTES and header is not None and not header.startswith(greeting.MAGIC):
+            with contextlib.suppress(Malformed):  # it is counted when the message is delivered
+                if (room := self.destination(decode(header), size)) is not None:
+                    return room
+        return self.take(size)
+
     def release(self) -> None:
         """Give the spare memory back to the system."""
-        self._pool = BufferPool(_SPARE_BYTES, _new_pooled)
-
-    @staticmethod
-    def may_keep(payload: Payload, behind: int) -> bool:
-        """Whether a payload is ours, and is better held than copied on top of `behind` bytes."""
-        pooled = isinstance(payload.obj, _Pooled)
-        return pooled and len(payload) >= _KEEP_FROM and behind < _KEPT_BYTES
+        self._pool = BufferPool(_SPARE_BYTES)

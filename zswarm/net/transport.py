@@ -32,7 +32,7 @@ from zswarm.net.stream.joining import StreamJoiner
 from zswarm.net.stream.stream import Stream
 from zswarm.wire import greeting, limits
 from zswarm.wire.address import Address
-from zswarm.wire.base import Malformed, Payload
+from zswarm.wire.base import Malformed, Message, Payload
 from zswarm.wire.codec import decode, encode
 from zswarm.wire.frames import NO_PAYLOAD
 from zswarm.wire.link import (
@@ -48,6 +48,7 @@ from zswarm.wire.link import (
     TcpReport,
 )
 from zswarm.wire.member import Member
+from zswarm.wire.scattered import Scattered
 
 DIAL_SECONDS = 5.0
 IDLE_BUFFER_SECONDS = 1.0
@@ -136,21 +137,7 @@ class Transport:
     def perform(self, action: NetworkAction) -> None:
         """Start an action. Its outcome is delivered later, never from within this call."""
         if type(action) is Send:
-            header, payload, size = encode(action.message), action.payload, NO_PAYLOAD
-            peer, lane = action.peer, action.lane
-            if payload is not None:
-                payload = memoryview(payload)
-                size = payload.nbytes
-                payload = payload.cast("B") if size else b""
-            if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
-                self._context.emit(LinkDown(peer, lane, "a message was too large to send"))
-            elif (link := self._chosen[lane].get(peer)) is not None:
-                if size < SHARE_FROM or not self._shared_sender.send(link, header, action.payload):
-                    link.send(header, payload, size)
-            elif self._pool.reach(peer, lane):
-                self._pool.send(peer, lane, header, payload, size)
-            else:
-                self._relay.send(peer, lane, header, payload)
+            self._send(action)
         elif isinstance(action, Connect):
             self._pool.reach(action.peer, action.lane, clients=False)
         elif isinstance(action, Disconnect):
@@ -169,15 +156,18 @@ class Transport:
             return None
         return self._shared_sender.reserve_shared(map(self._chosen[Lane.BULK].get, peers), size)
 
-    def may_keep(self, payload: Payload, behind: int) -> bool:
-        """Whether a received payload may be held until its round ends, in place of a copy.
+    def may_keep(self, payload: Payload) -> bool:
+        """Whether a received payload may be held until its round ends, in place of a copy."""
+        return isinstance(payload, memoryview) and isinstance(payload.obj, RetainedBytes)
 
-        `behind` is how many bytes of that round's results come before it.
+    def receive_into(self, destination: Callable[[Message, int], memoryview | None]) -> None:
+        """Have large payloads written where they are wanted in the end, which saves a copy.
+
+        `destination` is asked with a message and the size of its payload, before the payload has
+        come. The view that it gives becomes the payload of the `Received` event. Until that event
+        it holds unchecked bytes, and if the event never comes it may be written at any later time.
         """
-        return isinstance(payload, memoryview) and (
-            isinstance(payload.obj, RetainedBytes)
-            or self._context.buffers.may_keep(payload, behind)
-        )
+        self._context.buffers.destination = destination
 
     def tcp_report(self, peer: str) -> TcpReport | None:
         """How our bulk data to this peer fares. None without a link, or if the system is silent."""
@@ -204,6 +194,29 @@ class Transport:
             while not reactor.wait(_WAIT_SECONDS):
                 pass
         reactor.stop()
+
+    def _send(self, action: Send) -> None:
+        peer, lane, header, payload = (
+            action.peer,
+            action.lane,
+            encode(action.message),
+            action.payload,
+        )
+        if type(payload) is Scattered:
+            payload = payload if lane is Lane.BULK else bytes(payload)
+        elif payload is not None:
+            payload = view.cast("B") if (view := memoryview(payload)).nbytes else b""
+        size = NO_PAYLOAD if payload is None else len(payload)
+        if size > limits.MAX_PAYLOAD_BYTES or len(header) > limits.MAX_HEADER_BYTES:
+            self._context.emit(LinkDown(peer, lane, "a message was too large to send"))
+        elif (link := self._chosen[lane].get(peer)) is not None:
+            if size < SHARE_FROM or not self._shared_sender.send(link, header, action.payload):
+                link.send(header, payload, size)
+        elif self._pool.reach(peer, lane):
+            self._pool.send(peer, lane, header, payload, size)
+        else:
+            flat = bytes(payload) if type(payload) is Scattered else payload
+            self._relay.send(peer, lane, header, flat)
 
     def _listen(self, listen: Address, announce: Address | None) -> None:
         self._listener = Listener(

@@ -16,6 +16,7 @@ class Buffers:
 
     Attributes:
         staging: A copy of each flat vector, where a round's result collects until it is committed.
+        lent_slots: The parts of the staging that the network may still be writing.
         scratch: Short-lived buffers of a chunk's size.
     """
 
@@ -30,6 +31,7 @@ class Buffers:
         self._pages: dict[FlatVector, Pages] = {}
         self.staging: dict[FlatVector, Tensor] = {}
         self.staging_bytes: dict[FlatVector, memoryview] = {}
+        self.lent_slots: dict[Span, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
         self._copier: HostCopier | None = None
 

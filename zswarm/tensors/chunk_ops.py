@@ -69,17 +69,22 @@ class ChunkOps:
         self._robust = ROBUST.get(schema.reduction) if len(self._counted) >= 3 else None
         self._outliers = OutlierDetector(len(self._counted))
         self._staged: set[int] = set()
+        self._awaited: set[int] = set()  # sent to a reducer, and no result has begun to arrive
         self._residual_spans: set[Span] = set()
         self._kept: dict[Span, memoryview] = {}  # results that lie outside the staging
 
     def encode(self, chunk: int) -> Payload:
-        """Our contribution to a chunk, as a payload. It may be a view of the user's memory.
+        """Our contribution to a chunk, as a payload. It may consist of the user's memory.
 
         With a lossless codec it is not checked for NaN here, as the reducer finds that anyway.
         """
         span = self._chunks.span(chunk)
         codec = span.vector.codec
         with self._fence:
+            if codec is RAW and span.vector.dtype is not torch.bool:
+                self._awaited.add(chunk)
+                if (scattered := self._buffers.copier.scattered(span)) is not None:
+                    return scattered
             if codec.lossless:
                 return codec.encode(self._buffers.copier.read(span))
             values = self._contribution(span)
@@ -110,6 +115,22 @@ class ChunkOps:
             self._staged.add(chunk)
             return result
 
+    def lend_slot(self, chunk: int, nbytes: int) -> memoryview | None:
+        """The staging of an uncompressed chunk, for its result to be received into. Only once.
+
+        It counts as staged when that very view comes back to `store`. If it never does, the next
+        attempt gets a new staging.
+        """
+        if chunk not in self._awaited:
+            return None
+        span = self._chunks.span(chunk)
+        with self._fence:
+            if len(slot := self._slot_bytes(span)) != nbytes:
+                return None
+            self._awaited.discard(chunk)
+            self._buffers.lent_slots[span] = slot
+            return slot
+
     def store(self, chunk: int, payload: Payload, *, keep: bool = False) -> None:
         """Stage another reducer's result. `keep` allows holding on to it in place of a copy."""
         span = self._chunks.span(chunk)
@@ -118,8 +139,13 @@ class ChunkOps:
             if self._own is None:
                 return
             self._staged.discard(chunk)
+            self._awaited.discard(chunk)
             self._kept.pop(span, None)
-            if vector.codec is not RAW or vector.dtype is torch.bool:
+            if (lent := self._buffers.lent_slots.get(span)) is not None:
+                if payload is not lent:
+                    raise BadPayload(None, "a result that came twice")
+                del self._buffers.lent_slots[span]
+            elif vector.codec is not RAW or vector.dtype is torch.bool:
                 self._stage(span, payload)
             elif keep and self.keeps_results:
                 self._keep(span, payload)

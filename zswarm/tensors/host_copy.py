@@ -16,6 +16,7 @@ from zswarm.tensors.layout import FlatVector, Span, TensorSlice
 from zswarm.tensors.memory import bytes_of, copy_all, is_contiguous_cpu
 from zswarm.tensors.scratch_pool import ScratchPool
 from zswarm.tensors.tensorset import TensorSet
+from zswarm.wire.scattered import Scattered
 
 _UPLOAD_ELEMENTS = 2**20
 
@@ -69,6 +70,7 @@ class HostCopier:
         self._writes: _Writes | None = None
         self._bytes: dict[int, memoryview] = {}
         self._targets: dict[Span, list[tuple[memoryview, slice]]] = {}
+        self._scattered: dict[Span, Scattered | None] = {}
 
     def wait_for_caller_stream(self) -> None:
         """Order our copies after the kernels that the calling thread has queued so far."""
@@ -98,6 +100,13 @@ class HostCopier:
                 for box, flat in pairs(self._tensors[step.tensor], step, out[step.at :]):
                     flat.copy_(box)
         return out
+
+    def scattered(self, span: Span) -> Scattered | None:
+        """An unpadded span as views of the user's memory, if `read` would have to gather it."""
+        if span not in self._scattered:
+            views = [view for view, _ in self._plan_targets(span)] if self.direct else []
+            self._scattered[span] = Scattered(views) if len(views) > 1 else None
+        return self._scattered[span]
 
     def write(self, staging: Mapping[FlatVector, Tensor]) -> None:
         """Copy the staging, which must be the same every time, into the tensors."""

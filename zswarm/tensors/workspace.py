@@ -94,6 +94,8 @@ class Workspace:
                 self._chunks[chunk_elements] = Chunks(self._vectors, chunk_elements)
             self._fence.close()  # first: calls of the last attempt may still use the buffers
             self._fence = Fence()
+            if self._buffers.lent_slots:  # a late result of that attempt must not land in this one
+                self._buffers.release()
             if own is not None:
                 self._buffers.rebind(quick=self._checked)
                 self._checked = False

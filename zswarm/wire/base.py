@@ -20,7 +20,8 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
-# Anything with the buffer protocol on a real network; the simulator carries other objects.
+# On a real network, a `Scattered` or anything with the buffer protocol. The simulator carries other
+# objects.
 Payload = Any
 
 # What a msgspec decoder may raise for bytes from another peer.

@@ -37,11 +37,9 @@ class Shape(NamedTuple):
     def head(self, index: int) -> bytes:
         return _HEAD.pack(*self, index)
 
-    def body(self, index: int, header: memoryview, payload: memoryview | None) -> memoryview:
-        """The part of the header or of the payload that this frame carries."""
-        if index == 0 or payload is None:
-            return header
-        return payload[(index - 1) * self.piece : index * self.piece]
+    def bounds(self, index: int) -> tuple[int, int]:
+        """Where in the payload the body of a frame after the first lies."""
+        return (index - 1) * self.piece, min(index * self.piece, self.payload_bytes)
 
 
 def decode_head(head: bytes, sealed: bool) -> tuple[Shape, int]:

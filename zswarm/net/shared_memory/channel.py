@@ -40,14 +40,15 @@ from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.codec import decode
 from zswarm.wire.greeting import Released, SegmentAnswer, SegmentGone, SegmentOffer, Stored
 from zswarm.wire.link import Lane, Received
+from zswarm.wire.scattered import Scattered
 
 SHARE_FROM = 64 * limits.KIB
 IDLE_SECONDS = 1.0
 _ALIGNMENT = 16
 
 
-def _reserved_slot(view: memoryview) -> Slot | None:
-    array = view.obj
+def _reserved_slot(view: memoryview | Scattered) -> Slot | None:
+    array = view.obj if isinstance(view, memoryview) else None
     return array.slot if isinstance(array, RetainedBytes) and array.nbytes == view.nbytes else None
 
 
@@ -86,7 +87,8 @@ class SharedSender:
             or len(reader.held) >= limits.MAX_SEGMENT_SLOTS
         ):
             return False
-        segment, view = self._offer(link, reader), memoryview(payload)
+        segment = self._offer(link, reader)
+        view = payload if isinstance(payload, Scattered) else memoryview(payload)
         if segment is None or not link.open:
             return False
         counters, latest = self._context.counters, self._latest

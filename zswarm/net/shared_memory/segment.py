@@ -19,6 +19,7 @@ import numpy as np
 from zswarm import system
 from zswarm.segments import create_segment
 from zswarm.wire import limits
+from zswarm.wire.scattered import Scattered
 
 RETAINED_BYTES = 512 * limits.MIB
 
@@ -59,11 +60,14 @@ class Segment:
         self._transient: list[tuple[int, int]] = []
         self._retained: list[tuple[int, int]] = []
 
-    def store(self, data: memoryview) -> Slot | None:
+    def store(self, data: memoryview | Scattered) -> Slot | None:
         """Copy `data` into the first gap that is large enough, if there is one."""
         slot = self._take(self._transient, 0, limits.MAX_SEGMENT_BYTES, data.nbytes)
         if slot is not None:
-            self._memory[slot.start : slot.start + data.nbytes] = data
+            at = slot.start
+            for view in data.views if isinstance(data, Scattered) else [data]:
+                self._memory[at : at + view.nbytes] = view
+                at += view.nbytes
         return slot
 
     def reserve_retained(self, size: int) -> RetainedBytes | None:

@@ -9,23 +9,32 @@ from zswarm.net.payload_buffers import bytes_buffer
 from zswarm.net.session import TAG_BYTES, Cipher
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed
-from zswarm.wire.frames import HEAD_BYTES, NO_PAYLOAD, Shape, decode_head
+from zswarm.wire.frames import HEAD_BYTES, Shape, decode_head
 
 _OVERHEAD = 1024  # charged for each waiting message, so that small ones are bounded too
 _READ_AHEAD = 1024  # past a frame's end: the next head, and most often a header and another head
+
+
+# The room for a payload of so many bytes. It is told the message's header, if that has arrived.
+Allocator = Callable[[int, bytes | None], memoryview]
 
 
 @dataclass(slots=True)
 class _Incoming:
     shape: Shape
     header: memoryview
-    payload: memoryview | None
     missing: int  # frames
+    payload: memoryview | None = None  # from the first frame that carries some of it
+    has_header: bool = False
     begun: set[int] = field(default_factory=set)
 
 
 def _cost(shape: Shape) -> int:
     return _OVERHEAD + shape.header_bytes + shape.payload_bytes
+
+
+def _fresh(size: int, header: bytes | None) -> memoryview:
+    return bytes_buffer(size)
 
 
 class Reassembler:
@@ -35,8 +44,8 @@ class Reassembler:
     one, and refusing room to later ones only makes the faster connections wait.
     """
 
-    def __init__(self, new: Callable[[int], memoryview] = bytes_buffer) -> None:
-        self._new = new
+    def __init__(self, allocate: Allocator = _fresh) -> None:
+        self._allocate = allocate
         self._incoming: dict[int, _Incoming] = {}
         self._next = 0
         self.held = 0  # bytes
@@ -49,18 +58,26 @@ class Reassembler:
                 raise Malformed("a frame of a message that is over")
             if shape.number > self._next and self.held + _cost(shape) > limits.MAX_REASSEMBLY_BYTES:
                 return None
-            payload = None if shape.payload_bytes == NO_PAYLOAD else self._new(shape.payload_bytes)
-            message = _Incoming(shape, bytes_buffer(shape.header_bytes), payload, shape.frames)
+            message = _Incoming(shape, bytes_buffer(shape.header_bytes), shape.frames)
+            message.payload = None if shape.payload_bytes else bytes_buffer(0)
             self._incoming[shape.number] = message
             self.held += _cost(shape)
         # Buffers are reused. A message is delivered only if each of its bytes was written.
         if shape != message.shape or index in message.begun:
             raise Malformed("a frame that does not fit its message")
         message.begun.add(index)
-        return shape.body(index, message.header, message.payload)
+        if index == 0:
+            return message.header
+        if message.payload is None:
+            header = bytes(message.header) if message.has_header else None
+            message.payload = self._allocate(shape.payload_bytes, header)
+        start, stop = shape.bounds(index)
+        return message.payload[start:stop]
 
-    def end_frame(self, number: int) -> None:
-        self._incoming[number].missing -= 1
+    def end_frame(self, number: int, index: int) -> None:
+        message = self._incoming[number]
+        message.missing -= 1
+        message.has_header |= index == 0
 
     def pop(self) -> tuple[bytes, memoryview | None] | None:
         """The next message's header and payload, if it is whole."""
@@ -89,7 +106,7 @@ class FrameReader:
         self._tag_bytes = 0 if cipher is None else TAG_BYTES
         self._buffer = bytes_buffer(HEAD_BYTES + _READ_AHEAD)
         self._filled = 0
-        self._head, self._number = b"", 0
+        self._head, self._frame = b"", (0, 0)  # its message and index
         self._body: memoryview | None = None  # where the present frame's body goes, or its rest
         self.paused = False
         self.needed = HEAD_BYTES
@@ -125,7 +142,8 @@ class FrameReader:
                     return at
                 self._head = bytes(buffer[at : at + HEAD_BYTES])
                 shape, index = decode_head(self._head, sealed=self._cipher is not None)
-                self._number, self._body = shape.number, self._messages.begin_frame(shape, index)
+                self._frame = shape.number, index
+                self._body = self._messages.begin_frame(shape, index)
                 self.paused = self._body is None
                 if self._body is None:
                     return at
@@ -143,4 +161,4 @@ class FrameReader:
             else:
                 body[:] = buffer[at:end]
             at, self._body = end, None
-            self._messages.end_frame(self._number)
+            self._messages.end_frame(*self._frame)

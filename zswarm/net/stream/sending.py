@@ -7,9 +7,11 @@ from collections import deque
 from zswarm.net.payload_buffers import bytes_buffer
 from zswarm.net.session import TAG_BYTES, Cipher
 from zswarm.wire.frames import HEAD_BYTES, NO_PAYLOAD, Shape
+from zswarm.wire.scattered import Scattered
 
-Frame = tuple[bytes, memoryview]  # its head and its body
-_MOST_FRAMES = 64  # in one batch; sendmsg takes only so many pieces
+_MOST_FRAMES = 64  # in one batch
+
+Frame = tuple[bytes, list[memoryview], int]  # its head, the parts of its body, and their size
 
 
 class Outbox:
@@ -21,7 +23,7 @@ class Outbox:
 
     def __init__(self, piece: int) -> None:
         self.piece = piece
-        self._queue: deque[tuple[memoryview, memoryview | None]] = deque()
+        self._queue: deque[tuple[bytes, memoryview | Scattered | None]] = deque()
         self._number = 0
         self._shape: Shape | None = None  # of the first in the queue, once it has been begun
         self._index = 0
@@ -29,8 +31,8 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._queue)
 
-    def add(self, header: bytes, payload: memoryview | None) -> None:
-        self._queue.append((memoryview(header), payload))
+    def add(self, header: bytes, payload: memoryview | Scattered | None) -> None:
+        self._queue.append((header, payload))
 
     def take(self, nbytes: int) -> list[Frame]:
         """The next frames, until their bodies have `nbytes` together or none is left."""
@@ -40,9 +42,17 @@ class Outbox:
             if (shape := self._shape) is None:
                 size = NO_PAYLOAD if payload is None else len(payload)
                 shape = self._shape = Shape(self._number, len(header), size, self.piece)
-            body = shape.body(self._index, header, payload)
-            frames.append((shape.head(self._index), body))
-            nbytes -= len(body)
+            if self._index == 0 or payload is None:
+                body, size = [memoryview(header)], len(header)
+            else:
+                start, stop = shape.bounds(self._index)
+                if isinstance(payload, Scattered):
+                    body = payload.between(start, stop)
+                else:
+                    body = [payload[start:stop]]
+                size = stop - start
+            frames.append((shape.head(self._index), body, size))
+            nbytes -= size
             self._index += 1
             if self._index == shape.frames:
                 self._queue.popleft()
@@ -65,22 +75,26 @@ class FrameWriter:
     def load(self, frames: list[Frame]) -> None:
         """Call it only while there are no `pieces`."""
         if self._cipher is None:
-            self.pieces = [part for head, body in frames for part in (memoryview(head), body)]
+            for head, body, _ in frames:
+                self.pieces += memoryview(head), *body
             return
-        size = sum(HEAD_BYTES + len(body) + TAG_BYTES for _, body in frames)
-        if size > len(self._buffer):
-            self._buffer = bytes_buffer(size + size // 8)
+        total = sum(HEAD_BYTES + size + TAG_BYTES for _, _, size in frames)
+        if total > len(self._buffer):
+            self._buffer = bytes_buffer(total + total // 8)
         at = 0
-        for head, body in frames:
+        for head, body, size in frames:
             start = at + HEAD_BYTES
             self._buffer[at:start] = head
-            at = start + len(body) + TAG_BYTES
-            self._cipher.seal_into(body, head, self._buffer[start:at])
-        self.pieces = [self._buffer[:size]] if size else []
+            at = start + size + TAG_BYTES
+            plain = body[0] if len(body) == 1 else b"".join(body)
+            self._cipher.seal_into(plain, head, self._buffer[start:at])
+        self.pieces = [self._buffer[:total]] if total else []
 
     def sent(self, count: int) -> None:
-        pieces = self.pieces
-        while pieces and count >= len(pieces[0]):
-            count -= len(pieces.pop(0))
-        if count:
-            pieces[0] = pieces[0][count:]
+        whole = 0
+        for piece in self.pieces:
+            if count < len(piece):
+                self.pieces[whole] = piece[count:]
+                break
+            count, whole = count - len(piece), whole + 1
+        del self.pieces[:whole]

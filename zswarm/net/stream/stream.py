@@ -57,7 +57,7 @@ class Stream(Link):
         self.on_shortage: Callable[[Stream, int], None] = lambda stream, total: None
         self._largest_piece = _SEALED_PIECE if context.secret else limits.MAX_PAYLOAD_BYTES
         self.outbox = Outbox(self._largest_piece)
-        self.messages = Reassembler(context.buffers.take)
+        self.messages = Reassembler(context.buffers.for_payload)
         self.shared = False
         self._lingering: Timer | None = None
         sock = handover.take()
@@ -84,7 +84,7 @@ class Stream(Link):
         elif len(header) > limits.MAX_STREAM_HEADER_BYTES:
             self.fail("a message was too large to send")
         else:
-            self.outbox.add(header, None if payload is None else memoryview(payload))
+            self.outbox.add(header, memoryview(payload) if type(payload) is bytes else payload)
             self.sent += 1
             self.context.counters.messages_sent += 1
             self.context.counters.bytes_sent += len(header) + max(size, 0)

@@ -19,6 +19,8 @@ from zswarm.runtime.averaging.step_driver import StepDriver
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.round_log import RoundLog
 from zswarm.wire import limits
+from zswarm.wire.base import Message
+from zswarm.wire.rounds import Result
 
 
 class AveragerRegistry:
@@ -43,6 +45,7 @@ class AveragerRegistry:
         engine.on(Abandon, self._on_abandon)
         engine.on(StepDone, self._on_done)
         engine.on(StepFailed, lambda failed: self._drivers[failed.prefix].on_failed(failed))
+        engine.transport.receive_into(self._destination)
 
     def drivers(self) -> list[StepDriver]:
         return list(self._drivers.values())
@@ -98,6 +101,11 @@ class AveragerRegistry:
     def _on_work(self, work: Work) -> None:
         if (executor := self._executors.get(work.round)) is not None:
             executor.do(work)
+
+    def _destination(self, message: Message, size: int) -> memoryview | None:
+        if type(message) is Result and (executor := self._executors.get(message.round)):
+            return executor.lend_slot(message, size)
+        return None
 
     def _on_abandon(self, abandon: Abandon) -> None:
         if (executor := self._executors.pop(abandon.round, None)) is not None:

@@ -21,7 +21,7 @@ from zswarm.protocol.round.work import (
 from zswarm.runtime.engine import Engine
 from zswarm.tensors.errors import BadPayload, NonFinite, Superseded
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Begin
+from zswarm.wire.rounds import Begin, Result
 
 if TYPE_CHECKING:
     from zswarm.tensors.workspace import ChunkOps, Workspace
@@ -52,8 +52,8 @@ class RoundExecutor:
         self._lock = threading.Lock()  # one round is set up at a time
         self._quick_chunks = 0  # the chunk size for which setting up a round is known to be quick
         self._retire_staging = False
+        self._prepared = ""  # the round that `current` is for
         self._readers: list[str] = []  # who gets the results that we reduce
-        self._chunk_bytes = 0  # at most
         self.workspace = workspace  # an auxiliary peer without tensors makes one for each schema
         self.round = ""
         self.current: ChunkOps | None = None
@@ -63,7 +63,6 @@ class RoundExecutor:
         """Set up the buffers for a round. The machines then get `Prepared` or `WorkFailed`."""
         self.round, self.error = begin.round, None
         self._readers = [member.peer for member in begin.members if member.mode is not Mode.AUX]
-        self._chunk_bytes = 4 * begin.chunk_elements
         if begin.bulk:
             self._engine.transport.stay_warm(_WARM_SECONDS)
         workspace = self.workspace
@@ -97,6 +96,16 @@ class RoundExecutor:
         else:
             self._engine.submit(functools.partial(self._do_in_pool, current, work))
 
+    def lend_slot(self, result: Result, size: int) -> memoryview | None:
+        """Where the network may write a result that is arriving. See `ChunkOps.lend_slot`."""
+        # `current` is an earlier round's until this one has been prepared.
+        if (current := self.current) is None or not result.round == self.round == self._prepared:
+            return None
+        try:
+            return current.lend_slot(result.index, size)
+        except Superseded:
+            return None
+
     def release(self) -> None:
         """Free the buffers, between steps or for good. Call off the I/O thread."""
         self._engine.transport.stay_warm(0)
@@ -127,6 +136,7 @@ class RoundExecutor:
                     [member.weight for member in contributors],
                     peers.index(me) if me in peers else None,
                 )
+                self._prepared = begin.round
                 self._quick_chunks = begin.chunk_elements if current.inline else 0
             return Prepared(begin.round, current.sizes)
         except Exception as error:
@@ -140,8 +150,7 @@ class RoundExecutor:
         transport = self._engine.transport
         try:
             if type(work) is Stage:
-                keep = transport.may_keep(work.payload, work.chunk * self._chunk_bytes)
-                current.store(work.chunk, work.payload, keep=keep)
+                current.store(work.chunk, work.payload, keep=transport.may_keep(work.payload))
                 return Staged(work.round, work.chunk)
             if type(work) is Reduce:
                 room = None
