@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zswarm.system import map_anonymous
+from zswarm.system import fault_in, map_anonymous
 
 SMALL_BYTES = 64 * 1024  # malloc serves smaller buffers without page faults
 
@@ -19,7 +19,9 @@ Bytes = NDArray[np.uint8]
 
 
 def new_buffer(size: int) -> Bytes:
-    return np.frombuffer(map_anonymous(size), np.uint8)
+    memory = map_anonymous(size, huge=False)
+    fault_in(memory, 0, size)
+    return np.frombuffer(memory, np.uint8)
 
 
 class BufferPool:

@@ -39,6 +39,7 @@ if sys.platform != "win32":
     import fcntl
     import resource
 
+_MADV_POPULATE_WRITE = 23  # which the mmap module lacks
 _HUGE_PAGE = 2 * 1024 * 1024
 # tcpi_rtt, tcpi_total_retrans, tcpi_bytes_received, tcpi_min_rtt and tcpi_data_segs_out
 _TCP_INFO = struct.Struct("=68xI28xI24xQ12xI4xI")
@@ -52,14 +53,26 @@ _SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 # Private memory
 
 
-def map_anonymous(nbytes: int) -> mmap.mmap:
+def map_anonymous(nbytes: int, *, huge: bool = True) -> mmap.mmap:
     """Private zeroed memory. A page costs memory only once it is written."""
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE:
+    if huge and nbytes >= _HUGE_PAGE:
         advise(memory, "MADV_HUGEPAGE", 0, nbytes)
     return memory
+
+
+def fault_in(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Get the pages of bytes [start, stop) in one call, which is quicker than one fault each.
+
+    For memory that a round waits for, prefer this to huge pages. A virtual machine may have given
+    its free huge pages back to its host, and then they take three times as long.
+    """
+    if sys.platform == "linux":
+        first = start - start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # before Linux 5.14
+            memory.madvise(_MADV_POPULATE_WRITE, first, stop - first)
 
 
 def free_pages(memory: mmap.mmap, start: int, stop: int) -> None:

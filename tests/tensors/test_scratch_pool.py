@@ -10,7 +10,7 @@ def test_scratch_is_reused_after_chunks_have_changed_their_size(monkeypatch):
     small.clear()
     mapped, usual = [], buffer_pool.map_anonymous
     monkeypatch.setattr(
-        buffer_pool, "map_anonymous", lambda size: mapped.append(size) or usual(size)
+        buffer_pool, "map_anonymous", lambda size, huge: mapped.append(size) or usual(size)
     )
     for _ in range(10):
         scratch.take(2**22, torch.uint8)

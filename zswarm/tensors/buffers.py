@@ -30,7 +30,7 @@ class Buffers:
         self.scratch = ScratchPool()
         self._pages: dict[FlatVector, Pages] = {}
         self.staging: dict[FlatVector, Tensor] = {}
-        self.staging_bytes: dict[FlatVector, memoryview] = {}
+        self._staging_bytes: dict[FlatVector, memoryview] = {}
         self.lent_slots: dict[Span, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
         self._copier: HostCopier | None = None
@@ -39,14 +39,21 @@ class Buffers:
         if not self.staging:
             self._pages = {vector: Pages(vector.length, vector.dtype) for vector in self._vectors}
             self.staging = {vector: pages.tensor for vector, pages in self._pages.items()}
-            self.staging_bytes = {vector: bytes_of(flat) for vector, flat in self.staging.items()}
+            self._staging_bytes = {vector: bytes_of(flat) for vector, flat in self.staging.items()}
 
     def slot(self, span: Span) -> Tensor:
         """The span's part of the staging."""
         slot = self._slots.get(span)
         if slot is None:
+            self._pages[span.vector].fetch(span.start, span.stop)
             slot = self._slots[span] = self.staging[span.vector][span.start : span.stop]
         return slot
+
+    def slot_bytes(self, span: Span) -> memoryview:
+        """The same as bytes."""
+        self.slot(span)
+        size = span.vector.dtype.itemsize
+        return self._staging_bytes[span.vector][span.start * size : span.stop * size]
 
     def free_slot(self, span: Span) -> None:
         """Give back the span's pages of the staging, because its result is kept elsewhere."""

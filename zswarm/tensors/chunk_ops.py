@@ -125,7 +125,7 @@ class ChunkOps:
             return None
         span = self._chunks.span(chunk)
         with self._fence:
-            if len(slot := self._slot_bytes(span)) != nbytes:
+            if len(slot := self._buffers.slot_bytes(span)) != nbytes:
                 return None
             self._awaited.discard(chunk)
             self._buffers.lent_slots[span] = slot
@@ -150,7 +150,7 @@ class ChunkOps:
             elif keep and self.keeps_results:
                 self._keep(span, payload)
             else:
-                slot = self._slot_bytes(span)
+                slot = self._buffers.slot_bytes(span)
                 slot[:] = _sized(payload, len(slot), None)
             self._staged.add(chunk)
 
@@ -203,10 +203,12 @@ class ChunkOps:
         copier = self._buffers.copier
         if kept and copier.direct:
             spans = map(self._chunks.span, range(len(self.sizes)))
-            copier.write_spans({span: kept.get(span) or self._slot_bytes(span) for span in spans})
+            copier.write_spans(
+                {span: kept.get(span) or self._buffers.slot_bytes(span) for span in spans}
+            )
         else:
             for span, view in kept.items():  # a tensor has moved since the attempt began
-                self._slot_bytes(span)[:] = view
+                self._buffers.slot_bytes(span)[:] = view
             copier.write(self._buffers.staging)
         if self._feedback is not None:
             self._feedback.commit(self._residual_spans)
@@ -231,7 +233,7 @@ class ChunkOps:
         vector, out = span.vector, self._slot(span)
         self._fill(span, payloads, out)
         if vector.codec is RAW and self._own is not None:
-            return self._slot_bytes(span)
+            return self._buffers.slot_bytes(span)
         result = vector.codec.encode(out)
         if self._own is not None and vector.codec.name not in BUILT_IN:
             self._stage(span, result)  # peers agree even if the codec is not as lossless as it says
@@ -340,10 +342,6 @@ class ChunkOps:
 
     def _scratch(self, span: Span) -> Tensor:
         return self._buffers.scratch.take(span.elements, span.vector.working_dtype)
-
-    def _slot_bytes(self, span: Span) -> memoryview:
-        size = span.vector.dtype.itemsize
-        return self._buffers.staging_bytes[span.vector][span.start * size : span.stop * size]
 
     def _slot(self, span: Span) -> Tensor:
         """Where the span's result goes."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zswarm.buffer_pool import SMALL_BYTES
-from zswarm.system import free_pages, map_anonymous
+from zswarm.system import fault_in, free_pages, map_anonymous
 
 GIL_BYTES = 256 * 1024  # below this, a copy under the GIL is cheaper than giving it up
 
@@ -27,16 +27,22 @@ def allocate(elements: int, dtype: torch.dtype) -> Tensor:
 
 
 class Pages:
-    """A tensor like that of `allocate`, parts of which can be given back to the system."""
+    """A tensor of zeros, parts of which can be taken from the system and given back."""
 
     def __init__(self, elements: int, dtype: torch.dtype) -> None:
         nbytes = elements * dtype.itemsize
-        self._memory = map_anonymous(nbytes) if nbytes >= SMALL_BYTES else None
+        self._memory = map_anonymous(nbytes, huge=False) if nbytes >= SMALL_BYTES else None
         if self._memory is None:
             self.tensor = allocate(elements, dtype)
         else:
             with torch.inference_mode(False):
                 self.tensor = torch.frombuffer(self._memory, dtype=dtype, count=elements)
+
+    def fetch(self, start: int, stop: int) -> None:
+        """Get the pages of these elements, which are about to be written."""
+        size = self.tensor.dtype.itemsize
+        if self._memory is not None:
+            fault_in(self._memory, start * size, stop * size)
 
     def discard(self, start: int, stop: int) -> None:
         """Free the whole pages within these elements, whose values are undefined from now on."""

@@ -17,7 +17,6 @@ from zswarm.tensors.fence import Fence
 from zswarm.tensors.layout import Chunks, plan_vectors
 from zswarm.tensors.memory import is_contiguous_cpu
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
-from zswarm.wire import limits
 from zswarm.wire.schema import Schema
 
 __all__ = ["ChunkOps", "Workspace"]
@@ -32,7 +31,7 @@ class Workspace:
 
     Attributes:
         wire_bytes: The estimated size of all chunks of one contribution.
-        in_place: Whether most chunks, even of the largest size, are read without a copy.
+        in_place: Whether chunks are sent from the tensors themselves, without a copy.
     """
 
     def __init__(
@@ -55,11 +54,7 @@ class Workspace:
             for vector in self._vectors
         )
         tensors = tensor_set.tensors if tensor_set else ()
-        self.in_place = (
-            self._can_inline
-            and schema.elements >= 4 * limits.MAX_CHUNK_ELEMENTS * len(tensors)
-            and all(map(is_contiguous_cpu, tensors))
-        )
+        self.in_place = self._can_inline and all(map(is_contiguous_cpu, tensors))
         lossy = [vector for vector in self._vectors if not vector.codec.lossless]
         wanted = error_feedback and self._has_tensors and lossy
         self._feedback = ErrorFeedback(schema, lossy) if wanted else None

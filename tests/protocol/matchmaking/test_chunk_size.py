@@ -59,10 +59,10 @@ def test_a_slow_link_gets_small_chunks_either_way():
     [
         (lambda flat: [flat], "none", True),
         (lambda flat: [flat], "int8", False),
-        (lambda flat: list(flat.chunk(100)), "none", False),
+        (lambda flat: list(flat.chunk(100)), "none", True),
         (lambda flat: [flat.view(5000, -1).T], "none", False),
     ],
     ids=["flat", "compressed", "many", "strided"],
 )
-def test_only_large_plain_tensors_are_sent_in_place(shape_up, compression, in_place):
+def test_only_contiguous_plain_tensors_are_sent_in_place(shape_up, compression, in_place):
     assert workspace(shape_up(torch.empty(FLOATS)), compression).in_place is in_place

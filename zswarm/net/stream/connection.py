@@ -17,8 +17,8 @@ from zswarm.wire import limits
 from zswarm.wire.base import Malformed
 from zswarm.wire.link import Lane
 
-_TURN_BYTES = 1 * limits.MIB  # each way, before other sockets get their turn
-_WAKE_BYTES = 256 * limits.KIB  # within a longer body, the I/O thread sleeps until so many are here
+_TURN_BYTES = 2 * limits.MIB  # each way, before other sockets get their turn
+_WAKE_BYTES = 512 * limits.KIB  # within a longer body, the I/O thread sleeps until so many are here
 _WAKE_STEP = 4 * limits.KIB
 
 

@@ -23,7 +23,8 @@ from zswarm.wire.frames import NO_PAYLOAD, SMALLEST_PIECE
 from zswarm.wire.link import Lane, TcpReport
 from zswarm.wire.member import Member
 
-_SEALED_PIECE = 256 * limits.KIB  # encrypted and sent while it is still in the cache
+# Smaller frames cost more calls, and larger ones leave the cache between encrypting and sending.
+_SEALED_PIECE = limits.MAX_SEALED_FRAME_BYTES
 _LONG_ROUND_TRIP = 0.005  # below it, TCP recovers from a loss too quickly to need help
 # With several connections, each takes only so much at a time. Otherwise a slow one would sit on
 # frames that the others could have carried long ago.

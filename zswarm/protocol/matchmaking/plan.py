@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from zswarm.protocol.matchmaking.grouping import WaitingSeeker
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Begin, GroupMember
+from zswarm.wire.rounds import Begin, GroupMember, GroupRequest
 
 _FAST = 125e6  # bytes a second; above this, measurements show CPU noise more than links
 _NOISE = 1.7  # measured links within this factor of the best count as equal to it
@@ -18,6 +18,7 @@ _CHUNK_SECONDS = 0.02
 _SMALLEST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 19
 _BRIEF_SECONDS = 0.004  # a chunk that is sent sooner costs more overhead than it saves
+_LAN_ROUND_TRIP = 0.008  # a first ping between busy peers takes a few milliseconds anywhere
 _WINDOW_BYTES = 8 * limits.MIB
 _CONTROL_BYTES = 32 * limits.KIB  # up to this, a round uses the control connection
 
@@ -75,6 +76,16 @@ def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
     return [max(figure or usual, 1000.0) for figure in figures]
 
 
+def _on_unmeasured_lan(requests: Sequence[GroupRequest]) -> bool:
+    """Before any round, short round trips are the only sign of fast links.
+
+    It chooses only the size of chunks. Their deadlines still allow for a slow link.
+    """
+    trips = [request.round_trip for request in requests if request.round_trip]
+    measured = any(request.bandwidth for request in requests)
+    return not measured and bool(trips) and statistics.median_low(trips) < _LAN_ROUND_TRIP
+
+
 def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     """The `Begin` for a group, which is in rank order."""
     requests = [seeker.request for seeker in group]
@@ -97,6 +108,8 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
         fitting = max(elements / (16 * reducers), slowest * _BRIEF_SECONDS / width)
         fitting = min(fitting, slowest * _CHUNK_SECONDS / width, _LARGEST_CHUNK)
         fitting = min(fitting, _WINDOW_BYTES / partners / width)
+        if _on_unmeasured_lan(requests):
+            fitting = _LARGEST_CHUNK
     fitting = min(fitting, elements / (4 * reducers))  # and to balance the shares
     chunk_elements = max(1 << round(math.log2(max(fitting, 1))), _SMALLEST_CHUNK)
     chunk_bytes = chunk_elements * width
