@@ -126,6 +126,8 @@ class Averager:
         except BaseException:
             self.close()
             raise
+        if self._workspace is not None and not auxiliary and swarm.peers():
+            swarm.engine.spawn(self._workspace.warm_up)
 
     @property
     def mode(self) -> Mode:

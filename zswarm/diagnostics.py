@@ -16,9 +16,11 @@ from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.runtime.status_report import StatusReporter
 from zswarm.swarm import PeerInfo, Swarm
 from zswarm.wire.address import parse_address
+from zswarm.wire.link import TcpReport
 
 __all__ = [
     "LinkSpeed",
+    "TcpReport",
     "fetch_report",
     "initial_peer_id",
     "is_local",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
     **dict.fromkeys(("layouts", "chunks", "codecs"), "tensors"),
+    **dict.fromkeys(("frames", "relay", "shared"), "network"),
     "peer": "machines",
     **dict.fromkeys(("progress", "metadata", "configs"), "training"),
 }

@@ -4,7 +4,7 @@ from bench.peers import Peer
 class IdlePeer(Peer):
     """Reports a full round, and changes nothing."""
 
-    def join(self, address):
+    def join(self, address, **options):
         return "nowhere"
 
     def step(self):

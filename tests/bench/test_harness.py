@@ -6,10 +6,12 @@ import sys
 import numpy as np
 import pytest
 
-from bench import team
+from bench import mpi, team
 from bench.harness import Run
 from bench.inputs import TOLERANCE, Inputs, WrongResult
 from bench.processes import WorkerError
+from bench.report import render
+from bench.results import Table
 from bench.scenarios.shaped import best_time
 
 
@@ -49,10 +51,30 @@ def test_a_run_gives_samples_a_ratio_a_plot_and_markdown(pytestconfig, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
-def test_a_system_that_claims_success_without_averaging_is_rejected(monkeypatch):
+def test_a_wrong_result_is_a_line_for_a_rival_and_an_error_for_zswarm(monkeypatch):
     monkeypatch.setitem(team.ACTORS, "gloo", "tests.bench.idle_peer:IdlePeer")
-    with contextlib.closing(Run()) as run, pytest.raises(WorkerError, match="off the mean"):
-        team.race(run, [team.Setup("gloo", 2, 1000)], rounds=1)
+    monkeypatch.setitem(team.ACTORS, "absent", "tests.bench.idle_peer:NoSuchPeer")
+    setups = [team.Setup(system, 2, 1000) for system in ("gloo", "absent", "zswarm")]
+    with contextlib.closing(Run()) as run:
+        table = Table("", team.race(run, setups, rounds=2))
+        monkeypatch.setitem(team.ACTORS, "zswarm", team.ACTORS["gloo"])
+        with pytest.raises(WorkerError, match="off the mean"):
+            team.race(run, setups[2:], rounds=1)
+    table.ratio("zswarm", "gloo")
+    wrong, crashed, ours = render(Table.from_json(table.to_json())).splitlines()[2:]
+    assert "wrong result" in wrong and "off the mean" in wrong
+    assert "crashed" in crashed and "NoSuchPeer" in crashed
+    assert " ms" in ours and not table.targets
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not mpi.available(), reason="needs Open MPI and mpi4py")
+def test_open_mpi_averages_by_tcp_and_by_shared_memory():
+    setups = [team.Setup("mpi", 2, 250_000, shared_memory=shared) for shared in (False, True)]
+    with contextlib.closing(Run()) as run:
+        tcp, shared = team.race(run, setups, rounds=1)
+    assert (tcp.failure, shared.failure) == ("", "")
+    assert tcp.wire_bytes is None or tcp.wire_bytes > 10**6 > 100 * shared.wire_bytes
 
 
 @pytest.mark.parametrize("damage", [1e-4, np.nan])

@@ -12,6 +12,8 @@ import zswarm
 from bench.netlab import Lab
 from tests.cli.kit import ZSWARM, answer_reports, mute
 from tests.waiting import until
+from zswarm.cli.doctor.checks import check_loss
+from zswarm.diagnostics import LinkSpeed, TcpReport
 from zswarm.net.secret import generate_key
 from zswarm.testing import local_swarm
 from zswarm.wire.greeting import MAGIC
@@ -165,3 +167,22 @@ def test_dial_back_behind_nat_a_firewall_and_a_missing_secret():
             assert code == 4 and "--secret-file" in checks["secret"]["remedy"]
         code, checks = doctor(walled)
         assert code == 3 and "firewall" in checks["port"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "tcp", "verdict", "advises_bbr"),
+    [
+        (9.0, TcpReport(10_000, 10, False, False, 1), "warn", True),
+        (40.0, TcpReport(10_000, 100, False, False, 16), "warn", True),
+        (95.0, TcpReport(10_000, 100, False, True, 1), "ok", False),
+        (9.0, TcpReport(10_000, 10, True, False, 1), "ok", False),
+        (95.0, TcpReport(10_000, 300, False, False, 1), "ok", False),
+        (2.0, TcpReport(10_000, 2500, False, True, 1), "warn", False),
+    ],
+    ids=["lossy", "spread", "bbr", "full link", "overshoot at the start", "too much for bbr"],
+)
+def test_loss_is_blamed_only_where_it_explains_the_rate(rate, tcp, verdict, advises_bbr):
+    link = LinkSpeed(0.05, 95.0, rate, TcpReport(10_000, 0, True, False, 1), tcp)
+    [check] = check_loss("there", link, "lab-a")
+    assert check.verdict == verdict and "% down" in check.detail and " up" not in check.detail
+    assert ("If lab-a runs Linux" in check.remedy) is advises_bbr

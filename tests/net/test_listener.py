@@ -73,13 +73,19 @@ def test_the_public_key_of_the_swarm_admits_nobody(start, raw):
     assert a.stat("messages_sent") == 0
 
 
-@pytest.mark.parametrize("fault", ["no tag", "repeated", "payload added"])
+@pytest.mark.parametrize("fault", ["not sealed", "repeated", "payload added", "payload changed"])
 def test_with_a_secret_only_the_greeted_peer_can_speak_on_its_link(start, raw, fault):
     a = start(secret=KEY)
     member = raw(a, secret=KEY).greet()
-    first, second = (MESSAGE + member.session.sending.tag(MESSAGE, -1) for _ in range(2))
+    first, _ = member.session.sending.seal(MESSAGE, None)
+    second, payload = member.session.sending.seal(MESSAGE, b"data" if "changed" in fault else None)
     member.socket.send(first)
-    frames = {"no tag": [MESSAGE], "repeated": [first], "payload added": [second, b""]}
+    frames = {
+        "not sealed": [MESSAGE],
+        "repeated": [first],
+        "payload added": [second, bytes(16)],
+        "payload changed": [second, bytes(payload or b"")[::-1]],
+    }
     member.socket.send_multipart(frames[fault])
     assert "altered" in a.expect(LinkDown).reason
     assert len(a.seen(Received)) == 1

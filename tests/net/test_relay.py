@@ -98,18 +98,20 @@ def test_a_relay_refuses_more_than_it_may_hold(start, monkeypatch):
     assert relay.stat("relayed_bytes") <= 3 * 2**20
 
 
-def test_a_relay_can_neither_forge_nor_alter_nor_replay(start, raw):
+def test_a_relay_can_neither_read_nor_forge_nor_alter_nor_replay(start, raw):
     a, sender = start(), Identity()
     relay = raw(a).greet()
-    sealed = Envelopes(sender, a.identity.key).seal(5, Lane.CONTROL, encode(Credit(1, 0)), b"data")
-    true = Forwarded(sender.key, 5, sealed)
-    relay.tell(replace(true, key=Identity().key), b"data")
-    relay.tell(replace(true, key=bytes(64)), b"data")
-    relay.tell(replace(true, number=6), b"data")
-    relay.tell(true, b"date")
+    envelopes = Envelopes(sender, a.identity.key)
+    header, sealed = envelopes.seal(5, Lane.CONTROL, encode(Credit(1, 0)), b"data")
+    true, payload = Forwarded(sender.key, 5, header), bytes(sealed)
+    assert b"data" not in payload
+    relay.tell(replace(true, key=Identity().key), payload)
+    relay.tell(replace(true, key=bytes(64)), payload)
+    relay.tell(replace(true, number=6), payload)
+    relay.tell(true, payload[::-1])
     relay.tell(true)
-    relay.tell(true, b"data")
-    relay.tell(true, b"data")
+    relay.tell(true, payload)
+    relay.tell(true, payload)
     until(lambda: a.stat("malformed") == 6)
     assert a.seen(Received) == [Received(sender.peer_id, Credit(1, 0), b"data")]
 

@@ -141,7 +141,7 @@ def test_a_reader_may_keep_only_what_was_made_in_borrowed_room(pair):
     a, b = pair
     for payload, lasts in ((borrow(a, b, 1), True), (chunk(1), False)):
         a.send(b, 0, payload, Lane.BULK)
-        assert b.transport.may_keep(b.expect(Received).payload, 0) is lasts
+        assert b.transport.may_keep(b.expect(Received).payload) is lasts
 
 
 def test_a_part_of_borrowed_room_arrives_as_that_part(pair):

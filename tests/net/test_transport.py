@@ -105,15 +105,16 @@ def test_close_gives_up_on_a_dial_that_hangs(start, silent):
     assert not a.reactor.running
 
 
-def test_close_does_not_wait_for_bulk_that_nobody_reads(start, raw):
-    a = start()
-    deaf = raw(a, rcvhwm=1).greet(Lane.BULK)
-    a.expect(LinkUp)
-    for _ in range(16):
-        a.send(deaf, 0, bytes(2**22), Lane.BULK)
-    closing = threading.Thread(target=a.close, args=(600,), daemon=True)
-    closing.start()
-    until(lambda: not closing.is_alive())
+def test_close_does_not_wait_for_bulk_that_nobody_reads(start):
+    a, deaf = start(), start()
+    deaf.send(a, lane=Lane.BULK)
+    a.expect(Received)
+    with deaf.frozen():
+        for _ in range(16):
+            a.send(deaf, 0, bytes(2**22), Lane.BULK)
+        closing = threading.Thread(target=a.close, args=(600,), daemon=True)
+        closing.start()
+        until(lambda: not closing.is_alive())
 
 
 def test_a_dead_peer_is_refused_where_it_was_reached(start):
@@ -205,19 +206,20 @@ def test_disconnect_is_reported_on_the_other_side_only(start, closer):
     assert not here.seen(LinkDown)
 
 
-def test_disconnect_frees_what_was_queued(start, raw):
-    a = start()
-    deaf = raw(a, rcvhwm=1).greet(Lane.BULK)
-    a.expect(LinkUp)
+def test_disconnect_frees_what_was_queued(start):
+    a, deaf = start(), start()
+    deaf.send(a, lane=Lane.BULK)
+    a.expect(Received)
     freed = threading.Event()
     payload = np.zeros(2**22, np.uint8)
     weakref.finalize(payload, freed.set)
-    for _ in range(16):
-        a.send(deaf, 0, payload, Lane.BULK)
-    del payload
-    assert not freed.is_set()
-    a.perform(Disconnect(deaf.id))
-    until(freed.is_set)
+    with deaf.frozen():
+        for _ in range(16):
+            a.send(deaf, 0, payload, Lane.BULK)
+        del payload
+        assert not freed.is_set()
+        a.perform(Disconnect(deaf.id))
+        until(freed.is_set)
 
 
 def test_a_peer_that_reads_nothing_loses_its_link(start, raw, monkeypatch):
@@ -335,6 +337,8 @@ def test_running_out_of_descriptors_fails_only_the_dial(start, spare):
 def test_a_forked_child_neither_closes_our_sockets_nor_keeps_them_open(start):
     a, b = start(), start()
     linked(a, b)
+    a.send(b, lane=Lane.BULK)
+    b.expect(Received)
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
         try:
@@ -349,9 +353,10 @@ def test_a_forked_child_neither_closes_our_sockets_nor_keeps_them_open(start):
         theirs.close()
         assert ours.recv(1) == b"!"
         a.send(b, 1)
-        assert b.numbers(1) == [1]
+        a.send(b, 1, lane=Lane.BULK)
+        assert b.numbers(2) == [1, 1]
         b.close()
-        assert a.expect(LinkDown).peer == b.id
+        assert {a.expect(LinkDown).lane for _ in Lane} == set(Lane)
         start(listen=address_of(b))
     os.waitpid(child, 0)
 

@@ -10,14 +10,19 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from zswarm.errors import RemoteError, ZswarmTimeout
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.rpc import RpcService
 from zswarm.wire import limits
+from zswarm.wire.link import TcpReport
 
-PROBE_TOPIC = "zswarm/gauge"  # a count -> that many bytes; anything else -> nothing
+# A count -> that many bytes; `_ASK_TCP` -> the fields of a `TcpReport`; anything else -> nothing.
+PROBE_TOPIC = "zswarm/gauge"
 LARGEST_PROBE = limits.MIB
 
+_ASK_TCP = "tcp"
 _FIRST_PROBE = 20 * limits.KIB  # large enough to take the bulk connection
 _IN_FLIGHT = 8
 _MOST_BYTES = 128 * limits.MIB  # each way, in one measurement
@@ -28,24 +33,33 @@ _QUEUE_SECONDS = 0.1  # probes grow until they queue for this long
 
 @dataclass(frozen=True)
 class LinkSpeed:
-    """A measured link: `round_trip` in seconds, `upload` and `download` in Mbit/s."""
+    """A measured link: `round_trip` in seconds, `upload` and `download` in Mbit/s.
+
+    `upload_tcp` and `download_tcp` are the sender's view of TCP while the link was filled, or None
+    if its system does not say.
+    """
 
     round_trip: float
     upload: float
     download: float
+    upload_tcp: TcpReport | None = None
+    download_tcp: TcpReport | None = None
 
 
 class LinkProbe:
     """Sends probes to measure a link, and answers the probes of others. One for each swarm."""
 
     def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._rpc = engine.service(RpcService)
         self._rpc.handlers[PROBE_TOPIC] = self._answer
 
     def stop(self, error: BaseException) -> None:
         """Nothing to do: a measurement waits in `RpcService`, which fails it."""
 
-    def _answer(self, sender: str, value: Any) -> bytes | None:
+    def _answer(self, sender: str, value: Any) -> object:
+        if type(value) is str and value == _ASK_TCP:
+            return msgspec.to_builtins(self._own_tcp(sender))
         if type(value) is not int:
             return None
         if not 0 <= value <= LARGEST_PROBE:
@@ -65,15 +79,26 @@ class LinkProbe:
         round_trip = statistics.median(pings)
         seconds = min(max(seconds, _RAMP_ROUND_TRIPS * round_trip), 3 * seconds)
         self._rpc.request(peer, PROBE_TOPIC, bytes(_FIRST_PROBE), timeout)  # dials for bulk
-        upload, download = (
+        (upload, upload_tcp), (download, download_tcp) = (
             self._fill(peer, upward, seconds, round_trip, timeout) for upward in (True, False)
         )
-        return LinkSpeed(round_trip, upload, download)
+        return LinkSpeed(round_trip, upload, download, upload_tcp, download_tcp)
+
+    def _own_tcp(self, peer: str) -> TcpReport | None:
+        return self._engine.query(lambda _: self._engine.transport.tcp_report(peer))
+
+    def _remote_tcp(self, peer: str, timeout: float) -> TcpReport | None:
+        try:
+            return msgspec.convert(
+                self._rpc.request(peer, PROBE_TOPIC, _ASK_TCP, timeout), TcpReport
+            )
+        except (msgspec.ValidationError, ZswarmTimeout):
+            return None
 
     def _fill(
         self, peer: str, upward: bool, seconds: float, round_trip: float, timeout: float
-    ) -> float:
-        """Keep the link full in one direction, and return its rate in Mbit/s."""
+    ) -> tuple[float, TcpReport | None]:
+        """Keep the link full in one direction. Return its rate in Mbit/s, and how TCP fared."""
         noise = os.urandom(LARGEST_PROBE if upward else 0)
         arrivals: list[tuple[float, int]] = []
         lock = threading.Lock()
@@ -103,9 +128,13 @@ class LinkProbe:
                     size = min(2 * size, LARGEST_PROBE)
 
         with concurrent.futures.ThreadPoolExecutor(_IN_FLIGHT, "zswarm-probe") as pool:
-            for future in [pool.submit(stream) for _ in range(_IN_FLIGHT)]:
+            futures = [pool.submit(stream) for _ in range(_IN_FLIGHT)]
+            # While the others still send, as afterwards no queue would be left to see.
+            concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+            tcp = self._own_tcp(peer) if upward else self._remote_tcp(peer, timeout)
+            for future in futures:
                 future.result()
-        return _steady_rate(began, sorted(arrivals)) * 8e-6
+        return _steady_rate(began, sorted(arrivals)) * 8e-6, tcp
 
 
 def _steady_rate(began: float, arrivals: list[tuple[float, int]]) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -14,12 +15,14 @@ from zswarm.tensors.chunk_ops import ChunkOps
 from zswarm.tensors.codecs import RAW
 from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.fence import Fence
-from zswarm.tensors.layout import Chunks, plan_vectors
+from zswarm.tensors.layout import Chunks, Span, plan_vectors
 from zswarm.tensors.memory import is_contiguous_cpu
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
 from zswarm.wire.schema import Schema
 
 __all__ = ["ChunkOps", "Workspace"]
+
+_WARM_UP_ELEMENTS = 2**18
 
 
 class Workspace:
@@ -62,7 +65,23 @@ class Workspace:
         self._chunks: dict[int, Chunks] = {}
         self._fence = Fence()
         self._lock = threading.Lock()
+        self._untouched = True  # until the first begin() or release()
         self._checked = False  # whether check() has run since the last begin()
+
+    def warm_up(self) -> None:
+        """Get the staging's pages ahead of the first round, in which all members would wait for it.
+
+        It takes a while, so call it off the I/O thread. It stops at `begin` or `release`.
+        """
+        for vector in self._vectors if self._has_tensors else ():
+            for start in range(0, vector.length, _WARM_UP_ELEMENTS):
+                with self._lock:
+                    if not self._untouched:
+                        return
+                    self._buffers.allocate_staging()
+                    stop = min(start + _WARM_UP_ELEMENTS, vector.length)
+                    self._buffers.slot(Span(vector, start, stop))
+                time.sleep(0)  # it held the GIL and the lock
 
     def check(self) -> None:
         """Call this at the start of a step, on the thread whose stream fills the tensors.
@@ -85,6 +104,7 @@ class Workspace:
         if own is not None and not (self._has_tensors and 0 <= own < len(weights)):
             raise ConfigError(f"own is {own}, but this peer is not that contributor")
         with self._lock:
+            self._untouched = False
             if chunk_elements not in self._chunks:
                 self._chunks[chunk_elements] = Chunks(self._vectors, chunk_elements)
             self._fence.close()  # first: calls of the last attempt may still use the buffers
@@ -111,6 +131,7 @@ class Workspace:
     def release(self) -> None:
         """End the current attempt and free all but the residual. `begin` still works afterwards."""
         with self._lock:
+            self._untouched = False
             self._fence.close()
             self._buffers.release()
             self._chunks.clear()

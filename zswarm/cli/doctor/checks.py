@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +12,7 @@ from zswarm.cli.exits import Exit
 from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions
 from zswarm.cli.terminal import duration, number
 from zswarm.dashboard.parse import read_report
-from zswarm.diagnostics import fetch_report, is_local, measure_link, why_unreachable
+from zswarm.diagnostics import LinkSpeed, fetch_report, is_local, measure_link, why_unreachable
 from zswarm.errors import AuthError, ConfigError, JoinError, ZswarmError
 from zswarm.swarm import Swarm
 from zswarm.text import printable
@@ -21,6 +22,16 @@ PORT_SECONDS = 3.0
 
 _PROBE_SECONDS, _FILL_SECONDS = 2.5, 0.8
 _LONG_ROUND_TRIP, _THIN_LINK = 0.15, 20.0
+_SHORT_ROUND_TRIP = 0.005  # below it, TCP recovers from a loss at once
+_PACKET_BITS = 1448 * 8
+_NEAR_LOSS_LIMIT = 8.0  # a short measurement still gains from TCP's fast start
+_LOSS_BEYOND_BBR = 0.15
+_ALLOW_BBR = (
+    "zswarm spreads its data over more connections, but BBR does better. If {machine} runs Linux, "
+    "allow it there: `sudo modprobe tcp_bbr; sudo sysctl "
+    "net.ipv4.tcp_allowed_congestion_control='reno cubic bbr'`. "
+)
+_MEND_LINK = "To lose fewer packets, try a cable in place of Wi-Fi, or a route without the VPN."
 
 
 @dataclass(frozen=True)
@@ -134,7 +145,37 @@ def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
         _ok_or_warn(
             subject, "bandwidth", speeds, min(link.upload, link.download) < _THIN_LINK, thin
         ),
+        *check_loss(subject, link, swarm.label(peer)),
     ]
+
+
+def check_loss(subject: str, link: LinkSpeed, other: str) -> list[Check]:
+    """One check if packets were lost, which warns if that, and not the link's rate, is the limit.
+
+    A full link loses packets too, but they queue first, and it is far faster than the loss allows.
+    """
+    shares, limited, without_bbr = [], False, []
+    for way, sender, rate, tcp in (
+        ("up", "this machine", link.upload, link.upload_tcp),
+        ("down", other, link.download, link.download_tcp),
+    ):
+        if tcp is None or not 0 < tcp.resent <= tcp.packets:
+            continue
+        loss = tcp.resent / tcp.packets
+        shares.append(f"{number(100 * loss)}% {way}")
+        # The rate in Mbit/s that this loss leaves to TCP without BBR, by Mathis's formula.
+        allowed = 1.22 * _PACKET_BITS / max(link.round_trip, 1e-6) / math.sqrt(loss) / 1e6
+        near_it = (
+            1 / _NEAR_LOSS_LIMIT < rate / (allowed * max(tcp.connections, 1)) < _NEAR_LOSS_LIMIT
+        )
+        if not tcp.queueing and (loss > _LOSS_BEYOND_BBR if tcp.bbr else near_it):
+            limited = True
+            without_bbr += [] if tcp.bbr else [sender]
+    if not shares or link.round_trip < _SHORT_ROUND_TRIP:
+        return []
+    detail = f"{', '.join(shares)}: " + ("it limits the bandwidth" if limited else "not the limit")
+    allow = _ALLOW_BBR.format(machine=" or ".join(without_bbr)) if without_bbr else ""
+    return [_ok_or_warn(subject, "packet loss", detail, limited, allow + _MEND_LINK)]
 
 
 def check_dial_back(join_options: JoinOptions, listen: str | None, announce: str | None) -> Check:

@@ -103,6 +103,7 @@ class RunAveragers:
                 allow_state_sharing=False,
             )
         )
+        self._all[-1].free_buffers()  # a joiner needs the room, and a stage may never be used
         return self._all[-1]
 
     def averager(self, fragment: int, lossless: bool) -> Averager:
