@@ -16,7 +16,7 @@ from zswarm.net.stream import stream
 
 OPTIONS = {"secret": generate_key(), "shared_memory": False}
 FLOATS = 2**20
-BASE = torch.arange(FLOATS, dtype=torch.float32) % 4096
+BASE = torch.randint(2**22, (FLOATS,), generator=torch.Generator().manual_seed(0)).float()
 
 
 @pytest.fixture
