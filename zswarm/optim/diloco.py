@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,8 @@ class DiLoCo(SwarmOptimizer):
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
         process_group: Any = None,
     ) -> None:
         options = Options(
@@ -75,6 +78,8 @@ class DiLoCo(SwarmOptimizer):
             allow_state_sharing,
             check_frozen,
             allow_foreign_checkpoints,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
         )
         self.sync_every = arguments.whole("sync_every", sync_every, 1, 10**9)
         fragments = arguments.whole("fragments", fragments, 1, min(MAX_FRAGMENTS, self.sync_every))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +52,14 @@ class Optimizer(SwarmOptimizer):
         check_frozen: Whether frozen parameters must equal the other peers'.
         allow_foreign_checkpoints: With False, a peer that loads a checkpoint of another run cannot
             replace this run's model once it has taken a step.
+        checkpoint_dir: A folder to resume from, and to save in: in the background, at the run's
+            end and at close(). Peers may share it. See docs/checkpoints.md.
+        checkpoint_every: The global steps between checkpoints. None saves about every 5 minutes.
         process_group: The ranks that act as this one peer. By default, the initialised world.
 
     Raises:
-        ConfigError: An argument is wrong, or the optimizer or model cannot be wrapped.
+        ConfigError: An argument is wrong, the optimizer or model cannot be wrapped, or the newest
+            checkpoint does not fit them.
         SchemaMismatchError: The run exists, with another model or other settings.
         NoDonorError: The run exists, but no peer gave its state. The model is untouched.
         ZswarmTimeout: The download outlasted `timeout`. The model is untouched.
@@ -81,6 +86,8 @@ class Optimizer(SwarmOptimizer):
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
         process_group: Any = None,
     ) -> None:
         options = Options(
@@ -94,6 +101,8 @@ class Optimizer(SwarmOptimizer):
             allow_state_sharing,
             check_frozen,
             allow_foreign_checkpoints,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
         )
         self.target_batch_size = batch_size("target_batch_size", target_batch_size)
         if max_grad_norm is not None:

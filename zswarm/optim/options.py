@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from zswarm import arguments
+from zswarm.errors import ConfigError
 from zswarm.tensors.compression import Compression
 from zswarm.wire import limits
 
@@ -41,6 +43,8 @@ class Options:
     allow_state_sharing: bool
     check_frozen: bool
     allow_foreign_checkpoints: bool
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
     batch_size_per_step: int | None = None  # the optimizer's setter checks it
 
     def __post_init__(self) -> None:
@@ -57,3 +61,10 @@ class Options:
         arguments.flag("allow_state_sharing", self.allow_state_sharing)
         arguments.flag("check_frozen", self.check_frozen)
         arguments.flag("allow_foreign_checkpoints", self.allow_foreign_checkpoints)
+        folder, every = self.checkpoint_dir, self.checkpoint_every
+        if folder is not None and not (isinstance(folder, str | os.PathLike) and folder):
+            raise arguments.refuse("checkpoint_dir", "None or the path of a folder", folder)
+        if every is not None:
+            self.checkpoint_every = arguments.whole("checkpoint_every", every, 1, 2**59)
+            if folder is None:
+                raise ConfigError("checkpoint_every needs a checkpoint_dir to save in")

@@ -6,9 +6,10 @@ in the same order, whatever happens in the swarm. Only the thread that trains ma
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,6 +78,17 @@ class ReplicaGroup:
         outcomes = self.gather((value, None if error is None else RankError.of(self.rank, error)))
         values, errors = zip(*outcomes, strict=True)
         return list(values), next(filter(None, errors), None)
+
+    @contextlib.contextmanager
+    def raising_together(self) -> Iterator[None]:
+        """All ranks run this block. If it raises on one, it raises on all."""
+        try:
+            yield
+        except Exception as error:
+            self.exchange_outcomes(None, error)
+            raise
+        if (elsewhere := self.exchange_outcomes(None, None)[1]) is not None:
+            raise elsewhere.exception()
 
     # Pickle here only carries objects that rank 0 has built to the job's own ranks, as
     # torch.distributed does. Tensors follow by themselves, uncopied.

@@ -14,6 +14,7 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.averagers import RunAveragers, choose_codecs
 from zswarm.optim.driver.background import BackgroundThread
+from zswarm.optim.driver.checkpointer import Checkpointer
 from zswarm.optim.driver.config_exchange import ConfigExchange
 from zswarm.optim.driver.dispatcher import Dispatcher
 from zswarm.optim.driver.foreground import run_call
@@ -51,6 +52,7 @@ class RunDriver:
         self._swarm, self._algorithm, self._options, self._group = swarm, algorithm, options, group
         self.runner = TaskRunner(algorithm, group, options.run_id)
         self._leader = LeadingRank(group, self.runner)
+        self._checkpointer = Checkpointer(self.runner, group, options)
         self.dispatcher: Dispatcher | None = None
         self._reporter: Reporter | None = None
         self.batch_spent = False
@@ -71,20 +73,16 @@ class RunDriver:
                 "a peer of its own, give each a process group that holds only itself."
             )
         replica.history = histories[0]
-        trouble = ""
-        try:
+        with group.raising_together():
             if group.sharded and group.rank > 0 and addresses[0] is not None:
                 swarm.connect([addresses[0]])
             if self.runner.communicates:
                 self._open_connections(codecs)
+        self._checkpointer.resume()
+        self._closers.insert(1, self._checkpointer.close)  # once the others have stopped waiting
+        with group.raising_together():
             if group.rank == 0:
                 self._open_coordinator(config, peers if group.sharded else (), batch_size)
-        except ZswarmError as error:
-            if group.size == 1:
-                raise
-            trouble = f"rank {group.rank}: {error}"
-        if trouble := next(filter(None, group.gather(trouble)), ""):
-            raise ConfigError(trouble)
         self._closers.insert(0, swarm.attach(self))
 
     def _describe(self, codecs: list[str]) -> RunConfig:
@@ -175,6 +173,7 @@ class RunDriver:
                 raise error
             finally:
                 del error  # or its traceback would keep itself alive through this frame
+        self._checkpointer.after_call()
 
     def load(self, checkpoint: dict[str, Any], signals: DeferredSignals) -> None:
         """Not a collective call. It also works after close()."""

@@ -246,7 +246,7 @@ class CatchUp(RoundActivity):
             self.done = self.succeeded = True
             # The constructor and load_state_from_peers() are asked to replace the state.
             latest = run.backlog[-1].history if run.backlog else history
-            if not self._forced and (
+            if not (self._forced or self._starting) and (
                 why := explain_replacement(run, own, latest, run.labels(donors))
             ):
                 run.log("warning", f"'{run.settings.run_id}': {why}")

@@ -309,7 +309,8 @@ class Reload(TrainerCall):
         if run.backlog:  # first ours, in case the download fails; then those that it lacks
             self._replay()
         elif self._catch_up is None:
-            self._catch_up = CatchUp(run, self.deadline, forced=True, starting=self._starting)
+            forced = not (self._starting and run.model.history.rounds)  # resumed from a checkpoint
+            self._catch_up = CatchUp(run, self.deadline, forced, starting=self._starting)
             self._begin(self._catch_up)
         elif self._watching:
             run.timer.begin(run.now, measure=False)
@@ -336,14 +337,19 @@ class Reload(TrainerCall):
 
 
 class Join(Reload):
-    """The constructor: adopt the run's state if there is a run, and otherwise begin one."""
+    """The constructor: adopt the run's state if there is a run, and otherwise begin one.
+
+    A peer that has resumed from a checkpoint keeps that state, unless the run is ahead of it.
+    """
 
     _starting = True
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run, run.settings.timeout)
         # A newcomer that has no state, or will give none, must not take the run over.
-        self._must_yield = run.best_history() is not None or not run.settings.sharing
+        self._must_yield = run.model.history.rounds == 0 and (
+            run.best_history() is not None or not run.settings.sharing
+        )
         if run.mismatched:
             peer: str | None = min(run.mismatched)
             if run.others:
