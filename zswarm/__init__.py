@@ -21,7 +21,7 @@ from zswarm.errors import (
     ZswarmError,
     ZswarmTimeout,
 )
-from zswarm.results import GroupRules, RoundResult
+from zswarm.results import GroupRules, RoundResult, StepResult
 
 if TYPE_CHECKING:
     from zswarm.averager import Averager
@@ -64,6 +64,7 @@ __all__ = [
     "RoundResult",
     "RoundTimeout",
     "SchemaMismatchError",
+    "StepResult",
     "Swarm",
     "ZswarmError",
     "ZswarmTimeout",

@@ -1,4 +1,4 @@
-"""`GroupRules` and `RoundResult`: an argument and the result of `Averager.step()`."""
+"""The plain values that `Averager.step()` takes and returns, and what an optimizer's step() did."""
 
 from __future__ import annotations
 
@@ -66,3 +66,19 @@ class RoundResult:
     outliers: dict[str, float] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=dict)
     setbacks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What an optimizer's step() did, as `last_step` gives it.
+
+    Attributes:
+        accepted: Whether the batch was taken. It counts once a round has committed it.
+        reason: Why not, or None: the run has "finished"; the batch was "empty", "not finite", or
+            "stale" since the weights moved while it was computed; or step() raised an "error".
+        global_steps: By how much `local_epoch` grew.
+    """
+
+    accepted: bool
+    reason: str | None
+    global_steps: int

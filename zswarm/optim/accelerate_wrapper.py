@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-SETTINGS = ("batch_size_per_step", "scheduler", "allow_state_sharing")
+SETTINGS = ("batch_size_per_step", "scheduler", "allow_state_sharing", "max_steps")
 
 
 def forward_settings(kind: type) -> None:

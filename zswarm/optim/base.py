@@ -21,15 +21,18 @@ from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.reporter import read_metrics
 from zswarm.optim.driver.run_driver import RunDriver
 from zswarm.optim.driver.signals import DeferredSignals
+from zswarm.optim.last_step import LastStep
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint, distributed_checkpoint
 from zswarm.optim.state.replica import UNFREEZING
 from zswarm.optim.state.serialization import on_host
-from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
+from zswarm.protocol.training.ending import has_ended
+from zswarm.protocol.training.events import JoinCalled, MaxStepsChanged, ReloadCalled, StepCalled
 from zswarm.swarm import Swarm
+from zswarm.wire.training import MAX_TALLY
 
 if TYPE_CHECKING:
-    from zswarm.results import RoundResult
+    from zswarm.results import RoundResult, StepResult
     from zswarm.runtime.state_transfer.exchange import LoadedState, Progress
 
 logger = logging.getLogger("zswarm.optim")
@@ -75,6 +78,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._in_call = False
         self._pid = os.getpid()
         self._skipped = self._found_bad = 0
+        self._last_step = LastStep(options.run_id)
         # The gradients that a failed step() has used up, and their versions.
         self._spent: list[tuple[weakref.ref[torch.Tensor], int]] = []
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
@@ -90,8 +94,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
             with self._call() as signals:
                 self._driver.call(JoinCalled(), signals)
             self._replica.guard.watch_loads()
+            self._last_step.loaded(self.local_epoch)
         except BaseException:
-            self._driver.close()
+            self._driver.close(linger=0)
             raise
 
     def __getattr__(self, name: str) -> Any:
@@ -166,6 +171,34 @@ class SwarmOptimizer(torch.optim.Optimizer):
         return self._driver.runner.last_round
 
     @property
+    def finished(self) -> bool:
+        """Whether the run has ended. The model then holds its final weights."""
+        return has_ended(self._replica.history, self.max_steps or 0)
+
+    @property
+    def last_step(self) -> StepResult | None:
+        """What the latest step() did. None before the first."""
+        return self._last_step.result
+
+    def every(self, n: int) -> bool:
+        """Whether `local_epoch` reached or passed a multiple of `n` with the latest step().
+
+        Raises:
+            ConfigError: `n` is not a whole number above 0.
+        """
+        return self._last_step.passed_multiple_of(arguments.whole("n", n, 1, MAX_TALLY))
+
+    @property
+    def max_steps(self) -> int | None:
+        """The global step with which the run ends. Settable."""
+        return self._options.max_steps
+
+    @max_steps.setter
+    def max_steps(self, steps: int | None) -> None:
+        self._options.max_steps = checks.max_steps(steps)
+        self._driver.tell(MaxStepsChanged(self._options.max_steps or 0))
+
+    @property
     def batch_size_per_step(self) -> int | None:
         return self._options.batch_size_per_step
 
@@ -221,23 +254,29 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        driver = self._driver
-        driver.batch_spent = False
+        driver, before = self._driver, self.local_epoch
+        driver.batch_spent, driver.refusal = False, "error"
         try:
-            with self._call() as signals, self._replica.guard.stepping():
-                try:
-                    driver.call(self._read_batch(batch_size), signals)
-                finally:
-                    driver.runner.gradients = []
+            self._take_part(lambda: self._read_batch(batch_size))
         except BaseException:
             if driver.batch_spent:
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
             raise
+        finally:
+            self._last_step.ended(driver.refusal, before, self.local_epoch)
         self._spent = []
+        return loss
+
+    def _take_part(self, describe: Callable[[], object]) -> None:
+        """Make a call in which the run may take global steps. `describe` gives its event."""
+        with self._call() as signals, self._replica.guard.stepping():
+            try:
+                self._driver.call(describe(), signals)
+            finally:
+                self._driver.runner.gradients = []
         while self._found_bad < self.algorithm.found_bad:
             self._found_bad += 1
             self._note_skipped()
-        return loss
 
     @contextlib.contextmanager
     def _call(self, pause: bool = True) -> Iterator[DeferredSignals]:
@@ -405,6 +444,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 return
             checkpoint.check(self.algorithm, self._group.shard, state)
             self._driver.load(state, signals)
+            self._last_step.loaded(self.local_epoch)
             self._replica.mode.evaluating = state["zswarm"].get("evaluating", False)
 
     def load_state_from_peers(
@@ -440,17 +480,24 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 self._driver.call(ReloadCalled(timeout), signals)
             finally:
                 runner.progress = None
+        self._last_step.loaded(self.local_epoch)
         assert runner.last_load is not None
         return runner.last_load
 
-    def close(self) -> None:
-        """Leave the run at once. The swarm stays open, and state_dict() still works.
+    def close(self, linger: float | None = None) -> None:
+        """Leave the run. The swarm stays open, and state_dict() still works.
 
         Another thread or a signal handler may call it, but no callback of `Swarm.watch`. A step()
         that is waiting then raises.
+
+        Args:
+            linger: If the run has finished, how many seconds to stay while another peer lacks the
+                final model. None: `timeout`, or else 60 s, and 10 minutes during a download.
         """
+        if linger is not None:
+            linger = arguments.seconds("linger", linger)
         if os.getpid() == self._pid:
-            self._driver.close()
+            self._driver.close(linger)
 
     def __enter__(self: Self) -> Self:
         return self

@@ -52,6 +52,7 @@ class DiLoCo(SwarmOptimizer):
         fragments: int = 1,
         overlap_steps: int = 0,
         batch_size_per_step: int | None = None,
+        max_steps: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: Any = None,
         min_group_size: int = 1,
@@ -78,6 +79,7 @@ class DiLoCo(SwarmOptimizer):
             allow_state_sharing,
             check_frozen,
             allow_foreign_checkpoints,
+            max_steps=max_steps,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )

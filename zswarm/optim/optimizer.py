@@ -37,6 +37,7 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: The default for step()'s `batch_size`.
         max_grad_norm: Clips the global gradient. Switch a framework's own clipping off.
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
+        max_steps: The global step with which the run ends. See `finished`.
         model: Brings names, buffers and frozen parameters.
         scheduler: A scheduler, or a function that makes one from `optimizer`. It is stepped once
             a global step. For a list of optimizers: a list, or a function that is called for each.
@@ -75,6 +76,7 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: int | None = None,
         max_grad_norm: float | None = None,
         accumulate_on: str | torch.device = "cpu",
+        max_steps: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: Any = None,
         min_group_size: int = 1,
@@ -101,6 +103,7 @@ class Optimizer(SwarmOptimizer):
             allow_state_sharing,
             check_frozen,
             allow_foreign_checkpoints,
+            max_steps=max_steps,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )

@@ -10,6 +10,7 @@ from zswarm import arguments
 from zswarm.errors import ConfigError
 from zswarm.tensors.compression import Compression
 from zswarm.wire import limits
+from zswarm.wire.training import MAX_TALLY
 
 MAX_RUN_ID = 128
 MAX_BATCH = 2**48
@@ -21,6 +22,10 @@ def batch_size(argument: str, value: Any, lowest: int = 1) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return arguments.whole(argument, value, lowest, MAX_BATCH)
+
+
+def max_steps(value: Any) -> int | None:
+    return None if value is None else arguments.whole("max_steps", value, 1, MAX_TALLY)
 
 
 def timeout(value: Any) -> float | None:
@@ -45,6 +50,7 @@ class Options:
     allow_foreign_checkpoints: bool
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
+    max_steps: int | None = None
     batch_size_per_step: int | None = None  # the optimizer's setter checks it
 
     def __post_init__(self) -> None:
@@ -56,6 +62,7 @@ class Options:
         # Newcomers and auxiliary peers come on top of a planned group.
         self.max_group_size = arguments.whole("max_group_size", most, 2, limits.MAX_GROUP // 2)
         self.timeout = timeout(self.timeout)
+        self.max_steps = max_steps(self.max_steps)
         if self.patience is not None:
             self.patience = arguments.amount("patience", self.patience, highest=1e6)
         arguments.flag("allow_state_sharing", self.allow_state_sharing)

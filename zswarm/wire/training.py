@@ -74,6 +74,7 @@ class History(Struct, frozen=True, gc=False):
     drifted: bool = False  # the next round averages the weights themselves
     origin: Token = ""  # the same for all that descend from one first round, or from one import
     source: Name = ""  # the `run_id` of the checkpoint that was imported, if one was
+    finished: bool = False  # the run has ended, and no round follows
 
     @property
     def length(self) -> tuple[int, int]:
@@ -96,6 +97,8 @@ class Phase(enum.Enum):
     ABSENT = "absent"  # joins no round before its next step()
     STUCK = "stuck"  # its trainer does not return from an update of the model
     CUT_OFF = "cut off"  # stays out of rounds, since its link to another peer is broken
+    KEEPING = "keeping"  # has no model, but holds the run's state and gives it to others
+    FOLLOWING = "following"  # only wants the run's state, and has none to give
     LEFT = "left"
 
 
@@ -121,6 +124,7 @@ class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
     min_group_size: Tally = 1
     unreachable: Annotated[tuple[PeerId, ...], Meta(max_length=MAX_UNREACHABLE)] = ()
     protects: bool = False  # no history of another origin may replace `tip`
+    max_steps: Tally = 0  # 0 for none
 
 
 class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
@@ -142,6 +146,7 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
     votes: Tally = 1  # the peers that agree with it
     drift: Amount = 0.0  # how far those are apart
     diverged: Annotated[dict[Name, Tally], Meta(max_length=MAX_DIVERGED)] = {}  # peer: tensor
+    max_steps: Tally = 0  # the largest that a member has; 0 for none
 
 
 class TrainingStatus(Struct):

@@ -112,6 +112,10 @@ class Algorithm(ABC):
     def discard(self) -> None:
         """Forget what must not be contributed twice, or to another history."""
 
+    def drop_progress(self) -> None:
+        """Undo all batches that no round has taken, so that the model holds the run's weights."""
+        self.discard()
+
     @abstractmethod
     def adopt_weights(self) -> None:
         """The script has replaced the model's weights: take them as the run's."""

@@ -207,9 +207,17 @@ class DiLoCoAlgorithm(Algorithm):
     def discard(self) -> None:
         """Local progress is in the weights, where it stays until they are replaced."""
 
+    def drop_progress(self) -> None:
+        self._copier.upload(self.anchor, self.replica.weights())
+        self.replica.edits += 1
+        self._forget_local_steps()
+
     def adopt_weights(self) -> None:
-        self._unchecked.forget()
         self._copier.download(self.replica.weights(), self.anchor)
+        self._forget_local_steps()
+
+    def _forget_local_steps(self) -> None:
+        self._unchecked.forget()
         self._steps_synced, self._samples_synced = self._steps, [self._samples] * len(self._parts)
 
     def show_anchor(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm import errors
+from zswarm.protocol.training.events import Refusal
 from zswarm.protocol.training.tasks import RunsOn, Task
 from zswarm.wire.training import History
 
@@ -90,3 +91,4 @@ class CallEnded:
 
     error: RankError | None = None
     batch_spent: bool = False
+    refusal: Refusal | None = None

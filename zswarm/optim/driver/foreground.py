@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import queue
 import time
 
@@ -62,7 +63,7 @@ def run_call(
             continue
         if isinstance(action, events.EndCall):
             # The call may have ended by itself just as the handler raised.
-            return action if interrupt is None else events.EndCall(interrupt, action.batch_spent)
+            return action if interrupt is None else dataclasses.replace(action, error=interrupt)
         if action is not None:
             outcome = run_task(action.task, leader, runner)
             dispatcher.handle(outcome)

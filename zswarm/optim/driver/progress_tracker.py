@@ -66,6 +66,19 @@ class ProgressTracker:
             self._dispatcher.handle(PeersChanged(progress, live, unreachable, client))
 
 
+def read_progress(swarm: Swarm, run_id: str) -> dict[str, PeerProgress]:
+    """The records of the run's live peers, for a rank that has no coordinator. Blocks briefly."""
+    key = training.progress_key(run_id)
+    values = swarm.engine.query(
+        lambda peer: {
+            record.writer: record.value
+            for record in peer.records.read(key)
+            if record.subkey == record.writer and record.writer in peer.view.live
+        }
+    )
+    return {name: peer for name, value in values.items() if (peer := _decode(value)) is not None}
+
+
 def _decode(value: bytes) -> PeerProgress | None:
     try:
         return training.decode_progress(decode_value(value))

@@ -16,6 +16,7 @@ from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.driver.task_runner import TaskRunner
 from zswarm.optim.state import checkpoint
 from zswarm.protocol.training import drift, history, tasks
+from zswarm.protocol.training.events import EndCall
 
 _CHANGE_THE_MODEL = (tasks.TakeLocalStep, tasks.ApplyUpdate, tasks.InstallDownload)
 
@@ -53,10 +54,10 @@ class LeadingRank:
         if (error := self._group.exchange_outcomes(None, None)[1]) is not None:
             raise error.exception()
 
-    def end_call(self, error: BaseException | None, batch_spent: bool) -> None:
+    def end_call(self, end: EndCall) -> None:
         if self._group.size > 1:
-            told = None if error is None else commands.RankError.of(0, error)
-            self._group.send(commands.CallEnded(told, batch_spent or error is None))
+            told = None if end.error is None else commands.RankError.of(0, end.error)
+            self._group.send(commands.CallEnded(told, end.batch_spent or told is None, end.refusal))
 
     def _as_command(self, task: tasks.Task) -> tasks.Task:
         if isinstance(task, tasks.InstallDownload) and not self._group.sharded:
@@ -120,10 +121,8 @@ class LeadingRank:
         return False
 
 
-def follow_rank_0(
-    group: ReplicaGroup, runner: TaskRunner, signals: DeferredSignals
-) -> tuple[BaseException | None, bool]:
-    """One call on any other rank. Returns its error, and whether the batch is spent."""
+def follow_rank_0(group: ReplicaGroup, runner: TaskRunner, signals: DeferredSignals) -> EndCall:
+    """One call on any other rank."""
     own_error: BaseException | None = None
     while not isinstance(command := group.receive(), commands.CallEnded):
         value = error = None
@@ -137,7 +136,7 @@ def follow_rank_0(
         group.exchange_outcomes(_shared(command, value), error)
     if own_error is None and command.error is not None:
         own_error = command.error.exception()
-    return own_error, command.batch_spent
+    return EndCall(own_error, command.batch_spent, command.refusal)
 
 
 def _shared(task: tasks.Task, value: Any) -> Any:

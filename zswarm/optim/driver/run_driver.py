@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import threading
 import time
@@ -18,6 +19,7 @@ from zswarm.optim.driver.checkpointer import Checkpointer
 from zswarm.optim.driver.config_exchange import ConfigExchange
 from zswarm.optim.driver.dispatcher import Dispatcher
 from zswarm.optim.driver.foreground import run_call
+from zswarm.optim.driver.linger import wait_for_laggards
 from zswarm.optim.driver.progress_tracker import ProgressTracker
 from zswarm.optim.driver.ranks import LeadingRank, follow_rank_0
 from zswarm.optim.driver.reporter import Reporter
@@ -30,6 +32,7 @@ from zswarm.optim.state.run_config import RunConfig
 from zswarm.protocol.training import events
 from zswarm.protocol.training.config_mismatch import ConfigMismatch
 from zswarm.protocol.training.coordinator import Coordinator
+from zswarm.protocol.training.linger import Linger
 from zswarm.protocol.training.run_state import RunSettings
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ class RunDriver:
 
     Attributes:
         batch_spent: Whether the latest call has used up the batch, even if it raised.
+        refusal: Why it has not taken the batch.
     """
 
     def __init__(
@@ -56,6 +60,8 @@ class RunDriver:
         self.dispatcher: Dispatcher | None = None
         self._reporter: Reporter | None = None
         self.batch_spent = False
+        self.refusal: events.Refusal | None = None
+        self._linger: Callable[[float | None], None] | None = None  # until close() has called it
         self.closed = False
         self._closing = threading.RLock()
         self._closers: list[Callable[[], object]] = [self.runner.close]  # called last to first
@@ -84,6 +90,8 @@ class RunDriver:
             if group.rank == 0:
                 self._open_coordinator(config, peers if group.sharded else (), batch_size)
         self._closers.insert(0, swarm.attach(self))
+        if self.runner.communicates:
+            self._linger = functools.partial(self._wait_for_laggards, config, peers)
 
     def _describe(self, codecs: list[str]) -> RunConfig:
         options, group, replica = self._options, self._group, self._algorithm.replica
@@ -127,6 +135,7 @@ class RunDriver:
             batch_size=batch_size * self._group.size,
             allow_foreign_checkpoints=options.allow_foreign_checkpoints,
             probe_labels=tuple(map(weight_probe.labels, algorithm.probed_names())),
+            max_steps=options.max_steps or 0,
         )
         coordinator = Coordinator(
             settings,
@@ -162,17 +171,18 @@ class RunDriver:
     def call(self, called: object, signals: DeferredSignals) -> None:
         """A collective call: returns on all ranks, or raises on all."""
         if self.dispatcher is None:
-            error, self.batch_spent = follow_rank_0(self._group, self.runner, signals)
+            end = follow_rank_0(self._group, self.runner, signals)
         else:
             if isinstance(called, events.StepCalled) and self._reporter is not None:
                 self._reporter.seen += called.size
-            error = self._lead(self.dispatcher, called, signals, self._group.size > 1)
-            self._leader.end_call(error, self.batch_spent)
-        if error is not None:
+            end = self._lead(self.dispatcher, called, signals, self._group.size > 1)
+            self._leader.end_call(end)
+        self.batch_spent, self.refusal = end.batch_spent, end.refusal
+        if end.error is not None:
             try:
-                raise error
+                raise end.error
             finally:
-                del error  # or its traceback would keep itself alive through this frame
+                del end  # or its traceback would keep itself alive through this frame
         self._checkpointer.after_call()
 
     def load(self, checkpoint: dict[str, Any], signals: DeferredSignals) -> None:
@@ -180,24 +190,23 @@ class RunDriver:
         dispatcher = self.dispatcher
         if dispatcher is None or dispatcher.coordinator.closed:
             self.runner.load_checkpoint(checkpoint)
-        elif error := self._lead(dispatcher, events.LoadCalled(checkpoint), signals, False):
+        elif error := self._lead(dispatcher, events.LoadCalled(checkpoint), signals, False).error:
             raise error
 
     def _lead(
         self, dispatcher: Dispatcher, called: object, signals: DeferredSignals, others_wait: bool
-    ) -> BaseException | None:
+    ) -> events.EndCall:
         end = run_call(called, dispatcher, self._leader, self.runner, signals, others_wait)
         dispatcher.flush_logs()
-        error = None if end is None else end.error
-        self.batch_spent = end is not None and end.batch_spent
-        if isinstance(error, ConfigMismatch):
-            return self._configs.refusal(error.peer)
-        if end is None or (dispatcher.coordinator.closed and isinstance(error, ZswarmError)):
+        began, end = end is not None, end or events.EndCall(refusal="error")
+        if isinstance(end.error, ConfigMismatch):
+            end.error = self._configs.refusal(end.error.peer)
+        elif not began or (dispatcher.coordinator.closed and isinstance(end.error, ZswarmError)):
             try:
                 self.require_open()
             except ZswarmError as why:  # it knows better why the coordinator has stopped
-                return why
-        return error
+                end.error = why
+        return end
 
     def report(self, metrics: dict[str, float]) -> None:
         if self._reporter is not None:
@@ -210,8 +219,34 @@ class RunDriver:
             if self.dispatcher is not None:
                 self.dispatcher.handle(events.SharingChanged(sharing))
 
-    def close(self) -> None:
+    def tell(self, event: object) -> None:
+        """Hand the coordinator an event that is no call. Other ranks have none to tell."""
+        if self.dispatcher is not None:
+            with DeferredSignals():
+                self.dispatcher.handle(event)
+
+    def close(self, linger: float | None = None) -> None:
+        """`linger`: see `Linger`. A second call, as from a signal handler, does not wait."""
         self._swarm.engine.check_may_block("close()")
+        wait, self._linger = self._linger, None
+        try:
+            if wait is not None:
+                wait(self._options.timeout if linger is None else linger)
+        finally:
+            self._leave()
+
+    def _wait_for_laggards(
+        self, config: RunConfig, ranks: tuple[str, ...], seconds: float | None
+    ) -> None:
+        final, options = self._algorithm.replica.history, self._options
+        if final.finished and options.allow_state_sharing:
+            linger = Linger(final, config.digest, config.frozen, seconds, time.monotonic())
+            with contextlib.suppress(ZswarmError):  # the swarm may have stopped
+                wait_for_laggards(
+                    self._swarm, options.run_id, linger, self._algorithm.access, ranks
+                )
+
+    def _leave(self) -> None:
         with DeferredSignals(), self._closing:
             self.closed = True
             while self._closers:

@@ -70,6 +70,7 @@ class TaskRunner:
             tasks.ApplyUpdate: self._apply,
             tasks.WatchWeights: lambda _: self._replica.watch_weights(),
             tasks.SetHistory: self._set_history,
+            tasks.AmendHistory: self._amend_history,
             tasks.LoadCheckpoint: lambda task: self.load_checkpoint(task.checkpoint),
             tasks.PrepareRound: self._prepare_round,
             tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.fragment),
@@ -159,9 +160,16 @@ class TaskRunner:
         update, output = task.update, task.update.output
         with self._replica.changing(update.history):
             self.algorithm.apply(update, output.flats, output.receipt)
+            if update.history.finished:
+                self.algorithm.drop_progress()
             self._capture_extra_entries()
         if update.history.step != update.parent.step:
             self.last_round = output.result
+
+    def _amend_history(self, task: tasks.AmendHistory) -> None:
+        with self._replica.changing(task.history):
+            if task.history.finished:
+                self.algorithm.drop_progress()
 
     def _capture_extra_entries(self) -> None:
         if self._group.sharded:

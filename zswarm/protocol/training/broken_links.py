@@ -12,6 +12,8 @@ from collections.abc import Collection
 from zswarm.protocol.training.roster import Peers
 from zswarm.wire.training import Phase
 
+_IN_NO_ROUND = (Phase.ABSENT, Phase.STUCK, Phase.KEEPING)
+
 
 def yields_to(me: str, in_rounds: bool, unreachable: Collection[str], others: Peers) -> list[str]:
     """The peers that stay in rounds although this one cannot reach them. Empty if it may stay.
@@ -19,7 +21,7 @@ def yields_to(me: str, in_rounds: bool, unreachable: Collection[str], others: Pe
     Peers that are in rounds keep their place, so the choice does not flip while the link is down.
     Then those with the fewest broken links stay, and then those with the lowest id.
     """
-    rivals = {n: p for n, p in others.items() if p.phase not in (Phase.ABSENT, Phase.STUCK)}
+    rivals = {name: peer for name, peer in others.items() if peer.phase not in _IN_NO_ROUND}
     broken: dict[str, set[str]] = defaultdict(set)
     for name, targets in [(me, unreachable), *((n, p.unreachable) for n, p in rivals.items())]:
         for target in targets:

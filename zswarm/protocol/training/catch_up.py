@@ -274,7 +274,9 @@ class CatchUp(RoundActivity):
             if peer.phase is not Phase.CATCHING_UP and peer.tip.length >= tip.length
         }
         lagging = any(  # it was in the last round, and its record is on the way
-            peer.sharing and peer.tip.rounds == tip.rounds - 1 and peer.phase is not Phase.ABSENT
+            peer.sharing
+            and peer.tip.rounds == tip.rounds - 1
+            and peer.phase not in (Phase.ABSENT, Phase.KEEPING)
             for peer in peers.values()
         )
         if not owners or lagging or any(peer.sharing for peer in owners.values()):

@@ -73,6 +73,7 @@ class Coordinator:
             events.Interrupted: self._on_interrupted,
             events.PeersChanged: self._on_peers_changed,
             events.SharingChanged: self._on_sharing_changed,
+            events.MaxStepsChanged: self._on_max_steps_changed,
             events.TaskDone: self._on_task_done,
             events.TaskFailed: self._on_task_failed,
             events.RoundEnded: self._on_round_ended,
@@ -141,6 +142,9 @@ class Coordinator:
     def _on_sharing_changed(self, changed: events.SharingChanged) -> None:
         self.run.settings.sharing = changed.sharing
 
+    def _on_max_steps_changed(self, changed: events.MaxStepsChanged) -> None:
+        self.run.settings.max_steps = changed.max_steps
+
     def _on_peers_changed(self, news: events.PeersChanged) -> None:
         run = self.run
         run.learn(news)
@@ -205,7 +209,7 @@ class Coordinator:
         run.actions.append(events.Publish(run.progress(Phase.LEFT, self._catching_up)))
         if self.call is not None:
             error = ZswarmError(f"the optimizer of '{run.settings.run_id}' is closed")
-            run.actions.append(events.EndCall(error))
+            run.actions.append(events.EndCall(error, refusal="error"))
         run.backlog.clear()
         self.call = run.activity = None
 

@@ -9,6 +9,9 @@ from typing import Any, Literal
 from zswarm.protocol.training.tasks import Task
 from zswarm.wire.training import History, PeerProgress, RoundMetadata
 
+# Why a step() has not taken its batch. `StepResult` explains each.
+Refusal = Literal["finished", "empty", "not finite", "stale", "error"]
+
 
 @dataclass(frozen=True, slots=True)
 class ModelState:
@@ -94,6 +97,11 @@ class SharingChanged:
 
 
 @dataclass(slots=True)
+class MaxStepsChanged:
+    max_steps: int
+
+
+@dataclass(slots=True)
 class TaskDone:
     model: ModelState
     value: Any = None
@@ -156,10 +164,16 @@ class RunTask:
 
 @dataclass(slots=True)
 class EndCall:
-    """`batch_spent`: if step() is called again with the same gradients, they must not count."""
+    """Return to the script, or raise.
+
+    Attributes:
+        batch_spent: If step() is called again with the same gradients, they must not count.
+        refusal: Why the batch was not taken. None if it was, or if the call is no step().
+    """
 
     error: BaseException | None = None
     batch_spent: bool = False
+    refusal: Refusal | None = None
 
 
 @dataclass(slots=True)

@@ -69,6 +69,8 @@ def _describe(run: RunState, name: str) -> str:
         return "alive, but this peer cannot reach it"
     if peer.phase is Phase.CATCHING_UP:
         return "is still loading the state"
+    if peer.phase is Phase.KEEPING:
+        return "only keeps the run's state"
     if peer.phase is Phase.ABSENT:
         return "has fallen behind, and has not called step() since"
     if peer.min_group_size > run.settings.min_group_size:

@@ -29,6 +29,15 @@ def extended(
     )
 
 
+def amended(history: History, fragments: int, **changes: object) -> History:
+    """The same model with another end. Peers that make the same change get the same head.
+
+    It counts as one round for each fragment, so it wins over `history` and keeps their turn.
+    """
+    head = digest(history.head, sorted(changes.items()))
+    return replace(history, head=head, rounds=history.rounds + fragments, **changes)
+
+
 def edited(history: History, fingerprint: str) -> History:
     """The history of a peer whose script has replaced the weights.
 

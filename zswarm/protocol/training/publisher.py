@@ -44,6 +44,7 @@ class Publisher:
             run.unreachable,
             run.client,
             run.settings.sharing,
+            run.settings.max_steps,
         )
         minor = run.model.samples, run.timer.began
         if urgent == self._urgent:

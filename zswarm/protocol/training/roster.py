@@ -8,7 +8,7 @@ from zswarm.wire.training import History, PeerProgress, Phase
 
 Peers = Mapping[str, PeerProgress]
 
-NOT_COMING = (Phase.ABSENT, Phase.STUCK, Phase.CUT_OFF)
+NOT_COMING = (Phase.ABSENT, Phase.STUCK, Phase.CUT_OFF, Phase.KEEPING)
 
 
 def best_history(peers: Iterable[PeerProgress]) -> History | None:

@@ -28,6 +28,7 @@ def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> R
         used=used.to_bytes((used.bit_length() + 7) // 8, "little"),
         hyper=_commonest([part.hyper for part in counted if part.hyper]),
         weights=listed,
+        max_steps=max(part.max_steps for part in parts.values()),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zswarm.protocol.training import roster
+from zswarm.protocol.training import ending, roster
 from zswarm.protocol.training.config_mismatch import matches
 from zswarm.protocol.training.events import Log, ModelState, PeersChanged, RunTask, WaitReason
 from zswarm.protocol.training.patience import BatchTimer
@@ -28,6 +28,7 @@ class RunSettings:
         backlog_limit: How many results this peer can hold before it applies them.
         shards: The peer ids of all ranks if this is an FSDP job, and otherwise empty.
         probe_labels: For each fragment, the name of each tensor in its probe.
+        max_steps: The global step with which the run ends; 0 if this peer has none.
     """
 
     run_id: str
@@ -45,6 +46,7 @@ class RunSettings:
     batch_size: int = 0
     allow_foreign_checkpoints: bool = True
     probe_labels: tuple[tuple[str, ...], ...] = ((),)
+    max_steps: int = 0
 
 
 class Activity:
@@ -191,6 +193,11 @@ class RunState:
     def patience(self) -> float:
         return self.timer.patience if self.settings.patience is None else self.settings.patience
 
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended with `tip`, as far as this peer's settings go."""
+        return ending.has_ended(self.tip, self.settings.max_steps)
+
     def took_part(self) -> None:
         """This peer has been in the round that made `tip`."""
         self.established, self.timer.computed = True, 0.0
@@ -238,6 +245,7 @@ class RunState:
             min_group_size=settings.min_group_size,
             unreachable=self.unreachable,
             protects=self._protects(tip),
+            max_steps=settings.max_steps,
         )
 
     # The others
@@ -249,7 +257,7 @@ class RunState:
         config, frozen = self.settings.config, self.settings.frozen
         unreachable: list[str] = []
         for name, peer in news.progress.items():
-            if peer.phase is Phase.LEFT:
+            if peer.phase in (Phase.LEFT, Phase.FOLLOWING):
                 continue
             # Two clients exchange nothing in a round, so they need no link to each other.
             if name in news.unreachable and not (peer.client and news.client):

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from zswarm.protocol.training import history, roster
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.patience import grace
@@ -52,9 +54,14 @@ class StepRule(ABC):
     ) -> bool:
         """Whether a trainer that is inside step() takes part in a round now."""
 
-    @abstractmethod
     def extend(self, tip: History, decided: RoundMetadata) -> History:
         """The history after the round that `decided` describes."""
+        after = self._count(tip, decided)
+        return replace(after, finished=0 < decided.max_steps <= after.step)
+
+    @abstractmethod
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
+        """The history with that round's steps and samples."""
 
 
 class GlobalBatch(StepRule):
@@ -80,7 +87,7 @@ class GlobalBatch(StepRule):
     ) -> bool:
         return bool(calls) or self.missing(tip, model, others) <= 0
 
-    def extend(self, tip: History, decided: RoundMetadata) -> History:
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
         if tip.drifted:
             return history.extended(tip, decided.decision, samples=0, steps=0)
         drifted = decided.drift > self.drift_tolerance
@@ -112,7 +119,7 @@ class LocalSteps(StepRule):
         # A called peer comes early only if the callers would not wait for its remaining steps.
         return bool(calls) and not grace(pace, 0, left, max(call.patience for call in calls))
 
-    def extend(self, tip: History, decided: RoundMetadata) -> History:
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
         # Each sample moves every fragment, so it counts once, with the last.
         last = self.fragment(tip) == self.fragments - 1
         return history.extended(tip, decided.decision, decided.samples if last else 0, int(last))

@@ -102,6 +102,14 @@ class SetHistory(Task):
 
 
 @dataclass(slots=True)
+class AmendHistory(Task):
+    """Move the run's end. The model stays as it is, unless the run ends here."""
+
+    runs_on = RunsOn.ALL
+    history: History
+
+
+@dataclass(slots=True)
 class LoadCheckpoint(Task):
     """Load what the script gave to load_state_dict(). That call is not a collective one."""
 

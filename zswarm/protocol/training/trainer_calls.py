@@ -8,6 +8,8 @@ The model changes only here, so only while the script is waiting for us. A step(
                 then accumulate the batch, unless the weights have moved since it was computed
     SYNCING     ask for a round if one is due, and settle again
 
+Once the run has ended, a step() takes no batch and asks for no round.
+
 A call that fails first winds down whatever it has begun, so that the next one finds a clean state.
 """
 
@@ -19,11 +21,11 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, ZswarmTimeout
-from zswarm.protocol.training import tasks
+from zswarm.protocol.training import ending, history, tasks
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
 from zswarm.protocol.training.deadline import Deadline
-from zswarm.protocol.training.events import EndCall, StepCalled, WaitReason
+from zswarm.protocol.training.events import EndCall, Refusal, StepCalled, WaitReason
 from zswarm.protocol.training.explain import explain_cut_off, no_group_error
 from zswarm.protocol.training.round_request import RequestState, RoundRequest
 from zswarm.protocol.training.run_state import RunState
@@ -51,6 +53,7 @@ class TrainerCall:
         self.own: RoundActivity | None = None
         self.error: BaseException | None = None
         self.batch_spent = False
+        self.refusal: Refusal | None = None
         self._timed_out = False
         self._leave_at = math.inf
 
@@ -116,7 +119,19 @@ class TrainerCall:
         # After these errors the script is about to exit, or has to repair its model first.
         run.absent = isinstance(self.error, NonFiniteError | SchemaMismatchError | NoDonorError)
         run.in_call = run.applies_next = False
-        run.actions.append(EndCall(self.error, self.batch_spent))
+        run.actions.append(EndCall(self.error, self.batch_spent, self.refusal))
+
+
+def _max_steps_error(run: RunState) -> SchemaMismatchError | None:
+    if run.established or not run.settings.max_steps:
+        return None
+    if (peer := ending.other_max_steps(run.settings.max_steps, run.others)) is None:
+        return None
+    return SchemaMismatchError(
+        f"this peer does not fit the run '{run.settings.run_id}' as {run.label(peer)} has it: "
+        f"max_steps is {run.settings.max_steps} here, {run.others[peer].max_steps} there.\n"
+        "To change it, stop all peers and resume from a checkpoint."
+    )
 
 
 class StepState(enum.Enum):
@@ -134,11 +149,12 @@ class Step(TrainerCall):
         self._size, self._usable = called.size, called.usable
         self._state = StepState.VERIFYING if called.unverified else StepState.LOCAL_STEP
         self._batch_head = run.model.history.head  # the weights that the batch was computed on
-        self._caught_up = False
+        self._catch_up: CatchUp | None = None
         self._asked_after = ""  # the head after which this call has asked for a round
         self._batch_wait_ends: float | None = None
         self._waits_for_batches = False
         self.batch_spent = not called.usable
+        self.refusal = "error" if called.usable else "not finite" if called.size else "empty"
         if called.size:
             run.timer.end(run.now, called.size)
 
@@ -154,9 +170,9 @@ class Step(TrainerCall):
         elif self._state is StepState.LOCAL_STEP:
             self._state = StepState.SETTLING
             # A local step is kept whatever a round has done meanwhile, so it waits for none.
-            if self._usable and run.rule.local_steps:
+            if self._usable and run.rule.local_steps and not run.finished:
                 self.batch_spent = True
-                run.start(tasks.TakeLocalStep(self._size))
+                run.start(tasks.TakeLocalStep(self._size), self._on_taken)
             else:
                 self._proceed()
         elif run.activity is not None:
@@ -174,7 +190,10 @@ class Step(TrainerCall):
             run.loaded_by_script = "weights"
         self._state, self._batch_head = StepState.LOCAL_STEP, run.model.history.head
         if not batch_holds:
-            self._usable, self.batch_spent = False, True
+            self._usable, self.batch_spent, self.refusal = False, True, "stale"
+
+    def _on_taken(self, _: None) -> None:
+        self.refusal = None
 
     def _wait_for_activity(self) -> None:
         run = self.run
@@ -195,33 +214,56 @@ class Step(TrainerCall):
         if error is None and run.mismatched and not run.established:
             peer = prevailing_peer(run.progress(Phase.TRAINING), run.others, run.mismatched)
             error = None if peer is None else ConfigMismatch(peer)
+        error = error or _max_steps_error(run)
         if error is not None:
             self.fail(error)
             self._end()
         elif run.backlog:  # before any download, so that no progress is lost if that fails
             self._replay()
+        elif run.finished and not self._has_a_better_end():
+            return not self._moves_the_end()
         elif run.cut_off_from:
             if run.due(self.deadline.at):
                 self.fail(no_group_error(run, self.deadline, explain_cut_off(run) + "."))
                 self._end()
-        elif run.behind() and not self._caught_up:
+        elif run.behind() and self._catch_up is None:
             run.log("info", f"'{run.settings.run_id}' is behind at step {run.tip.step}")
-            self._caught_up = True
-            self._begin(CatchUp(run, self.deadline))
+            self._catch_up = CatchUp(run, self.deadline)
+            self._begin(self._catch_up)
         else:
-            return True
+            return not self._moves_the_end()
         return False
+
+    def _has_a_better_end(self) -> bool:
+        """Both sides of a partition may finish. Nothing else replaces a finished model."""
+        best = self.run.best_history()
+        return best is not None and best.finished and self.run.behind()
+
+    def _moves_the_end(self) -> bool:
+        """Amend the history if it does not end where this peer's settings say."""
+        run, tip = self.run, self.run.tip
+        if run.finished == tip.finished or run.behind():
+            return False
+        if run.finished and any(peer.max_steps > tip.step for peer in run.others.values()):
+            return False  # they would only carry it on again
+        if tip.finished:
+            run.log("warning", f"'{run.settings.run_id}' had ended at step {tip.step}, and goes on")
+        run.start(
+            tasks.AmendHistory(history.amended(tip, run.rule.fragments, finished=run.finished))
+        )
+        return True
 
     def _accumulate(self) -> None:
         run = self.run
         self._state = StepState.SYNCING
-        if self._usable and not run.rule.local_steps:
+        if self._usable and not run.rule.local_steps and not run.finished:
             self.batch_spent = True
             if self._stale() or run.tip.drifted:
+                self.refusal = "stale"
                 self._count_dropped_batch()
             else:
                 run.dropped_batches = 0
-                run.start(tasks.AccumulateBatch(self._size))
+                run.start(tasks.AccumulateBatch(self._size), self._on_taken)
                 return
         self._sync()
 
@@ -246,7 +288,7 @@ class Step(TrainerCall):
             may_ask = self._asked_after != tip.head
         else:
             may_ask = not self._asked_after and (run.rule.local_steps or not self._stale())
-        if not may_ask or run.behind():
+        if not may_ask or run.behind() or run.finished:
             self._end()
         elif run.rule.is_due(tip, run.model, run.willing_peers(), run.callers(), run.timer.pace):
             self._asked_after, run.applies_next = tip.head, not run.rule.overlap
@@ -287,6 +329,12 @@ class Step(TrainerCall):
     def _end(self) -> None:
         run = self.run
         self.batch_spent = self.batch_spent or self._stale()
+        if self.refusal is not None and run.finished:
+            self.refusal = "finished"
+        elif self.refusal == "error" and self.error is None:
+            self.refusal = "stale"  # the run was carried on only during this call
+        elif self.refusal is None and self._catch_up is not None and self._catch_up.succeeded:
+            self.refusal = "stale" if run.rule.local_steps else None
         run.timer.begin(run.now, measure=True)
         super()._end()
 
@@ -356,6 +404,8 @@ class Join(Reload):
                 peer = prevailing_peer(run.progress(Phase.ABSENT), run.others, run.mismatched)
             if peer is not None:
                 self.fail(ConfigMismatch(peer))
+        if (error := _max_steps_error(run)) is not None:
+            self.fail(error)
 
     def phase(self) -> Phase:
         return Phase.ABSENT

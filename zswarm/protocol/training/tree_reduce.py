@@ -75,6 +75,7 @@ class TreeReduce:
             failures=run.failures,
             probe_of=run.me if own.probe else "",
             loaded_at=run.loaded_at,
+            max_steps=settings.max_steps,
         )
         self._tip = run.tip
         self._fragment = run.rule.fragment(run.tip)

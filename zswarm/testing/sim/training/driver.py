@@ -82,6 +82,7 @@ class SimDriver(SimHost):
             tasks.WatchWeights: lambda _: None,
             tasks.VerifyWeights: self._verify,
             tasks.SetHistory: lambda task: setattr(model, "history", task.history),
+            tasks.AmendHistory: lambda task: model.amend(task.history),
             tasks.LoadCheckpoint: lambda task: model.load(task.checkpoint),
             tasks.PrepareRound: model.stage,
             tasks.BackUpBuffer: self._back_up,

@@ -80,6 +80,10 @@ class TrainingInvariants:
             self.members[head] = frozenset(update.metadata.weights)
             self.tally["rounds applied"] += 1
 
+    def amends(self, before: History, after: History) -> None:
+        self._parents[after.head] = before.head
+        self._counted[after.head] = self._counted.get(before.head, frozenset())
+
     def descends(self, head: str | None, ancestor: str) -> bool:
         while head is not None and head != ancestor:
             head = self._parents.get(head)

@@ -75,6 +75,16 @@ class SimModel(ABC):
         if self.edited:
             self.load(Checkpoint(edited(self.history, digest(self.weights)), self.weights))
 
+    def amend(self, history: History) -> None:
+        self._checks.amends(self.history, history)
+        self.history = history
+        if history.finished:
+            self.drop_progress()
+
+    def drop_progress(self) -> None:
+        self.discard()
+        self.forget_local_steps()
+
     def break_off(self, salt: float) -> None:
         """An update has raised when it was half done."""
         self.weights = (salt, *self.weights[1:])
@@ -95,6 +105,8 @@ class SimModel(ABC):
         self.history = update.history
         self._checks.extends(update)
         self.applied(fragment, update.output.receipt)
+        if update.history.finished:
+            self.drop_progress()
         self.check()
 
     def _probe(self) -> bytes:
