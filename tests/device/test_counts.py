@@ -40,6 +40,17 @@ def test_copies_do_not_grow_with_the_tensors_and_only_a_global_step_waits(
     assert counted == expected
 
 
+def test_looking_for_a_first_ports_mistakes_makes_no_batch_wait(yard, device, sim, caplog):
+    peer = peer_on(yard, device, stack_of(4), target_batch_size=48, accumulate_on="device")
+    for seed in range(12):
+        backward(peer, seed)
+        torch.nn.utils.clip_grad_norm_(peer.model.parameters(), 0.01)
+        with sim.counting() as counts:
+            peer.opt.step()
+        assert counts == Counts() or seed in (0, 1, 11)  # the first two set up the weights' guard
+    assert "clipped to a norm of 0.01" in caplog.text
+
+
 def test_copies_grow_with_the_bytes(yard, device, sim, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1024)
     peer = peer_on(yard, device, torch.nn.Sequential(*stack_of(2, 96)), target_batch_size=12)

@@ -1,5 +1,7 @@
-"""Two ranks under torchrun save to a folder and resume from it. Any failed check fails the job."""
+"""Two ranks under torchrun save, resume and are warned. Any failed check fails the job."""
 
+import io
+import logging
 import pathlib
 import sys
 
@@ -25,10 +27,11 @@ def run(engine, method, folder, to, seed=0, width=7):
     kind, options = METHODS[method]
     model = distribute(network(seed, width=width), engine)
     if folder is not None:
-        options = {**options, "checkpoint_dir": folder, "checkpoint_every": 1}
+        options = {**options, "checkpoint_dir": folder, "checkpoint_every": 1, "max_steps": 9}
     with zswarm.Swarm() as swarm:
         opt = kind(swarm, adam(model.parameters()), run_id="run", model=model, **options)
         found = opt.local_epoch
+        assert opt.finished == (found == 9)
         while opt.local_epoch < to:
             opt.zero_grad()
             loss_of(model, rank_batch(0, dist.get_rank(), opt.local_epoch)).backward()
@@ -36,6 +39,21 @@ def run(engine, method, folder, to, seed=0, width=7):
             opt._driver._checkpointer._wait_for_writer()
     dist.barrier()
     return found, whole(model)
+
+
+def warns_of_clipping(engine):
+    """Under FSDP no rank's own norm is the one that the script clips to."""
+    model, log = distribute(network(), engine), io.StringIO()
+    logging.getLogger("zswarm.optim").addHandler(handler := logging.StreamHandler(log))
+    with zswarm.Swarm() as swarm:
+        opt = zswarm.Optimizer(swarm, adam(model.parameters()), run_id="a", target_batch_size=16)
+        for index in range(20):
+            opt.zero_grad()
+            loss_of(model, rank_batch(0, dist.get_rank(), index)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+            opt.step(batch_size=4)
+    logging.getLogger("zswarm.optim").removeHandler(handler)
+    assert log.getvalue().count("clipped to a norm of 0.2.") == (dist.get_rank() == 0)
 
 
 def check(engine, method, root):
@@ -55,6 +73,7 @@ def check(engine, method, root):
         files[0].path.write_bytes(b"damaged")  # under FSDP, that of rank 1
     dist.barrier()
     resumes(shared, 3)
+    resumes(shared, 9)
     with pytest.raises(zswarm.ConfigError, match="cannot resume from step 9"):
         run(engine, method, shared, 9, width=9)
 
@@ -71,6 +90,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.set_num_threads(1)
     for engine in ["ddp", *["fsdp"] * hasattr(fsdp, "fully_shard")]:
+        warns_of_clipping(engine)
         for method in METHODS:
             check(engine, method, pathlib.Path(sys.argv[1], engine, method))
     dist.destroy_process_group()

@@ -290,3 +290,22 @@ def test_ddp_and_fsdp_resume_from_the_newest_step_that_all_ranks_have(tmp_path, 
     )
     assert job.returncode == 0, job.stderr
     assert ("No space left on device" in job.stderr) == hasattr(fsdp, "fully_shard")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_end_is_saved_at_once_and_a_later_peer_is_finished_from_its_start(
+    yard, tmp_path, caplog, method
+):
+    first = alone(yard, tmp_path, max_steps=3, **method)
+    first.train_to(3)
+    until(lambda: steps(tmp_path) == [3])
+    for settings in ({"max_steps": 3}, {}):
+        late = alone(yard, tmp_path, seed=1, **settings, **method)
+        assert (late.opt.finished, late.opt.local_epoch) == (True, 3)
+        assert_same(late.model, first.model)
+    assert not warnings_in(caplog)
+    longer = alone(yard, tmp_path, max_steps=5, **method)
+    assert not longer.opt.finished
+    longer.train_to(5)
+    longer.opt.close()
+    assert steps(tmp_path) == [5, 3]

@@ -135,7 +135,7 @@ class Checkpointer:
         history = self._replica.history
         if self._folder is None or history == self._seen or history.rounds == 0:
             return
-        self._seen, last = history, False
+        self._seen, last = history, history.finished
         if last:
             self._wait_for_writer()
         busy = self._writer is not None and self._writer.is_alive()

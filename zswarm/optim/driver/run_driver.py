@@ -23,6 +23,7 @@ from zswarm.optim.driver.linger import wait_for_laggards
 from zswarm.optim.driver.progress_tracker import ProgressTracker
 from zswarm.optim.driver.ranks import LeadingRank, follow_rank_0
 from zswarm.optim.driver.reporter import Reporter
+from zswarm.optim.driver.script_checks import ScriptChecks
 from zswarm.optim.driver.signals import DeferredSignals
 from zswarm.optim.driver.state_transfer import StateTransfer
 from zswarm.optim.driver.task_runner import TaskRunner
@@ -57,6 +58,7 @@ class RunDriver:
         self.runner = TaskRunner(algorithm, group, options.run_id)
         self._leader = LeadingRank(group, self.runner)
         self._checkpointer = Checkpointer(self.runner, group, options)
+        self._script_checks = ScriptChecks(algorithm, group, options)
         self.dispatcher: Dispatcher | None = None
         self._reporter: Reporter | None = None
         self.batch_spent = False
@@ -90,6 +92,7 @@ class RunDriver:
             if group.rank == 0:
                 self._open_coordinator(config, peers if group.sharded else (), batch_size)
         self._closers.insert(0, swarm.attach(self))
+        self._closers.append(self._script_checks.close)
         if self.runner.communicates:
             self._linger = functools.partial(self._wait_for_laggards, config, peers)
 
@@ -170,6 +173,8 @@ class RunDriver:
 
     def call(self, called: object, signals: DeferredSignals) -> None:
         """A collective call: returns on all ranks, or raises on all."""
+        if isinstance(called, events.StepCalled) and called.usable:
+            self._script_checks.before_batch(self.runner.gradients)
         if self.dispatcher is None:
             end = follow_rank_0(self._group, self.runner, signals)
         else:
@@ -183,6 +188,7 @@ class RunDriver:
                 raise end.error
             finally:
                 del end  # or its traceback would keep itself alive through this frame
+        self._script_checks.after_call()
         self._checkpointer.after_call()
 
     def load(self, checkpoint: dict[str, Any], signals: DeferredSignals) -> None:
