@@ -113,6 +113,8 @@ class Pull(Message, frozen=True):
     ticket: Count
     indices: Annotated[tuple[Count, ...], Meta(max_length=MAX_PULL_CHUNKS)]
     pack: bool  # the link is slow enough for lz4 to pay
+    # From a follower: for each index, the hash of the chunk that it has from an earlier snapshot.
+    old_hashes: Annotated[bytes, Meta(max_length=MAX_PULL_CHUNKS * HASH_BYTES)] = b""
 
 
 class StateChunk(Message, frozen=True):
@@ -122,6 +124,7 @@ class StateChunk(Message, frozen=True):
     index: Count
     packed: bool
     wire_bytes: Annotated[int, Meta(ge=0, le=MAX_CHUNK_BYTES)]
+    difference: bool = False  # the payload is the difference from the joiner's earlier chunk
 
 
 class Renew(Message, frozen=True):
@@ -135,6 +138,9 @@ class Release(Message, frozen=True):
 
     ticket: Count
     drain: bool = False  # chunks are still on their way: say when they are through
+    # It will be back for a later version, so the donor may keep what differences need. A second
+    # `Release` of the same ticket, without this, takes that back.
+    follows: bool = False
 
 
 class Drained(Message, frozen=True):

@@ -39,9 +39,13 @@ class Node:
         self.snapshots, self.downloads = {}, {}
         self.made = self.sent = self.on_wire = self.most_on_wire = 0
         self.outcome = None
+        self.compared = []  # for each snapshot, the one that it was compared with
 
-    def share(self, sharing=True, schema="s"):
-        self.command(do.Share(PREFIX, schema, lambda: self.version, sharing, f"schema {schema}"))
+    def share(self, sharing=True, schema="s", **options):
+        description = f"schema {schema}"
+        self.command(
+            do.Share(PREFIX, schema, lambda: self.version, sharing, description, **options)
+        )
 
     def load(self, timeout=None, **options):
         self.outcome = None
@@ -80,10 +84,11 @@ class Node:
         match action:
             case Send():
                 self.rig.carry(self, action)
-            case do.MakeSnapshot(number):
+            case do.MakeSnapshot(number, _, previous):
                 self.made += 1
+                self.compared.append(self.snapshots[previous] if previous else None)
                 self.snapshots[number] = manifest = manifest_of(self.content, self.chunks)
-                made = do.SnapshotMade(number, self.version, manifest, self.handle)
+                made = do.SnapshotMade(number, self.version, manifest, self.handle, self.copy_time)
                 self.soon(made, self.copy_time)
             case do.DropSnapshot(number):
                 del self.snapshots[number]
@@ -101,7 +106,9 @@ class Node:
             case do.DropDownload(number):
                 del self.downloads[number]
             case do.Loaded():
-                self.manifest, stored = self.downloads.pop(action.download)
+                self.manifest, stored = self.downloads[action.download]
+                if not action.kept:
+                    del self.downloads[action.download]
                 assert stored == Counter(range(self.manifest.chunks))
                 self.outcome = action
             case do.LoadFailed():

@@ -81,9 +81,9 @@ def copies(monkeypatch):
     """The memory of every download, for as long as it lives without the garbage collector."""
     alive, unpack = weakref.WeakSet(), joiner_copy.SnapshotCopy.unpack
 
-    def noting(copy, schema):
+    def noting(copy, *arguments):
         alive.add(copy._memory)
-        return unpack(copy, schema)
+        return unpack(copy, *arguments)
 
     monkeypatch.setattr(joiner_copy.SnapshotCopy, "unpack", noting)
     gc.disable()

@@ -6,13 +6,20 @@
     ended       From either state: on `Release`, expiry, the joiner's death, a failed snapshot, or
                 when sharing stops.
 
-A snapshot lives exactly as long as some lease needs it.
+A snapshot lives exactly as long as some lease needs it, with one exception. A *follower* is a
+joiner that will be back for later versions. While a prefix has any, its latest snapshot stays,
+since the next is compared with it to find the differences. A follower counts until it takes that
+back, dies, or has been away for `FOLLOWER_TTL`.
+
+Followers may ask without end, so such a prefix can have a pause between two snapshots. Leases that
+begin during the pause stay in `preparing`, and share the next snapshot.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from zswarm.protocol.machine import Context, StateMachine
@@ -30,6 +37,7 @@ from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.link import Connect, Lane
 from zswarm.wire.transfer import (
+    HASH_BYTES,
     MAX_LEASES,
     MAX_PULL_BYTES,
     Borrow,
@@ -47,7 +55,9 @@ from zswarm.wire.transfer import (
     Why,
 )
 
-MAX_SNAPSHOTS = 2  # for each prefix
+MAX_SNAPSHOTS = 2  # under lease, for each prefix
+FOLLOWER_TTL = 900.0
+LONGEST_PAUSE = 120.0
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +66,7 @@ class LeasedSnapshot:
     prefix: str
     version: Version  # until it is made, the version at which it was asked for
     made: SnapshotMade | None = None
+    begun: bool = False  # whether the driver has been told to make it
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +84,18 @@ class SharedPrefix:
 
     share: Share
     snapshots: list[LeasedSnapshot] = field(default_factory=list)  # oldest first
+    followers: dict[str, tuple[int, float]] = field(default_factory=dict)  # ticket and expiry
+    made_at: float = 0.0  # when the latest snapshot was made
+    locked_for: float = 0.0  # and for how long that held up the state
+
+    @property
+    def latest(self) -> LeasedSnapshot | None:
+        return next((snapshot for snapshot in reversed(self.snapshots) if snapshot.made), None)
+
+    @property
+    def kept(self) -> LeasedSnapshot | None:
+        """The snapshot that stays for the followers."""
+        return self.latest if self.followers else None
 
 
 class Donor(StateMachine):
@@ -102,10 +125,16 @@ class Donor(StateMachine):
         for lease in [lease for lease in self.leases.values() if self.ctx.due(lease.expires)]:
             self.ctx.counters["state_leases_expired"] += 1
             self._end(lease, "ended")
+        for shared in self.prefixes.values():
+            away = [peer for peer, (_, at) in shared.followers.items() if self.ctx.due(at)]
+            self._forget_followers(shared, away)
+            self._begin_snapshot(shared)
 
     def peer_lost(self, peer: str, reason: str) -> None:
         for lease in [lease for lease in self.leases.values() if lease.peer == peer]:
             self._end(lease)
+        for shared in self.prefixes.values():
+            self._forget_followers(shared, shared.followers.keys() & {peer})
 
     def leave(self) -> None:
         for prefix in list(self.prefixes):
@@ -115,22 +144,28 @@ class Donor(StateMachine):
         """Raise AssertionError if an invariant is broken."""
         leased = {lease.snapshot for lease in self.leases.values()}
         alive = {snapshot for shared in self.prefixes.values() for snapshot in shared.snapshots}
-        assert leased == alive, "a snapshot without a lease, or a lease without its snapshot"
+        kept = {shared.kept for shared in self.prefixes.values() if shared.kept}
+        assert leased | kept == alive, "a snapshot that nobody needs, or a lease without its own"
         for shared in self.prefixes.values():
-            assert len(shared.snapshots) <= MAX_SNAPSHOTS
+            assert len(leased.intersection(shared.snapshots)) <= MAX_SNAPSHOTS
             assert all(snapshot.made for snapshot in shared.snapshots[:-1])
             assert shared.share.sharing or not shared.snapshots
 
     def _share(self, share: Share) -> None:
-        self.prefixes.setdefault(share.prefix, SharedPrefix(share)).share = share
+        shared = self.prefixes.setdefault(share.prefix, SharedPrefix(share))
+        shared.share = share
         if not share.sharing:
-            for lease in self._leases_on(share.prefix):
-                self._end(lease, "private")
+            self._end_all(shared, "private")
 
     def _unshare(self, command: Unshare) -> None:
-        for lease in self._leases_on(command.prefix):
-            self._end(lease, "absent")
-        self.prefixes.pop(command.prefix, None)
+        if shared := self.prefixes.get(command.prefix):
+            self._end_all(shared, "absent")
+            del self.prefixes[command.prefix]
+
+    def _end_all(self, shared: SharedPrefix, why: Why) -> None:
+        for lease in self._leases_on(shared.share.prefix):
+            self._end(lease, why)
+        self._forget_followers(shared, list(shared.followers))
 
     def _version_for(self, peer: str, asked: Inquire | Borrow) -> Version | None:
         """The version that this joiner can have. If none, it is told why."""
@@ -155,6 +190,7 @@ class Donor(StateMachine):
         key = (peer, message.ticket)
         if key in self.leases or key in self._ended:
             if lease := self._renewed(*key):
+                self._begin_snapshot(self.prefixes[lease.snapshot.prefix])
                 self._report(lease)
             return
         if (version := self._version_for(peer, message)) is None:
@@ -180,15 +216,25 @@ class Donor(StateMachine):
 
     def _snapshot_for(self, prefix: str, version: Version) -> LeasedSnapshot:
         """Reuse the last snapshot if it is current, still being made, or we may hold no more."""
-        snapshots = self.prefixes[prefix].snapshots
-        if snapshots:
-            last = snapshots[-1]
-            if last.made is None or last.version == version or len(snapshots) >= MAX_SNAPSHOTS:
+        shared = self.prefixes[prefix]
+        if snapshots := shared.snapshots:
+            last, leased = snapshots[-1], {lease.snapshot for lease in self._leases_on(prefix)}
+            if last.made is None or last.version == version or len(leased) >= MAX_SNAPSHOTS:
                 return last
         snapshots.append(LeasedSnapshot(next(self._ids), prefix, version))
-        self.ctx.counters["state_snapshots"] += 1
-        self.ctx.emit(MakeSnapshot(snapshots[-1].id, prefix))
+        self._begin_snapshot(shared)
         return snapshots[-1]
+
+    def _begin_snapshot(self, shared: SharedPrefix) -> None:
+        """Have the snapshot made that leases wait for, once the pause after the last is over."""
+        if not shared.snapshots or (snapshot := shared.snapshots[-1]).begun:
+            return
+        pause = shared.share.pause() * shared.locked_for if shared.share.pause else 0.0
+        if self.ctx.due(shared.made_at + min(pause, LONGEST_PAUSE)):
+            snapshot.begun = True
+            self.ctx.counters["state_snapshots"] += 1
+            previous = shared.latest.id if shared.latest and shared.share.differences else 0
+            self.ctx.emit(MakeSnapshot(snapshot.id, snapshot.prefix, previous))
 
     def _made(self, made: SnapshotMade) -> None:
         leases = [lease for lease in self.leases.values() if lease.snapshot.id == made.snapshot]
@@ -196,14 +242,20 @@ class Donor(StateMachine):
             return
         snapshot = leases[0].snapshot
         asked, snapshot.version, snapshot.made = snapshot.version, made.version, made
+        shared = self.prefixes[snapshot.prefix]
+        shared.made_at, shared.locked_for = self.ctx.now, made.seconds
+        self._drop_unused(shared)
         # Joiners that came after the copy, when the state had moved on, get a newer one.
-        late = [lease for lease in leases if lease.wanted not in (asked, made.version)]
-        read_version = self.prefixes[snapshot.prefix].share.version
-        if late and read_version is not None:
-            version = read_version()
+        late = [
+            lease
+            for lease in leases
+            if lease.wanted not in (asked, made.version) and not asked < lease.wanted < made.version
+        ]
+        if late and shared.share.version is not None:
+            version = shared.share.version()
             for lease in late:
                 lease.wanted, lease.snapshot = version, self._snapshot_for(snapshot.prefix, version)
-            self._drop_if_unused(snapshot)
+            self._drop_unused(shared)
         for lease in leases:
             self._report(lease)
 
@@ -229,15 +281,18 @@ class Donor(StateMachine):
                 raise Malformed("a pull of a chunk that does not exist")
             if len(message.indices) * manifest.chunk_bytes > MAX_PULL_BYTES:
                 raise Malformed("a pull larger than any window")
+            if len(message.old_hashes) not in (0, len(message.indices) * HASH_BYTES):
+                raise Malformed("a pull without one old hash for each chunk")
         if lease := self._renewed(peer, message.ticket):
-            self.ctx.emit(
-                ReadChunks(lease.snapshot.id, peer, lease.ticket, message.indices, message.pack)
-            )
+            asked = message.indices, message.pack, message.old_hashes
+            self.ctx.emit(ReadChunks(lease.snapshot.id, peer, lease.ticket, *asked))
 
     def _chunk_read(self, read: ChunkRead) -> None:
         if (read.peer, read.ticket) in self.leases:
             self.ctx.counters["state_bytes_sent"] += read.wire_bytes
-            chunk = StateChunk(read.ticket, read.index, read.packed, read.wire_bytes)
+            chunk = StateChunk(
+                read.ticket, read.index, read.packed, read.wire_bytes, read.difference
+            )
             self.ctx.send(read.peer, chunk, read.payload, Lane.BULK)
 
     def _on_renew(self, peer: str, message: Renew, _: Payload) -> None:
@@ -255,9 +310,14 @@ class Donor(StateMachine):
 
     def _on_release(self, peer: str, message: Release, _: Payload) -> None:
         if lease := self.leases.get((peer, message.ticket)):
+            if message.follows:
+                self._add_follower(self.prefixes[lease.snapshot.prefix], lease)
             self._end(lease)
         else:
             self._ended.append((peer, message.ticket))
+            for shared in () if message.follows else self.prefixes.values():
+                if peer in shared.followers and shared.followers[peer][0] == message.ticket:
+                    self._forget_followers(shared, [peer])
         if message.drain:
             self.ctx.send(peer, Drained(message.ticket), lane=Lane.BULK)
 
@@ -266,13 +326,26 @@ class Donor(StateMachine):
         self._ended.append((lease.peer, lease.ticket))
         if why is not None:
             self.ctx.send(lease.peer, Decline(lease.ticket, why, detail))
-        self._drop_if_unused(lease.snapshot)
+        self._drop_unused(self.prefixes[lease.snapshot.prefix])
         self._watch()
 
-    def _drop_if_unused(self, snapshot: LeasedSnapshot) -> None:
-        if not any(lease.snapshot is snapshot for lease in self.leases.values()):
-            self.prefixes[snapshot.prefix].snapshots.remove(snapshot)
-            self.ctx.emit(DropSnapshot(snapshot.id))
+    def _add_follower(self, shared: SharedPrefix, lease: Lease) -> None:
+        if shared.share.differences:
+            shared.followers[lease.peer] = lease.ticket, self.ctx.now + FOLLOWER_TTL
+            self.ctx.wake(self.ctx.now + FOLLOWER_TTL)
+
+    def _forget_followers(self, shared: SharedPrefix, peers: Collection[str]) -> None:
+        for peer in peers:
+            del shared.followers[peer]
+        if peers:
+            self._drop_unused(shared)
+
+    def _drop_unused(self, shared: SharedPrefix) -> None:
+        needed = {shared.kept, *(lease.snapshot for lease in self.leases.values())}
+        for snapshot in [snapshot for snapshot in shared.snapshots if snapshot not in needed]:
+            shared.snapshots.remove(snapshot)
+            if snapshot.begun:
+                self.ctx.emit(DropSnapshot(snapshot.id))
 
     def _leases_on(self, prefix: str) -> list[Lease]:
         return [lease for lease in self.leases.values() if lease.snapshot.prefix == prefix]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from zswarm.wire.limits import MIB
 from zswarm.wire.link import Lane
-from zswarm.wire.transfer import Manifest
+from zswarm.wire.transfer import HASH_BYTES, Manifest
 
 _PACK_BELOW = 200 * MIB  # bytes a second; on a faster link lz4 costs more than it saves
 
@@ -67,9 +67,10 @@ class DonorRequests:
 class Download:
     """The chunks of one manifest. It outlives a load that failed, so that a retry resumes."""
 
-    def __init__(self, number: int, manifest: Manifest) -> None:
+    def __init__(self, number: int, manifest: Manifest, previous: Manifest | None = None) -> None:
         self.id = number
         self.manifest = manifest
+        self.previous = previous  # of the earlier download that differences refer to
         self.missing = set(range(manifest.chunks))  # neither verified nor being stored
         self.storing: dict[int, tuple[str, bool]] = {}  # index -> donor, and if copied directly
         self.given: Counter[str] = Counter()  # verified bytes
@@ -80,6 +81,12 @@ class Download:
     @property
     def complete(self) -> bool:
         return self.done == self.manifest.size
+
+    def old_hashes(self, indices: list[int]) -> bytes:
+        """For a `Pull`. A chunk that the earlier download lacks has zeros."""
+        if (previous := self.previous) is None:
+            return b""
+        return b"".join(previous.hash_of(index) or bytes(HASH_BYTES) for index in indices)
 
     def take(self, count: int) -> list[int]:
         """Up to `count` missing chunks that no donor is being asked for."""

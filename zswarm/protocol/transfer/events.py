@@ -21,6 +21,9 @@ class Share:
     version: Callable[[], Version] | None  # reads the current version; None: an auxiliary peer
     sharing: bool = True
     description: Payload = None  # the encoded schema, for joiners that have another
+    differences: bool = False  # keep the latest snapshot for followers, to send them differences
+    # Reads how long to pause after a snapshot, as a multiple of the time that it held up the state.
+    pause: Callable[[], float] | None = None
 
 
 @dataclass(slots=True)
@@ -36,6 +39,7 @@ class SnapshotMade:
     version: Version
     manifest: Manifest
     handle: str = ""
+    seconds: float = 0.0  # for which the state was locked
 
 
 @dataclass(slots=True)
@@ -56,6 +60,7 @@ class ChunkRead:
     payload: Payload
     wire_bytes: int
     packed: bool = False
+    difference: bool = False
 
 
 # Actions of the donor
@@ -65,6 +70,7 @@ class ChunkRead:
 class MakeSnapshot:
     snapshot: int
     prefix: str
+    previous: int = 0  # if set, note how the new snapshot differs from this one
 
 
 @dataclass(slots=True)
@@ -83,6 +89,7 @@ class ReadChunks:
     ticket: int
     indices: tuple[int, ...]
     pack: bool
+    old_hashes: bytes = b""
 
 
 # Commands to the joiner
@@ -99,6 +106,7 @@ class Load:
     timeout: float | None = None
     donors: frozenset[str] | None = None
     direct: bool = False  # try to read donors' snapshots without the network
+    follows: bool = False  # keep the download, so that the next load can fetch differences
 
 
 @dataclass(slots=True)
@@ -106,6 +114,7 @@ class CancelLoad:
     """End the prefix's load, if it has one, and drop its partial download."""
 
     prefix: str
+    stop_following: bool = False  # drop the download that was kept for differences too
 
 
 @dataclass(slots=True)
@@ -122,11 +131,12 @@ class ChunkStored:
 
 @dataclass(slots=True)
 class OpenDownload:
-    """Set up room for a snapshot. One `DropDownload` or `Loaded` follows."""
+    """Set up room for a snapshot. One `DropDownload` follows, or a `Loaded` that is not `kept`."""
 
     download: int
     prefix: str
     manifest: Manifest
+    previous: int = 0  # the kept download that differences refer to
 
 
 @dataclass(slots=True)
@@ -137,6 +147,7 @@ class StoreChunk:
     index: int
     payload: Payload
     packed: bool
+    difference: bool = False
 
 
 @dataclass(slots=True)
@@ -151,6 +162,14 @@ class CopyChunks:
 @dataclass(slots=True)
 class DropDownload:
     download: int
+
+
+@dataclass(slots=True)
+class VersionChosen:
+    """The load is about to download this version. It chooses again if it loses those donors."""
+
+    load: int
+    version: Version
 
 
 @dataclass(slots=True)
@@ -169,6 +188,7 @@ class Loaded:
     version: Version
     given: dict[str, int]  # verified bytes by donor, those of earlier attempts included
     wire_bytes: int  # received or copied during this load
+    kept: bool = False  # the next download needs its bytes unchanged, until `DropDownload`
 
 
 @dataclass(slots=True)

@@ -6,12 +6,16 @@ loading    Entered on `Load`. A `LoadAttempt` finds donors and downloads.
 partial    The verified chunks are kept. A `Load` -> loading, which resumes from them.
            `PARTIAL_TTL` passes -> idle.
 idle       Nothing is held. `CancelLoad` leads here from any state.
+
+A load that `follows` also keeps its whole download, until the next one is whole. That next one
+names the chunks at hand in its pulls, and donors answer with differences where they can.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import Literal
 
 from zswarm.protocol.machine import Context, StateMachine
@@ -38,7 +42,6 @@ from zswarm.wire.transfer import (
     Grant,
     Holding,
     Preparing,
-    Release,
     StateChunk,
 )
 
@@ -50,6 +53,7 @@ class Joiner(StateMachine):
         super().__init__(ctx)
         self.attempts: dict[str, LoadAttempt] = {}  # by prefix
         self.partials: dict[str, Download] = {}  # by prefix, while it has no attempt
+        self.kept: dict[str, Download] = {}  # by prefix: the last whole download of a follower
         self._numbers = itertools.count(1)  # for tickets and downloads
         self._releases = Releases(ctx)
         self.messages = {
@@ -94,8 +98,8 @@ class Joiner(StateMachine):
             attempt.pull()
 
     def leave(self) -> None:
-        for prefix in [*self.attempts, *self.partials]:
-            self._cancel(CancelLoad(prefix))
+        for prefix in [*self.attempts, *self.partials, *self.kept]:
+            self._cancel(CancelLoad(prefix, stop_following=True))
 
     def leases(self) -> list[tuple[str, int]]:
         """The donor and ticket of each lease that this peer holds or has asked for."""
@@ -105,7 +109,8 @@ class Joiner(StateMachine):
         if load.prefix in self.attempts:
             self._fail(self.attempts[load.prefix], "timeout")
         partial = self.partials.pop(load.prefix, None)
-        attempt = LoadAttempt(self.ctx, load, partial, self._numbers, self._releases)
+        kept = self.kept.get(load.prefix)
+        attempt = LoadAttempt(self.ctx, load, partial, self._numbers, self._releases, kept)
         self.attempts[load.prefix] = attempt
         self._advance(attempt)
 
@@ -115,6 +120,14 @@ class Joiner(StateMachine):
             attempt.end()
             download = attempt.download
         if download is not None:
+            self.ctx.emit(DropDownload(download.id))
+        if command.stop_following:
+            self._drop_kept(command.prefix)
+
+    def _drop_kept(self, prefix: str, donors: Collection[str] = ()) -> None:
+        """Also lets the donors that were followed, except these, free what they keep for us."""
+        self._releases.stop_following(prefix, but=donors)
+        if (download := self.kept.pop(prefix, None)) is not None:
             self.ctx.emit(DropDownload(download.id))
 
     def _advance(self, attempt: LoadAttempt) -> None:
@@ -133,8 +146,11 @@ class Joiner(StateMachine):
             return False
         del self.attempts[attempt.load.prefix]
         attempt.end()
-        given = dict(download.given)
-        self.ctx.emit(Loaded(attempt.load.load, download.id, version, given, attempt.wire_bytes))
+        load, given = attempt.load, dict(download.given)
+        if kept := load.follows:
+            self._drop_kept(load.prefix, given)
+            self.kept[load.prefix] = download
+        self.ctx.emit(Loaded(load.load, download.id, version, given, attempt.wire_bytes, kept))
         return True
 
     def _fail(self, attempt: LoadAttempt, cause: Literal["timeout", "no donor"]) -> None:
@@ -178,14 +194,14 @@ class Joiner(StateMachine):
         if found := self._find(peer, message.ticket, *LEASED):
             self._heard(found[1], message.ttl)
         else:
-            self.ctx.send(peer, Release(message.ticket))
+            self._releases.send(peer, message.ticket)
 
     def _on_grant(self, peer: str, message: Grant, _: Payload) -> None:
         if len(message.manifest.hashes) != message.manifest.chunks * HASH_BYTES:
             raise Malformed("a manifest without one hash for each chunk")
         found = self._find(peer, message.ticket, *LEASED)
         if found is None:
-            self.ctx.send(peer, Release(message.ticket))
+            self._releases.send(peer, message.ticket)
         elif found[1].state is CandidateState.BORROWING:
             attempt, candidate = found
             self._heard(candidate, message.ttl)
@@ -235,7 +251,8 @@ class Joiner(StateMachine):
     def _store(self, download: Download, peer: str, chunk: StateChunk, payload: Payload) -> None:
         if chunk.index in download.missing:
             download.begin_store(chunk.index, peer, direct=False)
-            self.ctx.emit(StoreChunk(download.id, chunk.index, payload, chunk.packed))
+            form = chunk.packed, chunk.difference
+            self.ctx.emit(StoreChunk(download.id, chunk.index, payload, *form))
 
     def _count(self, attempt: LoadAttempt, size: int) -> None:
         attempt.wire_bytes += size

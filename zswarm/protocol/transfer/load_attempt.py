@@ -26,7 +26,7 @@ from zswarm.protocol.transfer.candidates import (
     next_to_ask,
 )
 from zswarm.protocol.transfer.download import DonorRequests, Download
-from zswarm.protocol.transfer.events import DropDownload, Load, OpenDownload
+from zswarm.protocol.transfer.events import DropDownload, Load, OpenDownload, VersionChosen
 from zswarm.protocol.transfer.releases import Releases
 from zswarm.protocol.transfer.stripe import pull_more
 from zswarm.wire.base import Message, Payload
@@ -50,6 +50,7 @@ class LoadAttempt:
         download: Download | None,
         numbers: Iterator[int],
         releases: Releases,
+        previous: Download | None = None,
     ) -> None:
         self.ctx = ctx
         self.load = load
@@ -60,6 +61,7 @@ class LoadAttempt:
         self.wire_bytes = 0
         self._numbers = numbers
         self._releases = releases
+        self._previous = previous  # the whole download of a follower's last load
         self._waiting_since = ctx.now
         self._grace_ends: float | None = None
 
@@ -140,6 +142,9 @@ class LoadAttempt:
                 self._releases.release(candidate.peer, candidate.ticket)
             else:
                 owed = 0 if requests.handle else requests.owed
+                # Copying from a donor's memory is quicker than finding the differences.
+                if self.load.follows and not requests.handle:
+                    self._releases.follow(self.load.prefix, candidate.peer, candidate.ticket)
                 self._releases.release(candidate.peer, candidate.ticket, download.id, owed)
                 download.take_back(requests)
             candidate.requests = candidate.grant = None
@@ -253,12 +258,16 @@ class LoadAttempt:
 
     def _adopt(self, grant: Grant) -> None:
         """Download this snapshot. The chunks at hand are kept only if they belong to it."""
-        self.version = grant.version
-        if self.download is None or self.download.manifest != grant.manifest:
+        self.version, manifest = grant.version, grant.manifest
+        self.ctx.emit(VersionChosen(self.load.load, grant.version))
+        if self.download is None or self.download.manifest != manifest:
             if self.download is not None:
                 self.ctx.emit(DropDownload(self.download.id))
-            self.download = Download(next(self._numbers), grant.manifest)
-            self.ctx.emit(OpenDownload(self.download.id, self.load.prefix, grant.manifest))
+            number, old = next(self._numbers), self._previous
+            if old is not None and old.manifest.chunk_bytes != manifest.chunk_bytes:
+                old = None
+            self.download = Download(number, manifest, old.manifest if old else None)
+            self.ctx.emit(OpenDownload(number, self.load.prefix, manifest, old.id if old else 0))
 
     def _add_donors(self, version: Version) -> None:
         """Add donors that have, or may have, the chosen bytes. The others wait as spares."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from zswarm.protocol.machine import Context
@@ -26,15 +27,30 @@ class Releases:
         self.ctx = ctx
         self.drains: dict[tuple[str, int], Drain] = {}  # by donor and ticket
         self._recent: deque[tuple[str, int]] = deque(maxlen=64)
+        # By prefix and donor: the ticket under which that donor counts this peer as a follower.
+        self._followed: dict[tuple[str, str], int] = {}
 
     def release(self, peer: str, ticket: int, download: int = 0, owed: int = 0) -> None:
         ctx = self.ctx
         if peer in ctx.view.live:
             self._recent.append((peer, ticket))
-            ctx.send(peer, Release(ticket, drain=owed > 0))
             if owed > 0:
                 self.drains[peer, ticket] = Drain(download, owed, ctx.now + ctx.peer_timeout)
                 ctx.wake(ctx.now + ctx.peer_timeout)
+            self.send(peer, ticket)
+
+    def send(self, peer: str, ticket: int) -> None:
+        """Send the `Release` of a ticket, for the first time or again."""
+        follows = any(at == peer and ticket == t for (_, at), t in self._followed.items())
+        self.ctx.send(peer, Release(ticket, (peer, ticket) in self.drains, follows))
+
+    def follow(self, prefix: str, peer: str, ticket: int) -> None:
+        """Call it before `release`, which then tells the donor that this peer will be back."""
+        self._followed[prefix, peer] = ticket
+
+    def stop_following(self, prefix: str, but: Collection[str] = ()) -> None:
+        for key in [key for key in self._followed if key[0] == prefix and key[1] not in but]:
+            self.release(key[1], self._followed.pop(key))
 
     def draining(self, peer: str) -> bool:
         return any(donor == peer for donor, _ in self.drains)
@@ -56,6 +72,6 @@ class Releases:
         # Each release is repeated once. If that is lost too, the lease expires.
         for released in [entry for entry in self._recent if entry[0] == peer]:
             self._recent.remove(released)
-            self.ctx.send(peer, Release(released[1], drain=released in self.drains))
+            self.send(*released)
         if lane is Lane.BULK:
             self.drains = {key: drain for key, drain in self.drains.items() if key[0] != peer}

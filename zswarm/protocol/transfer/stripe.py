@@ -50,7 +50,8 @@ def _ask(
             download.begin_store(index, donor.peer, direct=True)
         ctx.emit(CopyChunks(download.id, requests.handle, tuple(indices)))
     else:
-        ctx.send(donor.peer, Pull(donor.ticket, tuple(indices), requests.pack))
+        pull = Pull(donor.ticket, tuple(indices), requests.pack, download.old_hashes(indices))
+        ctx.send(donor.peer, pull)
         ctx.wake(_stall_at(ctx, requests))
 
 

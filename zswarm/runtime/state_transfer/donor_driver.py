@@ -6,7 +6,9 @@ import functools
 import itertools
 import logging
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -22,7 +24,7 @@ from zswarm.protocol.transfer.events import (
     Unshare,
 )
 from zswarm.text import printable
-from zswarm.wire.transfer import MAX_PULL_BYTES
+from zswarm.wire.transfer import HASH_BYTES, MAX_PULL_BYTES
 
 if TYPE_CHECKING:
     from zswarm.runtime.engine import Engine
@@ -42,11 +44,10 @@ class _ServedPrefix:
 
     prefix: str
     source: StateSource
-    waiting: list[int] = field(default_factory=list)  # the numbers of snapshots to make
+    room: threading.Semaphore  # a dropped snapshot keeps its place until its memory is really free
+    waiting: list[MakeSnapshot] = field(default_factory=list)
     working: bool = False  # whether a thread is making them
     failure: str = ""  # why the latest snapshot could not be made
-    # A dropped snapshot keeps its place until its memory is really free.
-    room: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_SNAPSHOTS))
 
 
 class DonorDriver:
@@ -70,16 +71,25 @@ class DonorDriver:
         engine.on(DropSnapshot, self._on_drop)
         engine.on(ReadChunks, self._on_read)
 
-    def share(self, prefix: str, source: StateSource | None, sharing: bool) -> None:
-        """Tell the machine of a prefix, and whether joiners may have its state."""
+    def share(
+        self,
+        prefix: str,
+        source: StateSource | None,
+        sharing: bool,
+        *,
+        differences: bool = False,
+        pause: Callable[[], float] | None = None,
+    ) -> None:
+        """Tell the machine of a prefix, and whether joiners may have its state. See `Share`."""
         if source is None:
             self._post(Share(prefix, "", None, sharing=False))
             return
         with self._lock:
             if prefix not in self._prefixes and not self._stopped:
-                self._prefixes[prefix] = _ServedPrefix(prefix, source)
-        schema = source.schema
-        self._post(Share(prefix, schema.state_digest, source.version, sharing, schema.encode()))
+                room = threading.Semaphore(MAX_SNAPSHOTS + differences)  # one kept for followers
+                self._prefixes[prefix] = _ServedPrefix(prefix, source, room)
+        digest, schema = source.schema.state_digest, source.schema.encode()
+        self._post(Share(prefix, digest, source.version, sharing, schema, differences, pause))
 
     def unshare(self, prefix: str) -> None:
         self._post(Unshare(prefix))
@@ -104,7 +114,7 @@ class DonorDriver:
             if (served := self._prefixes.get(action.prefix)) is None:
                 return  # Unshare is on its way
             self._snapshots[action.snapshot] = (served, None)
-            served.waiting.append(action.snapshot)
+            served.waiting.append(action)
             if served.working:
                 return
             served.working = True
@@ -117,8 +127,7 @@ class DonorDriver:
             if action.snapshot not in self._snapshots:
                 return
             served, snapshot = self._snapshots.pop(action.snapshot)
-            if action.snapshot in served.waiting:
-                served.waiting.remove(action.snapshot)
+            served.waiting = [make for make in served.waiting if make.snapshot != action.snapshot]
         if snapshot is not None:
             self._engine.submit(functools.partial(_free, served, snapshot))
 
@@ -128,13 +137,13 @@ class DonorDriver:
                 if not served.waiting or self._stopped:
                     served.working = False
                     return
-                number = served.waiting.pop(0)
+                make = served.waiting.pop(0)
             try:
-                self._make(served, number)
+                self._make(served, make.snapshot, make.previous)
             except Exception as error:
-                self._report_failure(number, served, error)
+                self._report_failure(make.snapshot, served, error)
 
-    def _make(self, served: _ServedPrefix, number: int) -> None:
+    def _make(self, served: _ServedPrefix, number: int, previous: int) -> None:
         """Copy the state into a snapshot. Gives up as soon as the machine has dropped it."""
         from zswarm.tensors.snapshot.donor_copy import Snapshot
         from zswarm.tensors.snapshot.layout import SnapshotLayout
@@ -150,16 +159,20 @@ class DonorDriver:
             with served.source.reading() as (version, tensors, metadata):
                 if not wanted():
                     return
+                began = time.monotonic()
                 layout = SnapshotLayout(served.source.schema, tensors, metadata)
                 snapshot = Snapshot(layout.size)
                 hashing = snapshot.fill(layout, wanted)
+            seconds = time.monotonic() - began
             # Outside `reading`, so that training goes on while the hashes are finished.
             manifest, served.failure = hashing.result(), ""
+            if (earlier := self._snapshots.get(previous, (None, None))[1]) is not None:
+                snapshot.note_changes(earlier)
             with self._lock:
                 if kept := wanted():
                     self._snapshots[number] = (served, snapshot)
             handle = snapshot.handle if self._engine.shared_memory else ""
-            self._post(SnapshotMade(number, tuple(version), manifest, handle))
+            self._post(SnapshotMade(number, tuple(version), manifest, handle, seconds))
         finally:
             if not kept:
                 _free(served, snapshot)
@@ -189,12 +202,15 @@ class DonorDriver:
         self, action: ReadChunks, served: _ServedPrefix, snapshot: Snapshot, tokens: dict[int, int]
     ) -> None:
         try:
-            for token, index in list(tokens.items()):
-                view, packed = snapshot.read(index, action.pack)
+            for place, (token, index) in enumerate(list(tokens.items())):
+                old_hash = action.old_hashes[place * HASH_BYTES : (place + 1) * HASH_BYTES]
+                found = snapshot.read_difference(index, old_hash, action.pack) if old_hash else None
+                view, packed = (found, False) if found else snapshot.read(index, action.pack)
                 # The bytes count as unsent until the transport lets go of them.
                 weakref.finalize(view.obj, self._unsent.pop, token).atexit = False
                 del tokens[token]
-                self._post(ChunkRead(action.peer, action.ticket, index, view, len(view), packed))
+                form = packed, found is not None
+                self._post(ChunkRead(action.peer, action.ticket, index, view, len(view), *form))
         except Exception as error:
             self._report_failure(action.snapshot, served, error)
         finally:

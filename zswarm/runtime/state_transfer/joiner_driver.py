@@ -21,6 +21,7 @@ from zswarm.protocol.transfer.events import (
     LoadProgress,
     OpenDownload,
     StoreChunk,
+    VersionChosen,
 )
 from zswarm.runtime.state_transfer.load_call import LoadCall
 from zswarm.text import printable
@@ -57,6 +58,7 @@ class JoinerDriver:
         engine.on(StoreChunk, self._on_store)
         engine.on(CopyChunks, self._on_copy)
         engine.on(DropDownload, self._on_drop)
+        engine.on(VersionChosen, self._on_version)
         engine.on(LoadProgress, self._on_progress)
         engine.on(Loaded, self._on_loaded)
         engine.on(LoadFailed, self._on_failed)
@@ -68,16 +70,27 @@ class JoinerDriver:
         timeout: float | None,
         progress: Progress,
         donors: frozenset[str] | None,
+        *,
+        max_bytes: int | None = None,
+        follows: bool = False,
+        on_version: Callable[[tuple[int, ...]], object] | None = None,
     ) -> Cancellable[LoadedState]:
-        """Begin a load. Raises `ConfigError` if the prefix has one already."""
+        """Begin a load. Raises `ConfigError` if the prefix has one already.
+
+        Args:
+            max_bytes: The largest state to accept. By default it follows from `source.nbytes`.
+            follows: Keep the download until `close`, so that the next can be a difference. Its
+                tensors must then stay as they are.
+            on_version: Is told, on the I/O thread, which version the load begins to download.
+        """
         # This loads torch, which must not happen on the I/O thread.
         importlib.import_module("zswarm.tensors.snapshot.joiner_copy")
         schema, direct = source.schema, self._engine.shared_memory
-        limit = STATE_MULTIPLE * source.nbytes + STATE_EXTRA_BYTES
-        load = Load(
-            next(self._numbers), prefix, schema.state_digest, limit, timeout, donors, direct
-        )
+        limit = max_bytes or STATE_MULTIPLE * source.nbytes + STATE_EXTRA_BYTES
+        number = next(self._numbers)
+        load = Load(number, prefix, schema.state_digest, limit, timeout, donors, direct, follows)
         call = LoadCall(load, source, self._withdraw)
+        call.on_version = on_version
         with self._lock:
             if self._stopped is not None:
                 raise self._stopped
@@ -91,10 +104,10 @@ class JoinerDriver:
         return call.start(progress)
 
     def close(self, prefix: str) -> None:
-        """Fail the prefix's load, if it has one, and drop its partial download."""
+        """Fail the prefix's load, if it has one, and drop the downloads that are kept."""
         with self._lock:
             call = self._calls.pop(prefix, None)
-            self._post(CancelLoad(prefix))
+            self._post(CancelLoad(prefix, stop_following=True))
         if call is not None:
             call.end(ZswarmError(f"'{printable(prefix)}' was closed while it loaded its state"))
 
@@ -133,8 +146,9 @@ class JoinerDriver:
     def _on_open(self, action: OpenDownload) -> None:
         from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
 
+        previous = self._copies.get(action.previous, ("", None))[1]
         try:
-            self._copies[action.download] = (action.prefix, SnapshotCopy(action.manifest))
+            self._copies[action.download] = (action.prefix, SnapshotCopy(action.manifest, previous))
         except (OSError, OverflowError) as error:
             size, prefix = action.manifest.size // MIB, printable(action.prefix)
             reason = f"no memory for the {size} MiB state of '{prefix}': {error}"
@@ -142,7 +156,7 @@ class JoinerDriver:
 
     def _on_store(self, action: StoreChunk) -> None:
         def store(copy: SnapshotCopy) -> list[bool]:
-            return [copy.store(action.index, action.payload, action.packed)]
+            return [copy.store(action.index, action.payload, action.packed, action.difference)]
 
         self._submit(action.download, [action.index], store)
 
@@ -170,12 +184,19 @@ class JoinerDriver:
     def _on_drop(self, action: DropDownload) -> None:
         self._copies.pop(action.download, None)
 
+    def _on_version(self, action: VersionChosen) -> None:
+        if (call := self._call(action.load)) and call.on_version is not None:
+            call.on_version(action.version)
+
     def _on_progress(self, action: LoadProgress) -> None:
         if call := self._call(action.load):
             call.progress = (action.done, action.total)
 
     def _on_loaded(self, action: Loaded) -> None:
         found, call = self._copies.pop(action.download, None), self._call(action.load)
+        if found is not None and action.kept:
+            found[1].previous = None
+            self._copies[action.download] = found
         if found is not None and call is not None:
             call.progress = (found[1].manifest.size,) * 2
             call.end((action, found[1]))

@@ -49,6 +49,7 @@ class LoadCall:
     ) -> None:
         self.load = load
         self.progress = (0, 0)  # done and total
+        self.on_version: Callable[[tuple[int, ...]], object] | None = None
         self._source = source
         self._withdraw = withdraw  # frees the prefix; with True, also cancels the machine's load
         self._started = time.monotonic()
@@ -145,7 +146,7 @@ class LoadCall:
         donors = tuple(sorted(loaded.given, key=lambda peer: (-loaded.given[peer], peer)))
         prefix = printable(self.load.prefix)
         try:
-            tensors, metadata = copy.unpack(self._source.schema)
+            tensors, metadata = copy.unpack(self._source.schema, loaded.kept)
         except Malformed as error:
             raise NoDonorError(
                 f"the state of '{prefix}' from {', '.join(peer[:8] for peer in donors)} is "
@@ -153,7 +154,8 @@ class LoadCall:
             ) from None
         self._source.apply(loaded.version, tensors, metadata)
         seconds = time.monotonic() - self._started
-        logger.info(
+        logger.log(
+            logging.DEBUG if loaded.kept else logging.INFO,
             "loaded the state of '%s': %s from %d donors in %.1f s",
             *(prefix, _size(copy.manifest.size), len(donors), seconds),
         )

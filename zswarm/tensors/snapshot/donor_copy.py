@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import queue
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from zswarm.errors import ConfigError
 from zswarm.segments import create_segment
 from zswarm.tensors.memory import allocate, bytes_of
 from zswarm.tensors.scratch_pool import ScratchPool
+from zswarm.tensors.snapshot import differences
 from zswarm.tensors.snapshot.layout import SLICE_BYTES, SnapshotLayout
 from zswarm.wire.limits import KIB, MIB
 from zswarm.wire.transfer import MAX_CHUNK_BYTES, MAX_CHUNKS, MIN_CHUNK_BYTES, Manifest
@@ -51,6 +53,8 @@ class Snapshot:
         descriptor, self.handle = create_segment(size)
         self._file = io.FileIO(descriptor, "r+")
         self._scratch = ScratchPool()
+        self._manifest = Manifest(size, self.chunk_bytes, b"")  # whole once it is filled
+        self._changes: dict[int, differences.ChangeLog] = {}  # by chunk
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -88,6 +92,29 @@ class Snapshot:
                 return np.frombuffer(packed, np.uint8).data, True
         return view, False
 
+    def note_changes(self, previous: Snapshot) -> None:
+        """Compare with an earlier snapshot, and take over its logs. Both have been filled."""
+        old, new = previous._manifest, self._manifest
+        if old.chunk_bytes != new.chunk_bytes:
+            return
+        with contextlib.suppress(SnapshotAbandoned):  # its last follower has gone
+            for index in range(min(old.chunks, new.chunks)):
+                log, old_hash = previous._changes.get(index, ()), old.hash_of(index)
+                if old_hash != new.hash_of(index):
+                    chunks = previous.read(index, False)[0], self.read(index, False)[0]
+                    log = differences.extend(log, old_hash, *chunks, self.chunk_bytes)
+                self._changes[index] = log
+
+    def read_difference(self, index: int, old_hash: bytes, pack: bool) -> memoryview | None:
+        """How a chunk differs from the one with that hash. None if the chunk must go whole."""
+        found: bytes | None = None
+        if old_hash == self._manifest.hash_of(index):
+            found = differences.UNCHANGED
+        elif log := self._changes.get(index):
+            chunk = self.read(index, False)[0]
+            found = differences.encode(log, old_hash, chunk, self.chunk_bytes, pack)
+        return None if found is None else np.frombuffer(found, np.uint8).data
+
     def free(self) -> None:
         """Give the memory back now, even if a frozen joiner or a forked child has it open."""
         self._file.truncate(0)
@@ -102,7 +129,8 @@ class Snapshot:
                     raise SnapshotAbandoned
             self._read_into(view, start)
             hashes.append(xxhash.xxh3_128_digest(view))
-        return Manifest(self.size, self.chunk_bytes, b"".join(hashes))
+        self._manifest = Manifest(self.size, self.chunk_bytes, b"".join(hashes))
+        return self._manifest
 
     def _read_into(self, view: memoryview, position: int) -> None:
         if system.read_at(self._file.fileno(), view, position) != len(view):

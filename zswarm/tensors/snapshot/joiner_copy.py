@@ -16,6 +16,7 @@ from torch import Tensor
 
 from zswarm.segments import open_segment
 from zswarm.system import advise, free_pages, map_anonymous, read_at
+from zswarm.tensors.snapshot import differences
 from zswarm.tensors.snapshot.layout import Bytes, unpack
 from zswarm.wire.schema import Schema
 from zswarm.wire.transfer import Manifest
@@ -26,22 +27,29 @@ class SnapshotCopy:
 
     It reserves address space for the whole snapshot, which costs memory only where a chunk has been
     written.
+
+    Attributes:
+        previous: The whole copy that differences refer to. It has the same chunk size.
     """
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, previous: SnapshotCopy | None = None) -> None:
         self.manifest = manifest
+        self.previous = previous
         self._memory = map_anonymous(manifest.size)
         # Neighbouring chunks share a huge page, which two threads at once would each clear.
         self._copying = threading.Lock()
 
-    def store(self, index: int, payload: Any, packed: bool) -> bool:
+    def store(self, index: int, payload: Any, packed: bool, difference: bool = False) -> bool:
         """Keep a chunk that came over the network, if it matches its hash."""
         start, length = self.manifest.span(index)
         try:
-            data = lz4.block.decompress(payload, uncompressed_size=length) if packed else payload
+            if difference:
+                payload = self._from_difference(index, payload)[:length]
+            elif packed:
+                payload = lz4.block.decompress(payload, uncompressed_size=length)
         except (lz4.block.LZ4BlockError, ValueError):
             return False
-        chunk = np.frombuffer(data, np.uint8)
+        chunk = np.frombuffer(payload, np.uint8)
         if len(chunk) != length or not self._matches(index, chunk):
             return False
         with self._copying:
@@ -58,9 +66,18 @@ class SnapshotCopy:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def unpack(self, schema: Schema) -> tuple[list[Tensor], Any]:
-        """The tensors and the metadata, without a copy. Raises Malformed. Call it only once."""
-        return unpack(schema, self.manifest.size, self._region)
+    def unpack(self, schema: Schema, kept: bool = False) -> tuple[list[Tensor], Any]:
+        """The tensors and the metadata, without a copy. Raises Malformed. Call it only once.
+
+        If this copy is `kept` for differences, they must not be written to, and it is freed whole.
+        """
+        return unpack(schema, self.manifest.size, self._bytes if kept else self._region)
+
+    def _from_difference(self, index: int, payload: Any) -> Bytes:
+        if (old := self.previous) is None or index >= old.manifest.chunks:
+            raise ValueError("a difference from a chunk that this peer lacks")
+        chunk = old._bytes(*old.manifest.span(index))
+        return differences.apply(payload, chunk, self.manifest.chunk_bytes)
 
     def _read(self, descriptor: int, index: int) -> bool:
         start, length = self.manifest.span(index)

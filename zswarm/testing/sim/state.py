@@ -39,6 +39,7 @@ class SimState:
                 events.OpenDownload: self._on_open,
                 events.StoreChunk: self._on_store,
                 events.DropDownload: lambda drop: self.downloads.pop(drop.download),
+                events.VersionChosen: lambda _: None,
                 events.LoadProgress: lambda _: None,
                 events.Loaded: self._on_loaded,
                 events.LoadFailed: lambda failed: self._ended(f"cannot load: {failed.cause}"),
