@@ -25,6 +25,7 @@ from zswarm.results import GroupRules, RoundResult, StepResult
 
 if TYPE_CHECKING:
     from zswarm.averager import Averager
+    from zswarm.export import Follower, Keeper, PulledWeights, pull_weights
     from zswarm.optim import DiLoCo, Optimizer
     from zswarm.runtime.state_transfer.source import LoadedState
     from zswarm.swarm import PeerInfo, Swarm
@@ -36,11 +37,15 @@ _LAZY = {
     "Averager": "zswarm.averager",
     "Codec": "zswarm.tensors.codecs",
     "DiLoCo": "zswarm.optim",
+    "Follower": "zswarm.export",
+    "Keeper": "zswarm.export",
     "LoadedState": "zswarm.runtime.state_transfer.source",
     "Mode": "zswarm.wire.member",
     "Optimizer": "zswarm.optim",
     "PeerInfo": "zswarm.swarm",
+    "PulledWeights": "zswarm.export",
     "Swarm": "zswarm.swarm",
+    "pull_weights": "zswarm.export",
 }
 
 __all__ = [
@@ -49,8 +54,10 @@ __all__ = [
     "Codec",
     "ConfigError",
     "DiLoCo",
+    "Follower",
     "GroupRules",
     "JoinError",
+    "Keeper",
     "LoadedState",
     "Mode",
     "NoDonorError",
@@ -59,6 +66,7 @@ __all__ = [
     "Optimizer",
     "OutcomeUnknownError",
     "PeerInfo",
+    "PulledWeights",
     "RemoteError",
     "RoundError",
     "RoundResult",
@@ -69,6 +77,7 @@ __all__ = [
     "ZswarmError",
     "ZswarmTimeout",
     "__version__",
+    "pull_weights",
 ]
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
-    **dict.fromkeys(("layouts", "chunks", "codecs"), "tensors"),
+    **dict.fromkeys(("layouts", "chunks", "differences", "codecs"), "tensors"),
     "peer": "machines",
     **dict.fromkeys(("progress", "metadata", "configs"), "training"),
+    "weights": "weights",
 }
 
 

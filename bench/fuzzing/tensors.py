@@ -12,6 +12,7 @@ import xxhash
 from bench.fuzzing import Target
 from bench.fuzzing.wire import frame_value, unframe_value
 from zswarm.tensors.codecs import BUILT_IN
+from zswarm.tensors.snapshot import differences
 from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
 from zswarm.tensors.snapshot.layout import SnapshotLayout, encode_outline, unpack
 from zswarm.tensors.tensorset import TensorSet
@@ -77,6 +78,25 @@ def _chunk_seeds() -> list[bytes]:
     return [b"\0" + _CHUNK, b"\1" + lz4.block.compress(_CHUNK, store_size=False)]
 
 
+_OLD_CHUNK = b"\xff\xff" + _CHUNK[2:-3]
+
+
+def _difference(data: bytes) -> bool:
+    """Whatever a donor sends, a follower keeps the right chunk or none, and its old one."""
+    old = SnapshotCopy(Manifest(len(_OLD_CHUNK), MIN_CHUNK_BYTES, b""))
+    old._memory[:] = _OLD_CHUNK
+    copy = SnapshotCopy(_MANIFEST, old)
+    kept = copy.store(0, memoryview(data), packed=False, difference=True)
+    assert copy._memory[:] == (_CHUNK if kept else bytes(len(_CHUNK)))
+    assert old._memory[:] == _OLD_CHUNK
+    return kept
+
+
+def _difference_seeds() -> list[bytes]:
+    log = differences.extend((), b"old", _OLD_CHUNK, _CHUNK, MIN_CHUNK_BYTES)
+    return [differences.encode(log, b"old", _CHUNK, MIN_CHUNK_BYTES, slow=True) or b""]
+
+
 _FORMATS = list(itertools.product(BUILT_IN.values(), (torch.float32, torch.float64), (128, 256)))
 
 
@@ -102,4 +122,5 @@ def _codec_seeds() -> list[bytes]:
 
 LAYOUTS = Target(_layout, _layout_seeds, 1)
 CHUNKS = Target(_chunk, _chunk_seeds)
+DIFFERENCES = Target(_difference, _difference_seeds)
 CODECS = Target(_codec, _codec_seeds)

@@ -4,6 +4,7 @@ import os
 import pytest
 from click.testing import CliRunner
 
+from tests.optim.conftest import yard  # noqa: F401
 from zswarm.cli import main
 
 

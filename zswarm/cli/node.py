@@ -1,8 +1,9 @@
-"""`zswarm node`: runs a meeting point, which may also reduce and serve the dashboard."""
+"""`zswarm node`: runs a meeting point, which may also reduce, keep runs and serve a dashboard."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ import click
 from zswarm.cli.exits import until_stopped
 from zswarm.cli.options import (
     JoinOptions,
+    amount,
     join_flags,
     listen_flags,
     option,
@@ -18,9 +20,10 @@ from zswarm.cli.options import (
     warn_of_quotes,
 )
 from zswarm.dashboard import serve
+from zswarm.errors import ConfigError
 
 if TYPE_CHECKING:
-    from zswarm.swarm import Swarm
+    from zswarm import Keeper, Swarm
 
 
 @click.command()
@@ -32,6 +35,22 @@ if TYPE_CHECKING:
     metavar="PREFIX",
     callback=warn_of_quotes,
     help="Also reduce for this prefix or run id, and for all under PREFIX/. May be repeated.",
+)
+@option(
+    "--keep",
+    multiple=True,
+    metavar="RUN_ID",
+    callback=warn_of_quotes,
+    help="Keep this run's newest state in --dir, and serve it to other peers. May be repeated.",
+)
+@option("--dir", "directory", metavar="DIR", callback=warn_of_quotes, help="The folder for --keep.")
+@seconds("--keep-every", 60.0, "The least time between two downloads of a kept run.")
+@amount(
+    "--keep-limit",
+    None,
+    1e6,
+    "GB",
+    "The largest state to keep; --dir needs room for three. By default half of the memory.",
 )
 @option(
     "--dashboard",
@@ -57,6 +76,10 @@ def node(
     listen: str | None,
     announce: str | None,
     aux: tuple[str, ...],
+    keep: tuple[str, ...],
+    directory: str | None,
+    keep_every: float,
+    keep_limit: float | None,
     dashboard: str | None,
     dashboard_host: tuple[str, ...],
     name: str | None,
@@ -72,10 +95,17 @@ def node(
       zswarm node
       zswarm node --listen :31337 --secret-file swarm.key --dashboard 8080
       zswarm node --listen :31337 --secret-file swarm.key --aux my-run
+      zswarm node --listen :31337 --secret-file swarm.key --keep my-run --dir runs
     """
+    if keep and not directory:
+        raise ConfigError("--keep needs --dir, the folder for the run's state")
+    if directory and not keep:
+        raise ConfigError("--dir is the folder for --keep: add --keep RUN_ID")
     with until_stopped(), contextlib.ExitStack() as stack:
         if aux:  # loading torch takes seconds, in which a member would answer pings late
             from zswarm.cli.auxiliary import assisting
+        if keep:
+            from zswarm import Keeper
         swarm = stack.enter_context(
             join_options.join(
                 role="node",
@@ -89,6 +119,12 @@ def node(
         if aux:
             stack.enter_context(assisting(swarm, aux))
         lines = _invitation(swarm, join_options)
+        limit = None if keep_limit is None else math.ceil(keep_limit * 1e9)
+        for run_id in dict.fromkeys(keep):
+            keeper = Keeper(
+                swarm, run_id=run_id, directory=directory or "", every=keep_every, max_bytes=limit
+            )
+            lines.append(_holding(stack.enter_context(keeper)))
         if dashboard:
             url = stack.enter_context(serve(swarm, dashboard, hosts=dashboard_host))
             lines.append(f"Dashboard: {url}")
@@ -96,6 +132,13 @@ def node(
         while True:
             time.sleep(1.0)
             swarm.check_running()
+
+
+def _holding(keeper: Keeper) -> str:
+    if not keeper.local_epoch:
+        return f"Keeping '{keeper.run_id}', of which there is no state yet."
+    end = ", where it has ended" if keeper.finished else ""
+    return f"Keeping '{keeper.run_id}' from step {keeper.local_epoch}{end}."
 
 
 def _invitation(swarm: Swarm, join_options: JoinOptions) -> list[str]:

@@ -56,11 +56,13 @@ def warn_of_quotes(context: click.Context, parameter: click.Parameter, value: An
     return value
 
 
-def amount(flag: str, default: float, most: float, metavar: str, help: str) -> Callable[[F], F]:
+def amount(
+    flag: str, default: float | None, most: float, metavar: str, help: str
+) -> Callable[[F], F]:
     """An option for a number above zero. click.FloatRange would let NaN through."""
 
-    def check(context: click.Context, parameter: click.Parameter, value: float) -> float:
-        if math.isnan(value) or not 0 < value <= most:
+    def check(context: click.Context, parameter: click.Parameter, value: float | None) -> Any:
+        if value is not None and (math.isnan(value) or not 0 < value <= most):
             raise click.BadParameter(f"must be above 0 and at most {most:g}, not {value:g}")
         return value
 

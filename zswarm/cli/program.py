@@ -14,6 +14,7 @@ from zswarm.cli.doctor.command import doctor
 from zswarm.cli.exits import Exit, exit_code
 from zswarm.cli.keygen import keygen
 from zswarm.cli.node import node
+from zswarm.cli.pull import pull
 from zswarm.cli.status import status
 from zswarm.errors import ZswarmError
 
@@ -37,7 +38,7 @@ class _Program(click.Group):
 @click.group(
     "zswarm",
     cls=_Program,
-    commands=[bench, demo, doctor, keygen, node, status],
+    commands=[bench, demo, doctor, keygen, node, pull, status],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="zswarm %(version)s")
@@ -51,6 +52,7 @@ def main() -> None:
       zswarm node --listen :31337 --secret-file swarm.key --dashboard 8080
       zswarm doctor --peers lab-a:31337 --secret-file swarm.key
       zswarm status --peers lab-a:31337 --secret-file swarm.key --watch
+      zswarm pull my-run -o model.safetensors --peers lab-a:31337 --secret-file swarm.key
 
     \b
     Exit codes:

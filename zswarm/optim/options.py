@@ -16,6 +16,12 @@ MAX_RUN_ID = 128
 MAX_BATCH = 2**48
 
 
+def run_id(value: Any) -> str:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_RUN_ID and value.isprintable()):
+        raise arguments.refuse("run_id", f"1 to {MAX_RUN_ID} printable characters", value)
+    return value
+
+
 def batch_size(argument: str, value: Any, lowest: int = 1) -> int:
     if hasattr(value, "numel") and value.numel() == 1:
         value = value.item()  # such as attention_mask.sum()
@@ -54,9 +60,7 @@ class Options:
     batch_size_per_step: int | None = None  # the optimizer's setter checks it
 
     def __post_init__(self) -> None:
-        run_id = self.run_id
-        if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_RUN_ID and run_id.isprintable()):
-            raise arguments.refuse("run_id", f"1 to {MAX_RUN_ID} printable characters", run_id)
+        run_id(self.run_id)
         least, most = self.min_group_size, self.max_group_size
         self.min_group_size = arguments.whole("min_group_size", least, 1, limits.MAX_MEMBERS)
         # Newcomers and auxiliary peers come on top of a planned group.

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 _ASK_TIMEOUT = 3.0
 
 
+def ask_config(swarm: Swarm, peer: str, run_id: str) -> training.ConfigSections:
+    """That peer's model and settings, or no sections if it does not tell. Blocks."""
+    try:
+        answer = swarm.request(peer, training.config_topic(run_id), None, timeout=_ASK_TIMEOUT)
+    except ZswarmError:
+        answer = None
+    return training.decode_config(answer)
+
+
 class ConfigExchange:
     def __init__(self, swarm: Swarm, run_id: str, config: RunConfig) -> None:
         self._swarm, self._run_id, self._config = swarm, run_id, config
@@ -25,11 +34,7 @@ class ConfigExchange:
 
     def difference(self, peer: str) -> str:
         """Asks that peer, so it blocks."""
-        try:
-            answer = self._swarm.request(peer, self._topic, None, timeout=_ASK_TIMEOUT)
-        except ZswarmError:
-            answer = None
-        theirs = training.decode_config(answer)
+        theirs = ask_config(self._swarm, peer, self._run_id)
         found = training.config_difference(self._config.sections, theirs)
         return found + self._config.advice(theirs) if found else "it did not say how"
 

@@ -28,7 +28,8 @@ def wait_for_laggards(
         records = read_progress(swarm, run_id)
         others = {name: peer for name, peer in records.items() if name not in own_ranks}
         names = ", ".join(map(swarm.label, linger.lacking(others)[:8]))
-        if linger.is_over(others, now := time.monotonic()):
+        served = swarm.engine.query(lambda peer: {name for name, _ in peer.donor.leases})
+        if linger.is_over(others, now := time.monotonic(), served):
             break
         if warn_at is not None and now >= warn_at:
             warn_at = None

@@ -221,7 +221,7 @@ class RunDriver:
     def set_sharing(self, sharing: bool) -> None:
         with DeferredSignals():
             if self.runner.communicates:
-                self.runner.transfer.exchange.sharing = sharing
+                self.runner.transfer.share(sharing)
             if self.dispatcher is not None:
                 self.dispatcher.handle(events.SharingChanged(sharing))
 

@@ -124,7 +124,7 @@ class ChangedFrozen:
 
     def __init__(self, frozen: Mapping[str, Tensor]) -> None:
         self._frozen = dict(frozen)
-        self._samples = {name: _sample(p) for name, p in frozen.items()}  # of the unchanged
+        self._samples = {name: sample_of(p) for name, p in frozen.items()}  # of the unchanged
         self._warned = False
         self.shared = True
 
@@ -135,15 +135,20 @@ class ChangedFrozen:
 
     def save(self, for_joiner: bool) -> dict[str, Tensor]:
         for name, p in self._frozen.items():
-            if name in self._samples and not _equal(self._samples[name], _sample(p)):
+            if name in self._samples and not _equal(self._samples[name], sample_of(p)):
                 del self._samples[name]
         frozen = self._frozen.items() if self.shared or not for_joiner else ()
         return {name: tensor_views.local(p) for name, p in frozen if name not in self._samples}
 
+    def samples(self) -> dict[str, Tensor]:
+        """Of those that all peers must have alike, and that the latest `save` left behind."""
+        shared = self._frozen if self.shared else ()
+        return {name: self._samples[name] for name in shared if name in self._samples}
+
     def digests(self) -> dict[str, str]:
         """Of those that stay behind."""
         return {
-            name: digest(self._samples[name] if name in self._samples else _sample(p))
+            name: digest(self._samples[name] if name in self._samples else sample_of(p))
             for name, p in self._frozen.items()
             if name in self._samples or not self.shared
         }
@@ -191,7 +196,7 @@ def _where(key: str) -> str:
     return f"the model's {key!r}"
 
 
-def _sample(parameter: Tensor) -> Tensor:
+def sample_of(parameter: Tensor) -> Tensor:
     part = tensor_views.local(parameter)
     if type(part) is not Tensor or part.layout != torch.strided or part.is_quantized:
         return torch.empty(0, device="cpu")  # packed in some way, so no script averages into it

@@ -74,9 +74,7 @@ class Replica:
         self.unverified: str | None = None
         self.set_aside: list[Tensor] | None = None
 
-        while model is not None and type(model).__name__ in _WRAPPERS:
-            model = next(model.children())
-        self.model = model
+        self.model = model = None if model is None else unwrapped(model)
         modules = () if model is None else model.modules()
         self._fsdp_modules: list[Any] = [m for m in modules if _is_a(m, "FSDPModule")]
         self.reshard()  # or the model would list other parameters than the optimizer
@@ -236,6 +234,13 @@ class Replica:
                     f"{tensor_views.describe(p.shape, p.dtype)} after the optimizer was wrapped. "
                     "Convert or resize the model before wrapping."
                 )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DistributedDataParallel, DataParallel or torch.compile()."""
+    while type(model).__name__ in _WRAPPERS:
+        model = next(model.children())
+    return model
 
 
 def fingerprint(weights: Iterable[Tensor], state: Mapping[Any, Any]) -> str:

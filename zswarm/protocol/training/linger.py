@@ -7,6 +7,8 @@ It needs only the others' records, so each rank of an FSDP job can run one for i
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from zswarm.protocol.training.config_mismatch import matches
 from zswarm.protocol.training.deadline import DEFAULT_TIMEOUT
 from zswarm.protocol.training.roster import Peers
@@ -42,7 +44,8 @@ class Linger:
             )
         )
 
-    def is_over(self, others: Peers, now: float) -> bool:
+    def is_over(self, others: Peers, now: float, served: Collection[str] = ()) -> bool:
+        """`served` are downloading from this peer, which a keeper's record does not show."""
         lacking = self.lacking(others)
-        downloading = any(others[name].phase is Phase.CATCHING_UP for name in lacking)
+        downloading = any(others[n].phase is Phase.CATCHING_UP or n in served for n in lacking)
         return not lacking or now >= (self._download_ends if downloading else self._ends)

@@ -1,0 +1,1 @@
+from tests.optim.conftest import yard  # noqa: F401
