@@ -26,7 +26,7 @@ from zswarm.results import GroupRules, RoundResult, StepResult
 if TYPE_CHECKING:
     from zswarm.averager import Averager
     from zswarm.export import Follower, Keeper, PulledWeights, pull_weights
-    from zswarm.optim import DiLoCo, Optimizer
+    from zswarm.optim import DataLoader, DiLoCo, Optimizer
     from zswarm.runtime.state_transfer.source import LoadedState
     from zswarm.swarm import PeerInfo, Swarm
     from zswarm.tensors.codecs import Codec
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Averager": "zswarm.averager",
     "Codec": "zswarm.tensors.codecs",
+    "DataLoader": "zswarm.optim",
     "DiLoCo": "zswarm.optim",
     "Follower": "zswarm.export",
     "Keeper": "zswarm.export",
@@ -53,6 +54,7 @@ __all__ = [
     "Averager",
     "Codec",
     "ConfigError",
+    "DataLoader",
     "DiLoCo",
     "Follower",
     "GroupRules",

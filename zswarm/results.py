@@ -75,7 +75,8 @@ class StepResult:
     Attributes:
         accepted: Whether the batch was taken. It counts once a round has committed it.
         reason: Why not, or None: the run has "finished"; the batch was "empty", "not finite", or
-            "stale" since the weights moved while it was computed; or step() raised an "error".
+            "stale" since the weights moved while it was computed; it was a loader's "padding", or
+            a "duplicate" of another peer's; or step() raised an "error".
         global_steps: By how much `local_epoch` grew.
     """
 

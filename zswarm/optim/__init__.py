@@ -1,6 +1,7 @@
 """Optimizers that train one model on many peers."""
 
+from zswarm.optim.data.loader import DataLoader
 from zswarm.optim.diloco import DiLoCo
 from zswarm.optim.optimizer import Optimizer
 
-__all__ = ["DiLoCo", "Optimizer"]
+__all__ = ["DataLoader", "DiLoCo", "Optimizer"]

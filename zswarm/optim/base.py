@@ -17,6 +17,8 @@ from zswarm.errors import ConfigError, RemoteError, ZswarmError
 from zswarm.optim import accelerate_wrapper, open_runs
 from zswarm.optim import options as checks
 from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.data.feed import DataFeed
+from zswarm.optim.data.pending import StepBatches
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.reporter import read_metrics
 from zswarm.optim.driver.run_driver import RunDriver
@@ -26,8 +28,16 @@ from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint, distributed_checkpoint
 from zswarm.optim.state.replica import UNFREEZING
 from zswarm.optim.state.serialization import on_host
+from zswarm.protocol.training.data import ranges
 from zswarm.protocol.training.ending import has_ended
-from zswarm.protocol.training.events import JoinCalled, MaxStepsChanged, ReloadCalled, StepCalled
+from zswarm.protocol.training.events import (
+    DataAwaited,
+    DataWanted,
+    JoinCalled,
+    MaxStepsChanged,
+    ReloadCalled,
+    StepCalled,
+)
 from zswarm.swarm import Swarm
 from zswarm.wire.training import MAX_TALLY
 
@@ -39,8 +49,7 @@ logger = logging.getLogger("zswarm.optim")
 
 Self = TypeVar("Self", bound="SwarmOptimizer")
 
-# GradScaler talks to a fused optimizer through the first two, and through the private
-# _step_supports_amp_scaling, which would make it hand us gradients that are still scaled.
+# GradScaler talks to a fused optimizer through the first two.
 # Frameworks follow `optimizer` to the innermost optimizer, and would step that one.
 _NOT_FORWARDED = ("grad_scale", "found_inf", "optimizer")
 
@@ -56,6 +65,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     Attributes:
         algorithm: The training method. Framework integrations ask it what they need to know.
+        feed: What a `DataLoader` uses of the run.
     """
 
     def __init__(
@@ -84,6 +94,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
         super().__setstate__({})
         self._driver = RunDriver(swarm, algorithm, options, group)
+        self.feed = DataFeed(self._driver, group, self._replica, self._await_data)
         try:
             open_runs.register(self._driver, swarm, options, self._replica)
             self._replica.schedule.attach(scheduler)
@@ -173,7 +184,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     @property
     def finished(self) -> bool:
         """Whether the run has ended. The model then holds its final weights."""
-        return has_ended(self._replica.history, self.max_steps or 0)
+        return has_ended(self._replica.history, self.max_steps or 0, self.feed.plan)
 
     @property
     def last_step(self) -> StepResult | None:
@@ -228,6 +239,17 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._options.allow_state_sharing = arguments.flag("allow_state_sharing", sharing)
         self._driver.set_sharing(sharing)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """True would get us gradients that are still scaled, whatever the wrapped optimizer says.
+
+        A GradScaler asks just before it calls or skips step(), and gives no other sign of a skip.
+        """
+        if self.feed.pending.batches:
+            self.feed.pending.scaler_decides = True
+            self._last_step.skipped_by_scaler()  # unless step() follows
+        return False
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
@@ -237,7 +259,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         Args:
             closure: Computes the loss and its gradients. Its value is returned.
             batch_size: This rank's samples or tokens since the last step(). With 0 nothing is
-                counted, and the model is only brought up to date.
+                counted, and the model is only brought up to date. By default the size that the
+                run's `DataLoader` gives, or else `batch_size_per_step`.
 
         Raises:
             NoGroupError: A step was due, but no group formed in time. Go on with the next batch,
@@ -256,16 +279,41 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 loss = closure()
         driver, before = self._driver, self.local_epoch
         driver.batch_spent, driver.refusal = False, "error"
+        pending = self.feed.pending
+        drawn = pending.peek()
         try:
-            self._take_part(lambda: self._read_batch(batch_size))
+            self._take_part(lambda: self._read_batch(batch_size, drawn))
         except BaseException:
             if driver.batch_spent:
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
             raise
         finally:
-            self._last_step.ended(driver.refusal, before, self.local_epoch)
+            padding = drawn.batches and not drawn.positions and driver.refusal == "empty"
+            self._last_step.ended(
+                "padding" if padding else driver.refusal, before, self.local_epoch
+            )
+            pending.outdated |= driver.refusal == "duplicate"
         self._spent = []
         return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _await_data(self, wanted: DataWanted) -> None:
+        def describe() -> DataAwaited:
+            error = None
+            try:
+                self._require_own_weights("a DataLoader cannot wait for the run")
+            except Exception as raised:
+                error = raised
+            return DataAwaited(
+                wanted, any(self._agree(error, self._replica.unverified is not None))
+            )
+
+        self._take_part(describe)
+
+    def _require_own_weights(self, otherwise: str) -> None:
+        self._driver.require_open()
+        if self._replica.set_aside is not None:
+            raise ConfigError(f"{otherwise} inside global_weights()")
 
     def _take_part(self, describe: Callable[[], object]) -> None:
         """Make a call in which the run may take global steps. `describe` gives its event."""
@@ -298,19 +346,15 @@ class SwarmOptimizer(torch.optim.Optimizer):
             finally:
                 self._in_call = False
 
-    def _read_batch(self, batch_size: int | None) -> StepCalled:
+    def _read_batch(self, batch_size: int | None, drawn: StepBatches) -> StepCalled:
         """Check the batch, and add up the ranks'. If one rank raises, so do the others."""
         replica, error, size, finite = self._replica, None, 0, True
         try:
-            self._driver.require_open()
-            size = self._size_of(batch_size)
-            if replica.set_aside is not None:
-                raise ConfigError("step() cannot be called inside global_weights()")
+            self._require_own_weights("step() cannot be called")
+            size = self._size_of(batch_size, drawn)
             if replica.mode.evaluating and size:
                 raise ConfigError("step() cannot count a batch after eval(): call train() first")
             replica.follow_changes()
-            if self._is_retry():
-                size = 0
             gradients = self._driver.runner.gradients = replica.gradients()
             finite = self.algorithm.may_take(gradients)
         except Exception as raised:
@@ -320,7 +364,12 @@ class SwarmOptimizer(torch.optim.Optimizer):
         )
         if flawed:
             self._note_skipped()
-        return StepCalled(size, usable=size > 0 and not flawed, unverified=bool(unverified))
+        if drawn.positions and not size:
+            drawn = StepBatches()  # batch_size=0 on all ranks: they wait for the next step()
+        self.feed.pending.take(drawn)
+        if size and not drawn.batches and not self.finished:
+            self.feed.note_other_data(self.run_id)
+        return StepCalled(size, size > 0 and not flawed, bool(unverified), drawn.positions)
 
     def _agree(self, error: Exception | None, *counts: int) -> list[int]:
         """Add up the ranks' counts. If any rank has an error, all raise before the call begins."""
@@ -344,9 +393,15 @@ class SwarmOptimizer(torch.optim.Optimizer):
             for (known, version), grad in zip(self._spent, grads, strict=True)
         )
 
-    def _size_of(self, batch_size: int | None) -> int:
+    def _size_of(self, batch_size: int | None, drawn: StepBatches) -> int:
         if batch_size is not None:
-            return checks.batch_size("batch_size", batch_size, lowest=0)
+            batch_size = checks.batch_size("batch_size", batch_size, lowest=0)
+        if (drawn.batches and not drawn.positions) or (not drawn.batches and self._is_retry()):
+            return 0
+        if batch_size is not None:
+            return batch_size
+        if drawn.batches or self.finished:  # the ranks' sizes are added up
+            return ranges.size(drawn.positions) if self._group.rank == 0 else 0
         if self.batch_size_per_step is None and self.algorithm.needs_batch_size:
             raise ConfigError(
                 "the size of this batch is unknown: pass batch_size to step(), "
@@ -364,7 +419,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad`. The batches that step() has counted are not affected."""
-        self.wrapped.zero_grad(set_to_none)
+        self.feed.pending.zero_grad(lambda: self.wrapped.zero_grad(set_to_none))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ConfigError(f"a run's parameter groups are fixed. {UNFREEZING}.")

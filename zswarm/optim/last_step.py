@@ -31,6 +31,10 @@ class LastStep:
                 *(self._run_id, after),
             )
 
+    def skipped_by_scaler(self) -> None:
+        self.result = StepResult(False, "not finite", 0)
+        self._epochs = self._epochs[1], self._epochs[1]
+
     def loaded(self, epoch: int) -> None:
         """A state that the script asked for passes no multiple."""
         if epoch != self._epochs[1]:

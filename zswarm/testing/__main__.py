@@ -11,9 +11,9 @@ import click
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.mutations import MUTATIONS
 from zswarm.testing.sim.schedule import format_timeline, simulate
-from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS
+from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS, WHOLE_RUN_MUTATIONS
 
-_MUTATIONS = {**MUTATIONS, **TRAINING_MUTATIONS}
+_MUTATIONS = {**MUTATIONS, **TRAINING_MUTATIONS, **WHOLE_RUN_MUTATIONS}
 
 
 @click.command()
@@ -22,14 +22,18 @@ _MUTATIONS = {**MUTATIONS, **TRAINING_MUTATIONS}
 @click.option("--peers", type=click.IntRange(2, 64), help="By default the seed picks their number.")
 @click.option("--mutation", type=click.Choice(list(_MUTATIONS)), help="Put a known bug back.")
 @click.option("--training", is_flag=True, help="Attack the optimizers, and not the Averager.")
-def main(seed: int, count: int, peers: int | None, mutation: str | None, training: bool) -> None:
+@click.option("--whole-run", is_flag=True, help="The optimizers with loaders, up to a run's end.")
+def main(
+    seed: int, count: int, peers: int | None, mutation: str | None, training: bool, whole_run: bool
+) -> None:
     """Run the real protocols under seeded faults. One schedule prints its timeline."""
     training = training or mutation in TRAINING_MUTATIONS
+    whole_run = whole_run or mutation in WHOLE_RUN_MUTATIONS
     tally: Counter[str] = Counter()
     with _MUTATIONS[mutation]() if mutation else contextlib.nullcontext():
         for number in range(seed, seed + count):
             try:
-                report = simulate(number, peers=peers, training=training)
+                report = simulate(number, peers=peers, training=training, whole_run=whole_run)
             except Violation as violation:
                 click.echo(f"{violation}{f' --mutation {mutation}' if mutation else ''}")
                 sys.exit(1)

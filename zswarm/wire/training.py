@@ -14,6 +14,7 @@ The optimizers, the dashboard, the simulator and the fuzzer all read these defin
 from __future__ import annotations
 
 import enum
+import operator
 from itertools import zip_longest
 from typing import Annotated, Any, Literal
 
@@ -34,6 +35,9 @@ MAX_UNREACHABLE = 32  # broken links that one peer reports
 MAX_LISTED = 768  # contributors named in a round's metadata, which has to fit in a `gather`
 MAX_PROBED_TENSORS = 1024  # entries in a probe of the weights
 MAX_DIVERGED = 16  # peers with other weights that a round's metadata names
+MAX_LEASE_RANGES = 128  # runs of positions in each of a peer's sets of leases
+MAX_REPORT_RANGES = 1024  # in what one round has used
+MAX_LEDGER_RANGES = 2048  # in what a history has used
 MAX_CONFIG_BYTES = 64 * limits.MIB
 
 Tally = Annotated[int, Meta(ge=0, le=MAX_TALLY)]
@@ -41,6 +45,9 @@ Head = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Ranks = Annotated[tuple[PeerId, ...], Meta(max_length=MAX_RANKS)]
 Probe = Annotated[bytes, Meta(max_length=8 * MAX_PROBED_TENSORS)]
 Figure = Annotated[float, Meta(ge=0, le=1e18)]
+
+# A set of positions in the run's data: the start and the stop of each run of them, rising.
+Ranges = tuple[Tally, ...]
 
 # For each key of the parameter groups: one value for all groups, or one for each.
 Hyperparameters = dict[str, list[int | float | tuple[float, ...] | None]]
@@ -60,6 +67,55 @@ def config_topic(run_id: str) -> str:
     return f"zswarm/config/{run_id}"
 
 
+def _are_ranges(limit: int, *sets: Ranges) -> bool:
+    return not any(
+        len(bounds) % 2 or len(bounds) > 2 * limit or any(map(operator.ge, bounds, bounds[1:]))
+        for bounds in sets
+    )
+
+
+class DataPlan(Struct, frozen=True, gc=False):
+    """What all loaders of a run must share. Position `p` is in epoch `p // length`."""
+
+    length: Annotated[int, Meta(ge=1, le=MAX_TALLY)]  # of the dataset
+    total: Tally = 0  # the positions of all epochs; 0 for no end
+    shuffle: bool = True
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+
+
+class Ledger(Struct, frozen=True, gc=False):
+    """The positions that a history has used. Checkpoints store these fields by name."""
+
+    plan: DataPlan
+    done: Ranges = ()
+    skipped: Tally = 0  # how many of them were given up, as their gradient was not finite
+    inherited: bool = False  # from a checkpoint of another run, and not added to since
+
+    def __post_init__(self) -> None:
+        if not _are_ranges(MAX_LEDGER_RANGES, self.done):
+            raise ValueError("the ledger's positions")
+
+
+class Leases(Struct, frozen=True, array_like=True, gc=False):
+    """The positions that one peer works on. See protocol/training/data/leases.py."""
+
+    plan: DataPlan
+    claimed: Ranges = ()
+    reserved: Ranges = ()
+    drawn: Ranges = ()
+    counted: Ranges = ()
+
+
+class DataReport(Struct, frozen=True, array_like=True, gc=False):
+    """The positions in a contribution to a round."""
+
+    plan: DataPlan
+    counted: Ranges = ()  # these go into the ledger
+    partial: Ranges = ()  # these do once the other fragments of the model have had their rounds
+    skipped: Tally = 0  # how many of `counted` are given up, and have no gradient in the round
+    flush: bool = False  # the round is for the last positions, and counts even without weight
+
+
 class History(Struct, frozen=True, gc=False):
     """The version of a model: the chain of rounds that made it. Equal heads mean equal models.
 
@@ -75,6 +131,7 @@ class History(Struct, frozen=True, gc=False):
     origin: Token = ""  # the same for all that descend from one first round, or from one import
     source: Name = ""  # the `run_id` of the checkpoint that was imported, if one was
     finished: bool = False  # the run has ended, and no round follows
+    ledger: Ledger | None = None  # None until a round has had batches of a loader
 
     @property
     def length(self) -> tuple[int, int]:
@@ -125,6 +182,7 @@ class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
     unreachable: Annotated[tuple[PeerId, ...], Meta(max_length=MAX_UNREACHABLE)] = ()
     protects: bool = False  # no history of another origin may replace `tip`
     max_steps: Tally = 0  # 0 for none
+    leases: Leases | None = None  # None without a loader
 
 
 class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
@@ -147,6 +205,7 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
     drift: Amount = 0.0  # how far those are apart
     diverged: Annotated[dict[Name, Tally], Meta(max_length=MAX_DIVERGED)] = {}  # peer: tensor
     max_steps: Tally = 0  # the largest that a member has; 0 for none
+    data: DataReport | None = None
 
 
 class TrainingStatus(Struct):
@@ -181,12 +240,20 @@ def encode(message: PeerProgress | RoundMetadata | ConfigSections) -> bytes:
 
 def decode_progress(data: object) -> PeerProgress | None:
     """None if `data` is malformed."""
-    return _decode(_PROGRESS, data, limits.MAX_RECORD_BYTES)  # type: ignore[no-any-return]
+    progress: PeerProgress | None = _decode(_PROGRESS, data, limits.MAX_RECORD_BYTES)
+    if progress is not None and (held := progress.leases) is not None:
+        sets = held.claimed, held.reserved, held.drawn, held.counted
+        return progress if _are_ranges(MAX_LEASE_RANGES, *sets) else None
+    return progress
 
 
 def decode_metadata(data: object) -> RoundMetadata:
     """Every member gets the same bytes, so all read malformed ones as the same empty metadata."""
-    return _decode(_METADATA, data, limits.MAX_GATHER_BYTES) or RoundMetadata()
+    metadata: RoundMetadata = _decode(_METADATA, data, limits.MAX_GATHER_BYTES) or RoundMetadata()
+    report = metadata.data
+    if report is not None and not _are_ranges(MAX_REPORT_RANGES, report.counted, report.partial):
+        return RoundMetadata()
+    return metadata
 
 
 def decode_config(data: object) -> ConfigSections:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import Any, ClassVar
 
 import torch
@@ -50,6 +51,7 @@ class Algorithm(ABC):
         self.access = DeviceAccess()
         self.devices: list[torch.device] = []
         self.found_bad = 0
+        self._bad_batches: deque[int] = deque(maxlen=1 << 16)  # only rank 0's are asked for
         self._copier = BucketCopier()
         self._checks_late = False
         self._placed: list[torch.device] = []
@@ -76,6 +78,14 @@ class Algorithm(ABC):
             return True
         return tensor_views.all_finite([grad for grad in gradients if grad is not None])
 
+    def _note_bad_batch(self, number: int) -> None:
+        self.found_bad += 1
+        self._bad_batches.append(number)
+
+    def _report_bad_batches(self) -> tuple[int, ...]:
+        """For `model_state`, which tells of each once."""
+        return tuple(self._bad_batches.popleft() for _ in range(len(self._bad_batches)))
+
     def release(self) -> None:
         """Free what only rounds need."""
         self._copier = BucketCopier()
@@ -91,7 +101,7 @@ class Algorithm(ABC):
         """The history, and the work that this peer has done since."""
 
     @abstractmethod
-    def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
+    def take_batch(self, gradients: list[Tensor | None], size: int, number: int) -> None:
         """Count one batch. `gradients` are those of `replica.parameters`, as real local tensors."""
 
     @abstractmethod

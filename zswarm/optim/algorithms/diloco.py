@@ -100,7 +100,7 @@ class DiLoCoAlgorithm(Algorithm):
         self._steps_synced = 0
         self._samples_synced = [0] * fragments
         self._staged: Receipt | None = None
-        self._unchecked: LateChecks[int] = LateChecks()  # the size of each batch
+        self._unchecked: LateChecks[tuple[int, int]] = LateChecks()  # each batch's size and number
         self.adopt_weights()
 
     def settings(self) -> dict[str, object]:
@@ -113,12 +113,13 @@ class DiLoCoAlgorithm(Algorithm):
 
     def model_state(self) -> ModelState:
         samples = tuple(self._samples - synced for synced in self._samples_synced)
-        return ModelState(self.replica.history, samples, self._steps - self._steps_synced)
+        steps = self._steps - self._steps_synced
+        return ModelState(self.replica.history, samples, steps, self._report_bad_batches())
 
     def probed_names(self) -> list[list[str]]:
         return [self.replica.names[part.start : part.stop] for part in self._parts]
 
-    def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
+    def take_batch(self, gradients: list[Tensor | None], size: int, number: int) -> None:
         replica = self.replica
         with replica.lock:
             # Counted first: a step that raises may have moved weights, and all ranks count alike.
@@ -126,7 +127,8 @@ class DiLoCoAlgorithm(Algorithm):
             self._steps += 1
             self._samples += size
             # Only a wait could tell the host to skip the step, so a bad batch steps on zeros.
-            if self._checks_late and (bad := self._unchecked.start(size, gradients)) is not None:
+            bad = self._unchecked.start((size, number), gradients) if self._checks_late else None
+            if bad is not None:
                 for p in replica.parameters:
                     if (grad := p.grad) is not None:
                         _clear_if(bad, p, grad)
@@ -135,11 +137,11 @@ class DiLoCoAlgorithm(Algorithm):
 
     def _take_back_bad_batches(self) -> None:
         """Before the totals are noted anywhere."""
-        for size, bad in self._unchecked.finish():
+        for (size, number), bad in self._unchecked.finish():
             if bad:
                 self._steps -= 1
                 self._samples -= size
-                self.found_bad += 1
+                self._note_bad_batch(number)
 
     def prepare_round(
         self, tip: History, contribute: bool, training_goes_on: bool

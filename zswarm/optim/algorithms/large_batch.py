@@ -63,7 +63,8 @@ class LargeBatch(Algorithm):
         self._home = home
         self._device_mean: DeviceMean | None = None
         self._mean_is_for: list[torch.device] = []
-        self._unchecked: LateChecks[tuple[int, list[bool]]] = LateChecks()  # size, parameters used
+        # The size and the number of each batch, and the parameters that it used
+        self._unchecked: LateChecks[tuple[int, int, list[bool]]] = LateChecks()
         if (mean := self._mean_on_device()) is not None:
             mean.prepare()
         coarsest = max(torch.finfo(weights.dtype).eps for weights in replica.weights())
@@ -73,7 +74,7 @@ class LargeBatch(Algorithm):
         return {"target_batch_size": self.rule.target, "max_grad_norm": self._max_grad_norm}
 
     def model_state(self) -> ModelState:
-        return ModelState(self.replica.history, (self._samples,))
+        return ModelState(self.replica.history, (self._samples,), 0, self._report_bad_batches())
 
     def clipping_advice(self, max_norm: float) -> str:
         return (
@@ -81,13 +82,13 @@ class LargeBatch(Algorithm):
             f"max_grad_norm={max_norm:g} to zswarm.Optimizer."
         )
 
-    def take_batch(self, gradients: list[Tensor | None], size: int) -> None:
+    def take_batch(self, gradients: list[Tensor | None], size: int, number: int) -> None:
         if (on_device := self._mean_on_device()) is None:
             self._add_on_host(gradients, size)
         else:
             given, bad = [grad is not None for grad in gradients], None
             if self._checks_late:
-                bad = self._unchecked.start((size, given), gradients)
+                bad = self._unchecked.start((size, number, given), gradients)
             else:
                 self._mark_used(given)
             on_device.add(gradients, size, self._samples, bad)
@@ -125,10 +126,10 @@ class LargeBatch(Algorithm):
         """Bring the mean, its samples and the mask up to date on the host, with zeros if unused."""
         if self._device_mean is not None:
             self._device_mean.settle()
-        for (size, given), bad in self._unchecked.finish():
+        for (size, number, given), bad in self._unchecked.finish():
             if bad:
                 self._samples -= size
-                self.found_bad += 1
+                self._note_bad_batch(number)
             else:
                 self._mark_used(given)
         for index, used in enumerate(self._used):

@@ -8,7 +8,7 @@ from typing import Any
 from zswarm import errors
 from zswarm.protocol.training.events import Refusal
 from zswarm.protocol.training.tasks import RunsOn, Task
-from zswarm.wire.training import History
+from zswarm.wire.training import History, Ranges
 
 
 @dataclass(slots=True)
@@ -56,6 +56,13 @@ class ShareDownload(Task):
     runs_on = RunsOn.ALL
     history: History
     loaded: Any  # the `LoadedState`
+
+
+@dataclass(slots=True)
+class SharePositions(Task):
+    """Outside any call: what rank 0's loader has drawn for the whole job."""
+
+    positions: Ranges
 
 
 @dataclass(slots=True)

@@ -36,6 +36,7 @@ class Dispatcher:
         lock: Held while the coordinator runs. Nothing under it may block, or call the user's code.
         for_trainer: The tasks of the call in progress, and its end. None only wakes the trainer.
         for_background: The tasks between calls. None ends the background thread.
+        drawn: The answer to the latest `DataWanted`.
         mismatches: The peers whose different settings the reporter has yet to name.
         failure: Set if the coordinator has stopped for another reason than close().
     """
@@ -48,6 +49,7 @@ class Dispatcher:
         self.for_trainer: queue.SimpleQueue[events.RunTask | events.EndCall | None]
         self.for_background: queue.SimpleQueue[events.RunTask | None]
         self.for_trainer, self.for_background = queue.SimpleQueue(), queue.SimpleQueue()
+        self.drawn = events.DataDrawn()
         self.mismatches: deque[str] = deque(maxlen=64)
         self.failure: ZswarmError | None = None
         self._logs: deque[events.Log] = deque(maxlen=256)
@@ -86,6 +88,8 @@ class Dispatcher:
         elif isinstance(action, events.Publish):
             value = encode_value(training.encode(action.progress))
             self._engine.post(StoreRecord(*self._record, value, RECORD_TTL))
+        elif isinstance(action, events.DataDrawn):
+            self.drawn = action
         elif isinstance(action, events.Log):
             self._logs.append(action)
         elif isinstance(action, events.ReportMismatch):

@@ -231,6 +231,13 @@ class RunDriver:
             with DeferredSignals():
                 self.dispatcher.handle(event)
 
+    def draw(self, wanted: events.DataWanted) -> events.DataDrawn:
+        """On rank 0. A closed run gives nothing, and the wait that follows raises on all ranks."""
+        assert self.dispatcher is not None
+        self.dispatcher.drawn = events.DataDrawn()
+        self.tell(wanted)
+        return self.dispatcher.drawn
+
     def close(self, linger: float | None = None) -> None:
         """`linger`: see `Linger`. A second call, as from a signal handler, does not wait."""
         self._swarm.engine.check_may_block("close()")

@@ -64,8 +64,9 @@ class TaskRunner:
         self._running = threading.Lock()
         self._closed = False
         self._handlers: dict[type, Callable[[Any], Any]] = {
-            tasks.AccumulateBatch: lambda task: algorithm.take_batch(self.gradients, task.size),
-            tasks.TakeLocalStep: lambda task: algorithm.take_batch(self.gradients, task.size),
+            tasks.AccumulateBatch: self._take_batch,
+            tasks.TakeLocalStep: self._take_batch,
+            tasks.DropProgress: self._drop_progress,
             tasks.DiscardBatches: lambda _: algorithm.discard(),
             tasks.ApplyUpdate: self._apply,
             tasks.WatchWeights: lambda _: self._replica.watch_weights(),
@@ -124,6 +125,13 @@ class TaskRunner:
             finally:
                 self._running.release()
 
+    def _take_batch(self, task: tasks.AccumulateBatch | tasks.TakeLocalStep) -> None:
+        self.algorithm.take_batch(self.gradients, task.size, task.number)
+
+    def _drop_progress(self, _: tasks.DropProgress) -> None:
+        with self._replica.changing(self._replica.history):
+            self.algorithm.drop_progress()
+
     # Rounds
 
     def _prepare_round(self, task: tasks.PrepareRound) -> RoundMetadata:
@@ -159,7 +167,8 @@ class TaskRunner:
     def _apply(self, task: tasks.ApplyUpdate) -> None:
         update, output = task.update, task.update.output
         with self._replica.changing(update.history):
-            self.algorithm.apply(update, output.flats, output.receipt)
+            if update.metadata.samples:
+                self.algorithm.apply(update, output.flats, output.receipt)
             if update.history.finished:
                 self.algorithm.drop_progress()
             self._capture_extra_entries()

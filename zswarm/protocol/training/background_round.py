@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 
 from zswarm.errors import NoGroupError
-from zswarm.protocol.training import tasks
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.patience import grace, longest_grace
 from zswarm.protocol.training.round_request import RETRY_AFTER
@@ -83,9 +82,7 @@ class BackgroundRound(RoundActivity):
         else:
             fragment = run.rule.fragment(run.tip)
             current = all(run.rule.fragment(update.parent) != fragment for update in run.backlog)
-            run.start(
-                tasks.PrepareRound(run.tip, current, training_goes_on=True), self._on_prepared
-            )
+            run.prepare_round(current, training_goes_on=True, then=self._on_prepared)
 
     def _on_prepared(self, own: RoundMetadata) -> None:
         self.attempt = TreeReduce(self.run, own, Role.CALLED, self._deadline)

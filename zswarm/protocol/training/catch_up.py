@@ -95,6 +95,7 @@ class CatchUp(RoundActivity):
             self.done = True
         elif self.state is CatchUpState.DISCARDING:
             self.state = CatchUpState.CHOOSING
+            run.data.give_up()
             run.start(tasks.DiscardBatches())
         else:
             self._choose()
@@ -156,7 +157,7 @@ class CatchUp(RoundActivity):
         if run.task is not None or not self.following:
             return
         if run.room > 0 and run.callers() and run.due(self._attend_at):
-            run.start(tasks.PrepareRound(run.tip, False, training_goes_on=True), self._on_prepared)
+            run.prepare_round(False, training_goes_on=True, then=self._on_prepared)
 
     # The rounds
 

@@ -4,7 +4,8 @@ At any moment a peer has at most one of each of these:
 
 | | what it is | where |
 |---|---|---|
-| a call | the script is inside step(), the constructor or a load | `trainer_calls.py` |
+| a call | the script is inside step(), the constructor, a load, | `trainer_calls.py`, |
+| | or a loader that waits | `data/await_data.py` |
 | an activity | something that needs the round buffer | `round_request.py`, `catch_up.py`, |
 | | | `background_round.py` |
 | a task | work on tensors that the driver is carrying out | `tasks.py` |
@@ -27,15 +28,25 @@ from zswarm.protocol.training import events, trainer_calls
 from zswarm.protocol.training.background_round import BackgroundTrigger
 from zswarm.protocol.training.broken_links import yields_to
 from zswarm.protocol.training.catch_up import CatchUp
+from zswarm.protocol.training.data.await_data import AwaitData
+from zswarm.protocol.training.data.plans import difference
 from zswarm.protocol.training.explain import explain_cut_off, explain_left_out
 from zswarm.protocol.training.publisher import Publisher
 from zswarm.protocol.training.replacements import explain_takeover
 from zswarm.protocol.training.run_state import RunSettings, RunState
 from zswarm.protocol.training.step_due import StepRule
 from zswarm.protocol.training.stuck_detector import StuckDetector
-from zswarm.protocol.training.tasks import ApplyUpdate, TakeLocalStep
+from zswarm.protocol.training.tasks import (
+    ApplyUpdate,
+    DropProgress,
+    InstallDownload,
+    LoadCheckpoint,
+    TakeLocalStep,
+)
 from zswarm.protocol.training.tree_reduce import RoundActivity, TreeReduce
-from zswarm.wire.training import Phase
+from zswarm.wire.training import DataPlan, Phase
+
+_REPLACE_THE_BATCHES = (DropProgress, InstallDownload, LoadCheckpoint)
 
 
 class Coordinator:
@@ -65,11 +76,16 @@ class Coordinator:
         self._links_broken = False
         self._announced = ""  # the head of a loaded checkpoint that is known to replace the run's
         self._named: set[str] = set()  # the peers that the user knows the run goes on without
+        self._other_data: set[str] = set()  # and those whose loaders the user knows to differ
         self._handlers: dict[type, Callable[[Any], object]] = {
             events.JoinCalled: lambda _: self._begin(trainer_calls.Join(run)),
             events.StepCalled: lambda step: self._begin(trainer_calls.Step(run, step)),
             events.ReloadCalled: lambda load: self._begin(trainer_calls.Reload(run, load.timeout)),
             events.LoadCalled: lambda load: self._begin(trainer_calls.Load(run, load.checkpoint)),
+            events.DataAwaited: lambda awaited: self._begin(AwaitData(run, awaited)),
+            events.DataPlanned: lambda planned: run.data.set_plan(planned.plan),
+            events.DataWanted: self._on_data_wanted,
+            events.DataReturned: self._on_data_returned,
             events.Interrupted: self._on_interrupted,
             events.PeersChanged: self._on_peers_changed,
             events.SharingChanged: self._on_sharing_changed,
@@ -145,12 +161,34 @@ class Coordinator:
     def _on_max_steps_changed(self, changed: events.MaxStepsChanged) -> None:
         self.run.settings.max_steps = changed.max_steps
 
+    def _on_data_wanted(self, wanted: events.DataWanted) -> None:
+        data = self.run.data
+        self.run.actions.append(events.DataDrawn(data.draw(wanted), bool(data.claimed)))
+
+    def _on_data_returned(self, returned: events.DataReturned) -> None:
+        data = self.run.data
+        (data.not_finite if returned.failed else data.release)(returned.positions)
+
     def _on_peers_changed(self, news: events.PeersChanged) -> None:
         run = self.run
         run.learn(news)
+        if run.data.plan is not None:
+            self._on_leases_changed(run.data.plan)
         self._links_broken = bool(run.unreachable) or any(
             peer.unreachable for peer in run.others.values()
         )
+
+    def _on_leases_changed(self, plan: DataPlan) -> None:
+        run = self.run
+        for name, peer in run.others.items():
+            if peer.leases is None:
+                continue
+            if peer.leases.claimed:
+                run.data.review()  # it may be taking over our reserve, and waits only a moment
+            if peer.leases.plan != plan and name not in self._other_data and run.data.has_begun:
+                self._other_data.add(name)
+                why = difference(plan, peer.leases.plan)
+                run.log("warning", f"'{run.run_id}': {run.label(name)} has other data: {why}")
 
     def _on_round_ended(self, ending: events.RoundEnded) -> None:
         if (attempt := self._attempt) is not None:
@@ -162,6 +200,8 @@ class Coordinator:
 
     def _on_task_done(self, done: events.TaskDone) -> None:
         then = self.run.after_task
+        if isinstance(self.run.task, _REPLACE_THE_BATCHES):
+            self.run.data.counted.clear()
         self._end_task(done.model)
         if then is not None:
             then(done.value)
@@ -187,10 +227,13 @@ class Coordinator:
         if self.call is not None and run.task_by_trainer and not run.task.waits_for_peers:
             self.call.deadline.worked(run.now - run.task_began)
         run.task, run.after_task, run.model = None, None, model
+        run.data.follow(model)
 
     def _follow_the_model(self) -> None:
         """Drop a backlog that no longer fits, as after a load or an update that broke off."""
         run = self.run
+        if not any(run.model.samples):
+            run.data.counted.clear()
         if self._catching_up:
             return
         if not run.backlog or run.backlog[0].parent.head != run.model.history.head:
@@ -219,6 +262,7 @@ class Coordinator:
         run = self.run
         if self._links_broken or run.cut_off_from:
             self._check_links()
+        run.data.advance()
         while True:
             if self.call is not None:
                 self.call.check_time()

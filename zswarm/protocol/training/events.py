@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from zswarm.protocol.training.tasks import Task
-from zswarm.wire.training import History, PeerProgress, RoundMetadata
+from zswarm.wire.training import DataPlan, History, PeerProgress, Ranges, RoundMetadata
 
 # Why a step() has not taken its batch. `StepResult` explains each.
-Refusal = Literal["finished", "empty", "not finite", "stale", "error"]
+Refusal = Literal["finished", "empty", "not finite", "stale", "duplicate", "padding", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +20,33 @@ class ModelState:
     Attributes:
         samples: For each fragment of the model, the samples that no round has taken yet.
         local_steps: Those taken since this peer's last round.
+        bad_batches: The numbers of counted batches that have just proved not to be finite.
     """
 
     history: History
     samples: tuple[int, ...]
     local_steps: int = 0
+    bad_batches: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class DataWanted:
+    """A loader asks for the positions of one step(). `DataDrawn` answers at once.
+
+    Attributes:
+        batches: Those of one step(), on all ranks together.
+        ahead: The steps that the loader draws before it needs them.
+        short: Whether fewer positions will do, if no more are to be had.
+    """
+
+    batch_size: int
+    batches: int = 1
+    ahead: int = 0
+    short: bool = True
+
+    @property
+    def size(self) -> int:
+        return self.batch_size * self.batches
 
 
 # The trainer's calls. Each is answered by one `EndCall`, and only then may the next one come.
@@ -43,10 +65,20 @@ class StepCalled:
         size: The samples of the batch, on all ranks together.
         usable: False if there is no batch, or if its gradient is not finite.
         unverified: The script may have replaced the weights since they were fingerprinted.
+        positions: Those of the batch, if a loader has drawn it.
     """
 
     size: int
     usable: bool
+    unverified: bool = False
+    positions: Ranges = ()
+
+
+@dataclass(slots=True)
+class DataAwaited:
+    """A loader's next(), when it has no positions and the script holds none."""
+
+    wanted: DataWanted
     unverified: bool = False
 
 
@@ -99,6 +131,21 @@ class SharingChanged:
 @dataclass(slots=True)
 class MaxStepsChanged:
     max_steps: int
+
+
+@dataclass(slots=True)
+class DataPlanned:
+    """The script has made a loader."""
+
+    plan: DataPlan
+
+
+@dataclass(slots=True)
+class DataReturned:
+    """No step() will come for these drawn positions. `failed`: their gradient was thrown away."""
+
+    positions: Ranges
+    failed: bool = False
 
 
 @dataclass(slots=True)
@@ -174,6 +221,14 @@ class EndCall:
     error: BaseException | None = None
     batch_spent: bool = False
     refusal: Refusal | None = None
+
+
+@dataclass(slots=True)
+class DataDrawn:
+    """`claiming`: more positions are on their way, and it is worth asking again in a moment."""
+
+    positions: Ranges = ()
+    claiming: bool = False
 
 
 @dataclass(slots=True)

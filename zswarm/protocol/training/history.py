@@ -26,6 +26,7 @@ def extended(
         drifted=drifted,
         origin=history.origin or head[:16],
         source=history.source,
+        ledger=history.ledger,
     )
 
 
@@ -50,10 +51,15 @@ def edited(history: History, fingerprint: str) -> History:
 
 
 def imported(history: History, source: str, run_id: str) -> History:
-    """The history of a checkpoint that the run `source` wrote, as the run `run_id` knows it."""
+    """The history of a checkpoint that the run `source` wrote, as the run `run_id` knows it.
+
+    That run's end is not this one's. Its ledger holds if this run has the same data.
+    """
     if source == run_id or history.rounds == 0:
         return history
-    return replace(history, origin=digest(history.head, run_id)[:16], source=source)
+    ledger = history.ledger and replace(history.ledger, inherited=True)
+    origin = digest(history.head, run_id)[:16]
+    return replace(history, origin=origin, source=source, finished=False, ledger=ledger)
 
 
 def forked(history: History, salt: str) -> History:

@@ -36,7 +36,9 @@ class Publisher:
                 return
         else:
             self._held_since = None
+        urgent_leases, minor_leases = run.data.news()
         urgent = (
+            urgent_leases,
             phase,
             run.tip,
             run.model.history.head,
@@ -46,7 +48,7 @@ class Publisher:
             run.settings.sharing,
             run.settings.max_steps,
         )
-        minor = run.model.samples, run.timer.began
+        minor = run.model.samples, run.timer.began, minor_leases
         if urgent == self._urgent:
             gap = min(_MAX_GAP, _GAP_PER_PEER * max(4, len(run.others)))
             if not run.due(self._sent_at + (_REFRESH if minor == self._minor else gap)):

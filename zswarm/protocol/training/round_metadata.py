@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from zswarm.wire.training import MAX_LISTED, MAX_TALLY, Hyperparameters, RoundMetadata
+from zswarm.protocol.training.data import ledger
+from zswarm.wire.training import MAX_LISTED, MAX_TALLY, DataReport, Hyperparameters, RoundMetadata
 
 
 def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> RoundMetadata:
@@ -29,7 +30,18 @@ def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> R
         hyper=_commonest([part.hyper for part in counted if part.hyper]),
         weights=listed,
         max_steps=max(part.max_steps for part in parts.values()),
+        data=ledger.merge(data_reports(parts)),
     )
+
+
+def data_reports(parts: Mapping[str, RoundMetadata]) -> list[DataReport]:
+    return [report for peer in sorted(parts) if (report := parts[peer].data) is not None]
+
+
+def is_empty(decided: RoundMetadata) -> bool:
+    """Whether a round would change nothing: neither the model nor the ledger."""
+    report = decided.data
+    return not (decided.samples or (report is not None and (report.counted or report.flush)))
 
 
 def counts_twice(parts: Mapping[str, RoundMetadata]) -> bool:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import enum
 import math
 
-from zswarm.protocol.training import roster, tasks
+from zswarm.protocol.training import roster
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import WaitReason
 from zswarm.protocol.training.explain import explain_quorum, no_group_error
@@ -61,8 +61,7 @@ class RoundRequest(RoundActivity):
         if self.done or self.aborted:
             self.done = True
         elif self.state is RequestState.PREPARING:
-            prepare = tasks.PrepareRound(run.tip, True, training_goes_on=run.rule.overlap > 0)
-            run.start(prepare, self._on_prepared)
+            run.prepare_round(True, run.rule.overlap > 0, self._on_prepared)
         else:
             self._decide()
 
@@ -72,7 +71,8 @@ class RoundRequest(RoundActivity):
     def _decide(self) -> None:
         run = self.run
         called = bool(run.callers())
-        if run.behind() or not (called or self._still_due()):
+        spoiled = self._own.samples > 0 and run.must_drop_batches()
+        if run.behind() or spoiled or not (called or self._still_due()):
             self.done = True
         elif not run.has_quorum():
             self.state, self._calling = RequestState.WAITING, False
@@ -89,6 +89,8 @@ class RoundRequest(RoundActivity):
 
     def _still_due(self) -> bool:
         run = self.run
+        if (report := run.staged.report) is not None and report.flush and run.data.round_is_due():
+            return True
         if run.rule.missing(run.tip, run.model, run.willing_peers()) > 0:
             return False
         # Local steps may all have proved not to be finite, and then there is nothing to sync.

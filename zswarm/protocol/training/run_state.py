@@ -11,12 +11,13 @@ from typing import Any, Literal
 
 from zswarm.protocol.training import ending, roster
 from zswarm.protocol.training.config_mismatch import matches
+from zswarm.protocol.training.data.leases import DataLeases, Staged
 from zswarm.protocol.training.events import Log, ModelState, PeersChanged, RunTask, WaitReason
 from zswarm.protocol.training.patience import BatchTimer
 from zswarm.protocol.training.roster import Peers
 from zswarm.protocol.training.step_due import StepRule
-from zswarm.protocol.training.tasks import Task, Update
-from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase
+from zswarm.protocol.training.tasks import PrepareRound, Task, Update
+from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase, RoundMetadata
 
 
 @dataclass(slots=True)
@@ -85,6 +86,8 @@ class RunState:
     Attributes:
         tip: The model's history, extended by `backlog`. While catching up, it is the run's.
         backlog: The committed rounds that the trainer has yet to apply, oldest first.
+        data: This peer's share of the run's samples.
+        staged: The samples in the round that was prepared last.
         others: The peers with our settings that rounds and downloads can use.
         unavailable: Those with our settings that are stuck, or that we cannot reach.
         mismatched: Those with other settings.
@@ -108,7 +111,7 @@ class RunState:
         now: float,
     ) -> None:
         self.settings, self.rule, self.label, self.rng = settings, rule, label, rng
-        self.me = settings.peer_id
+        self.me, self.run_id = settings.peer_id, settings.run_id
         self.sharded = bool(settings.shards)
         self.now = now
         self.wake_at = math.inf
@@ -118,6 +121,8 @@ class RunState:
         self.tip = model.history
         self.backlog: deque[Update] = deque()
         self.timer = BatchTimer(settings.batch_size, now)
+        self.data = DataLeases(self, rule.fragments)
+        self.staged = Staged(0, None, (), None)
 
         self.others: dict[str, PeerProgress] = {}
         self.unavailable: dict[str, PeerProgress] = {}
@@ -175,6 +180,18 @@ class RunState:
         self.task_by_trainer, self.task_began = self.in_call, self.now
         self.actions.append(RunTask(task, self.in_call))
 
+    def prepare_round(
+        self, contribute: bool, training_goes_on: bool, then: Callable[[RoundMetadata], object]
+    ) -> None:
+        """Start `PrepareRound`, and note which samples it has put in the buffer."""
+
+        def prepared(own: RoundMetadata) -> None:
+            self.staged = self.data.stage(self.rule.fragment(self.tip), own.samples > 0)
+            then(own)
+
+        contribute = contribute and not self.must_drop_batches()
+        self.start(PrepareRound(self.tip, contribute, training_goes_on), prepared)
+
     def log(self, level: Literal["info", "warning"], text: str) -> None:
         self.actions.append(Log(level, text))
 
@@ -196,7 +213,11 @@ class RunState:
     @property
     def finished(self) -> bool:
         """Whether the run has ended with `tip`, as far as this peer's settings go."""
-        return ending.has_ended(self.tip, self.settings.max_steps)
+        return ending.has_ended(self.tip, self.settings.max_steps, self.data.plan)
+
+    def must_drop_batches(self) -> bool:
+        """Whether another peer or the ledger has samples that this peer has counted too."""
+        return self.data.must_drop(level=self.tip.head == self.model.history.head)
 
     def took_part(self) -> None:
         """This peer has been in the round that made `tip`."""
@@ -246,6 +267,7 @@ class RunState:
             unreachable=self.unreachable,
             protects=self._protects(tip),
             max_steps=settings.max_steps,
+            leases=self.data.record(),
         )
 
     # The others

@@ -12,6 +12,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from zswarm.protocol.training import history, roster
+from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.patience import grace
 from zswarm.protocol.training.roster import Peers
@@ -56,8 +57,13 @@ class StepRule(ABC):
 
     def extend(self, tip: History, decided: RoundMetadata) -> History:
         """The history after the round that `decided` describes."""
-        after = self._count(tip, decided)
-        return replace(after, finished=0 < decided.max_steps <= after.step)
+        if decided.samples:
+            after = self._count(tip, decided)
+        else:  # it only moves the ledger, or the turn of the fragments
+            after = history.extended(tip, decided.decision, 0, 0, tip.drifted)
+        used = ledger.extended(tip.ledger, decided.data)
+        finished = 0 < decided.max_steps <= after.step or ledger.is_complete(used)
+        return replace(after, ledger=used, finished=finished)
 
     @abstractmethod
     def _count(self, tip: History, decided: RoundMetadata) -> History:

@@ -51,9 +51,14 @@ class Update:
 
 @dataclass(slots=True)
 class AccumulateBatch(Task):
-    """Add the gradients of the step() in progress to the round buffer."""
+    """Add the gradients of the step() in progress to the round buffer.
+
+    Attributes:
+        number: What `ModelState.bad_batches` calls this batch.
+    """
 
     size: int
+    number: int
 
 
 @dataclass(slots=True)
@@ -62,11 +67,19 @@ class TakeLocalStep(Task):
 
     runs_on = RunsOn.ALL
     size: int
+    number: int
 
 
 @dataclass(slots=True)
 class DiscardBatches(Task):
     """Forget accumulated gradients, which must not count twice or for other weights."""
+
+
+@dataclass(slots=True)
+class DropProgress(Task):
+    """Undo all batches that no round has taken, local steps included."""
+
+    runs_on = RunsOn.ALL
 
 
 @dataclass(slots=True)

@@ -24,6 +24,8 @@ from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, Zsw
 from zswarm.protocol.training import ending, history, tasks
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
+from zswarm.protocol.training.data import ledger
+from zswarm.protocol.training.data.plans import explain_rival
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import EndCall, Refusal, StepCalled, WaitReason
 from zswarm.protocol.training.explain import explain_cut_off, no_group_error
@@ -153,10 +155,14 @@ class Step(TrainerCall):
         self._asked_after = ""  # the head after which this call has asked for a round
         self._batch_wait_ends: float | None = None
         self._waits_for_batches = False
-        self.batch_spent = not called.usable
+        self._positions = called.positions
+        # A loader's batch that is not taken is handed out again, so no retry may count it.
+        self.batch_spent = not called.usable or bool(called.positions)
         self.refusal = "error" if called.usable else "not finite" if called.size else "empty"
         if called.size:
             run.timer.end(run.now, called.size)
+        if not called.usable:
+            run.data.not_finite(called.positions)
 
     def phase(self) -> Phase:
         return Phase.READY if self._waits_for_batches else Phase.TRAINING
@@ -170,9 +176,11 @@ class Step(TrainerCall):
         elif self._state is StepState.LOCAL_STEP:
             self._state = StepState.SETTLING
             # A local step is kept whatever a round has done meanwhile, so it waits for none.
-            if self._usable and run.rule.local_steps and not run.finished:
+            if self._usable and run.rule.local_steps and not run.finished and self._admitted():
                 self.batch_spent = True
-                run.start(tasks.TakeLocalStep(self._size), self._on_taken)
+                run.start(
+                    tasks.TakeLocalStep(self._size, run.data.counted.newest + 1), self._on_taken
+                )
             else:
                 self._proceed()
         elif run.activity is not None:
@@ -192,8 +200,17 @@ class Step(TrainerCall):
         if not batch_holds:
             self._usable, self.batch_spent, self.refusal = False, True, "stale"
 
+    def _admitted(self) -> bool:
+        if not (admitted := self.run.data.admits(self._positions)):
+            self.refusal = "duplicate"
+        return admitted
+
     def _on_taken(self, _: None) -> None:
         self.refusal = None
+        self.run.data.add(self._size, self._positions)
+
+    def _on_progress_dropped(self, _: None) -> None:
+        self.refusal = self.refusal or "duplicate"
 
     def _wait_for_activity(self) -> None:
         run = self.run
@@ -222,6 +239,9 @@ class Step(TrainerCall):
             self._replay()
         elif run.finished and not self._has_a_better_end():
             return not self._moves_the_end()
+        elif run.must_drop_batches() and not run.behind():
+            run.log("info", f"'{run.run_id}' drops its latest batches, which would count twice")
+            run.start(tasks.DropProgress(), self._on_progress_dropped)
         elif run.cut_off_from:
             if run.due(self.deadline.at):
                 self.fail(no_group_error(run, self.deadline, explain_cut_off(run) + "."))
@@ -240,17 +260,29 @@ class Step(TrainerCall):
         return best is not None and best.finished and self.run.behind()
 
     def _moves_the_end(self) -> bool:
-        """Amend the history if it does not end where this peer's settings say."""
-        run, tip = self.run, self.run.tip
-        if run.finished == tip.finished or run.behind():
+        """Amend the history if it does not end where this peer's settings say, or else fail."""
+        run, tip, plan = self.run, self.run.tip, self.run.data.plan
+        finished, used = run.finished, tip.ledger
+        if finished and tip.finished:
             return False
-        if run.finished and any(peer.max_steps > tip.step for peer in run.others.values()):
+        if plan is not None and (rival := run.data.rival()) is not None and not run.behind():
+            why = explain_rival(run.run_id, run.me, plan, rival, run.label)
+            self.fail(SchemaMismatchError(why))
+            self._end()
+            return True
+        if plan is not None and used is not None and used.plan != plan:
+            used = ledger.replanned(used, plan)
+        if (finished, used) == (tip.finished, tip.ledger) or run.behind():
+            return False
+        later = any(peer.max_steps > tip.step for peer in run.others.values())
+        if finished and later and not ledger.is_complete(used):
             return False  # they would only carry it on again
         if tip.finished:
             run.log("warning", f"'{run.settings.run_id}' had ended at step {tip.step}, and goes on")
-        run.start(
-            tasks.AmendHistory(history.amended(tip, run.rule.fragments, finished=run.finished))
-        )
+        if used is not None and tip.ledger is not None and used.done != tip.ledger.done:
+            run.log("warning", f"'{run.run_id}' has other data than its checkpoint, and begins it")
+        amended = history.amended(tip, run.rule.fragments, finished=finished, ledger=used)
+        run.start(tasks.AmendHistory(amended))
         return True
 
     def _accumulate(self) -> None:
@@ -261,10 +293,12 @@ class Step(TrainerCall):
             if self._stale() or run.tip.drifted:
                 self.refusal = "stale"
                 self._count_dropped_batch()
-            else:
+            elif self._admitted():
                 run.dropped_batches = 0
-                run.start(tasks.AccumulateBatch(self._size), self._on_taken)
+                number = run.data.counted.newest + 1
+                run.start(tasks.AccumulateBatch(self._size, number), self._on_taken)
                 return
+        run.data.release(self._positions)
         self._sync()
 
     def _stale(self) -> bool:
@@ -290,13 +324,19 @@ class Step(TrainerCall):
             may_ask = not self._asked_after and (run.rule.local_steps or not self._stale())
         if not may_ask or run.behind() or run.finished:
             self._end()
-        elif run.rule.is_due(tip, run.model, run.willing_peers(), run.callers(), run.timer.pace):
+        elif self._is_due():
             self._asked_after, run.applies_next = tip.head, not run.rule.overlap
             self._begin(RoundRequest(run, self.deadline))
         elif self._usable and self._batches_are_imminent():
             self._waits_for_batches = True
         else:
             self._end()
+
+    def _is_due(self) -> bool:
+        run = self.run
+        others, calls = run.willing_peers(), run.callers()
+        due = run.rule.is_due(run.tip, run.model, others, calls, run.timer.pace)
+        return due or run.data.round_is_due()
 
     def _batches_are_imminent(self) -> bool:
         """Whether others' batches will complete the global batch sooner than our next one would."""
@@ -329,6 +369,7 @@ class Step(TrainerCall):
     def _end(self) -> None:
         run = self.run
         self.batch_spent = self.batch_spent or self._stale()
+        run.data.release(self._positions)
         if self.refusal is not None and run.finished:
             self.refusal = "finished"
         elif self.refusal == "error" and self.error is None:

@@ -24,6 +24,7 @@ from msgspec.structs import replace
 
 from zswarm.errors import NoGroupError, NonFiniteError, OutcomeUnknownError, RoundError
 from zswarm.protocol.training import drift, roster, round_metadata, tasks
+from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import Group, RoundEnded
 from zswarm.protocol.training.explain import explain_divergence
@@ -76,7 +77,9 @@ class TreeReduce:
             probe_of=run.me if own.probe else "",
             loaded_at=run.loaded_at,
             max_steps=settings.max_steps,
+            data=run.staged.report,
         )
+        self._staged = run.staged
         self._tip = run.tip
         self._fragment = run.rule.fragment(run.tip)
         self._wanted = 1 if role is Role.JOINER else settings.min_group_size
@@ -229,7 +232,7 @@ class TreeReduce:
             return
         self._start_round(
             round_metadata.for_next_stage(self._decided or RoundMetadata(), self._own),
-            weight=int(self._decided is not None),
+            weight=int(self._decided is not None and self._decided.samples > 0),
             lossless=True,
             key=digest("down", group.round_id),
             expect=tuple(sorted(members)),
@@ -290,6 +293,8 @@ class TreeReduce:
             return members.keys() != set(started.expect)
         if self._role is not Role.CALLER and not run.callers():
             return True
+        if self._own.samples and run.must_drop_batches():
+            return True
         # The averager stops waiting for the dead by itself, but not for those who stepped out.
         gone = [name for name in started.expect if name not in members]
         return bool(gone) and (
@@ -349,6 +354,9 @@ class TreeReduce:
             self._handed_down(group)
         elif round_metadata.counts_twice(group.parts):
             self._round_failed(RoundError("two groups carried the samples of one peer"))
+        elif why := ledger.clash(self._tip.ledger, round_metadata.data_reports(group.parts)):
+            self.discarded |= not self._several_rounds  # the mean has replaced our batches
+            self._round_failed(RoundError(why))
         else:
             self._reduced(group)
 
@@ -369,7 +377,7 @@ class TreeReduce:
         elif self._in_stages and len(merged.weights) < min(self._wanted, MAX_LISTED):
             came = len(merged.weights)
             self._round_failed(RoundError(f"{self._wanted} peers needed, {came} came"))
-        elif not merged.samples:
+        elif round_metadata.is_empty(merged):
             self._give_up()  # a round without weight leaves the buffers as they were
         else:
             self._decided = replace(merged, decision=group.round_id)
@@ -379,7 +387,7 @@ class TreeReduce:
         sender = group.parts.get(_delegate_of(self._below.pop()))
         if self._decided is not None:
             return
-        if sender is not None and sender.decision and sender.samples:
+        if sender is not None and sender.decision and not round_metadata.is_empty(sender):
             self._decided = sender
         else:
             self._give_up()
@@ -431,6 +439,7 @@ class TreeReduce:
             run.tip = run.rule.extend(self._tip, decided)
             run.backlog.append(tasks.Update(self._tip, run.tip, decided, output, in_buffer))
             run.took_part()
+            run.data.committed(self._staged, decided.data)
             self.committed = decided
 
         run.start(

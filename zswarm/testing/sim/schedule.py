@@ -14,6 +14,7 @@ from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.faults import Faults
 from zswarm.testing.sim.process import Machine
 from zswarm.testing.sim.training.schedule import TrainingSchedule
+from zswarm.testing.sim.training.whole_run import WholeRunSchedule
 from zswarm.testing.sim.world import SimPeer, World
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import GroupRequest
@@ -41,13 +42,16 @@ class Report:
     timeline: list[tuple[float, str]]
 
 
-def simulate(seed: int, *, peers: int | None = None, training: bool = False) -> Report:
+def simulate(
+    seed: int, *, peers: int | None = None, training: bool = False, whole_run: bool = False
+) -> Report:
     """Run the real protocols through one schedule of faults.
 
     Args:
         seed: Decides the peers, their work and the faults. One seed gives one history.
         peers: The size of the swarm. By default the seed picks 2 to 16, or 2 to 8 in training.
         training: Attack the machines of `Optimizer` and `DiLoCo`, and not those of `Averager`.
+        whole_run: Attack those with loaders, and up to the end of the run.
 
     Returns:
         What happened.
@@ -55,12 +59,14 @@ def simulate(seed: int, *, peers: int | None = None, training: bool = False) -> 
     Raises:
         Violation: A promise was broken. The message has the timeline and the command to replay it.
     """
-    schedule = TrainingSchedule(seed, peers) if training else Schedule(seed, peers)
+    trainers = WholeRunSchedule if whole_run else TrainingSchedule
+    schedule = trainers(seed, peers) if training or whole_run else Schedule(seed, peers)
     try:
         tally = schedule.run()
     except Exception as error:
         kind = "" if isinstance(error, Violation) else f"{type(error).__name__}: "
-        flags = ("" if peers is None else f" --peers {peers}") + " --training" * training
+        flags = "" if peers is None else f" --peers {peers}"
+        flags += " --whole-run" if whole_run else " --training" * training
         raise Violation(
             f"seed {seed}: {kind}{error}\n{format_timeline(schedule.timeline()[:_LINES])}\n"
             f"Replay with: python -m zswarm.testing --seed {seed}{flags}"

@@ -20,7 +20,13 @@ from zswarm.wire.training import RoundMetadata
 
 _TIME_PASSED = events.TimePassed()
 _STEP_THE_OPTIMIZER = (tasks.ApplyUpdate, tasks.TakeLocalStep)
-_NEED_THE_TRAINER = (*_STEP_THE_OPTIMIZER, tasks.AccumulateBatch, tasks.InstallDownload)
+_NEED_THE_TRAINER = (
+    *_STEP_THE_OPTIMIZER,
+    tasks.AccumulateBatch,
+    tasks.InstallDownload,
+    tasks.DropProgress,
+    tasks.AmendHistory,
+)
 _MAY_RAISE = (
     *_NEED_THE_TRAINER,
     tasks.PrepareRound,
@@ -33,7 +39,16 @@ _MAY_RAISE = (
 _LATER = object()  # the task ends by a later event
 
 
-class SimDriver(SimHost):
+class SimDonor(SimHost):
+    """A host that gives its state to others, except until `locked_until`."""
+
+    locked_until = -math.inf
+
+    def donation(self) -> Checkpoint | None:
+        raise NotImplementedError
+
+
+class SimDriver(SimDonor):
     """Does what `optim/driver/` does, on virtual time.
 
     Attributes:
@@ -64,7 +79,8 @@ class SimDriver(SimHost):
         self.on_call_ended: Callable[[events.EndCall], object] = lambda end: None
         self.spy: Callable[[SimDriver, tasks.Task], object] = lambda driver, task: None
         self.batch: Batch | None = None
-        self.hang_for, self.raises, self.locked_until = 0.0, False, -math.inf
+        self.drawn = events.DataDrawn()
+        self.hang_for, self.raises = 0.0, False
         self.any_task = False
         self.busy_seconds = 0.0  # spent in tasks, which no deadline can cut short
         self.logs: list[str] = []
@@ -78,6 +94,7 @@ class SimDriver(SimHost):
             tasks.AccumulateBatch: self._take_batch,
             tasks.TakeLocalStep: self._take_batch,
             tasks.DiscardBatches: lambda _: model.discard(),
+            tasks.DropProgress: lambda _: model.drop_progress(),
             tasks.ApplyUpdate: lambda task: model.apply(task.update),
             tasks.WatchWeights: lambda _: None,
             tasks.VerifyWeights: self._verify,
@@ -113,6 +130,8 @@ class SimDriver(SimHost):
                 self._publish(action)
             elif type(action) is events.EndCall:
                 self.later(0.0, self.on_call_ended, action)
+            elif type(action) is events.DataDrawn:
+                self.drawn = action
             elif type(action) is events.Log:
                 self.logs.append(action.text)
                 self.clock.note(f"{self.name}: {action.text}")
@@ -120,6 +139,9 @@ class SimDriver(SimHost):
         if wake_at < self._tick_at:
             self._tick_at = wake_at
             self.later(wake_at - self.clock.now, self._tick, wake_at)
+
+    def donation(self) -> Checkpoint | None:
+        return None if self.coordinator.closed else self.model.checkpoint()
 
     def close(self) -> None:
         self.handle(events.Closed())
@@ -169,9 +191,9 @@ class SimDriver(SimHost):
         elif (value := self._handlers[type(task)](task)) is not _LATER:
             self.handle(events.TaskDone(model.state(), value))
 
-    def _take_batch(self, _: object) -> None:
+    def _take_batch(self, task: tasks.AccumulateBatch | tasks.TakeLocalStep) -> None:
         assert self.batch is not None
-        self.model.take_batch(self.batch)
+        self.model.take_batch(self.batch, task.number)
 
     def _verify(self, _: object) -> bool:
         self.model.verify()
@@ -253,19 +275,19 @@ class SimDriver(SimHost):
             return
         hosts = (self._net.hosts[ranks[0]] for ranks in task.donors if ranks[0] in self.live)
         donors = [
-            host for host in hosts if isinstance(host, SimDriver) and not host.coordinator.closed
+            (state, host)
+            for host in hosts
+            if isinstance(host, SimDonor) and (state := host.donation()) is not None
         ]
         if not donors:
             self._end_download(task.number, tasks.Download(error=NoDonorError("no donor is left")))
             return
-        donor = max(donors, key=lambda donor: donor.model.history.order)
+        state, donor = max(donors, key=lambda offer: offer[0].history.order)
         if self.clock.now < donor.locked_until or not self._net.moves_data(self, donor):
             self.later(0.2, self._take_snapshot, task)
         else:
             seconds = self._rng.random() * self.download_seconds
-            self.later(
-                seconds, self._end_download, task.number, (donor.model.checkpoint(), donor.name)
-            )
+            self.later(seconds, self._end_download, task.number, (state, donor.name))
 
     def _end_download(self, number: int, outcome: tuple[Checkpoint, str] | tasks.Download) -> None:
         if number == self._download and self._downloaded is None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from zswarm.protocol.training.tasks import Update
 from zswarm.testing.sim.clock import Violation
-from zswarm.wire.training import History
+from zswarm.testing.sim.training.data_invariants import DataInvariants
+from zswarm.wire.training import History, Ranges
 
 Weights = tuple[float, ...]  # one number for each shard
 
@@ -21,6 +22,8 @@ class Batch:
     size: int
     gradient: float
     computed_on: tuple[float, ...]
+    positions: Ranges = ()  # if a loader has drawn it
+    proves_bad: bool = False  # it is counted, and later found not to be finite, as on a device
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,7 @@ class TrainingInvariants:
 
     def __init__(self) -> None:
         self.tally: Counter[str] = Counter()
+        self.data = DataInvariants()
         self._models: dict[str, Weights] = {}
         self._parents: dict[str, str] = {}
         self._counted: dict[str, frozenset[tuple[Batch, int]]] = {}  # with their fragments
@@ -81,6 +85,7 @@ class TrainingInvariants:
             self.tally["rounds applied"] += 1
 
     def amends(self, before: History, after: History) -> None:
+        self.data.inherits(before, after)
         self._parents[after.head] = before.head
         self._counted[after.head] = self._counted.get(before.head, frozenset())
 

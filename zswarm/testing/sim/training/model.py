@@ -17,11 +17,15 @@ from zswarm.wire.training import History, RoundMetadata
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """`unverified`: the script has replaced these weights, and `history` does not say so yet."""
+    """Attributes:
+    unverified: The script has replaced these weights, and `history` does not say so yet.
+    local: For each fragment, the local steps that no round has taken.
+    """
 
     history: History
     weights: Weights
     unverified: bool = False
+    local: tuple[tuple[Batch, ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,8 @@ class SimModel(ABC):
         self.weights: Weights = (start,) * shards
         self.buffers = [[Mean()] * shards for _ in range(rule.fragments)]
         self.edited = False
+        self._unchecked: dict[int, int] = {}  # the sizes of batches that will prove to be bad
+        self._bad: tuple[int, ...] = ()
         self.drift = 0.0  # what its next probe adds to the weights, so that a repair follows
         self.check()
 
@@ -57,7 +63,8 @@ class SimModel(ABC):
         """The weights that a forward pass sees."""
         return self.weights
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, local: bool = False) -> Checkpoint:
+        """`local`: as state_dict() has it, and not as a joiner gets it."""
         return Checkpoint(self.history, self.weights, self.edited)
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -73,7 +80,9 @@ class SimModel(ABC):
 
     def verify(self) -> None:
         if self.edited:
-            self.load(Checkpoint(edited(self.history, digest(self.weights)), self.weights))
+            history = edited(self.history, digest(self.weights))
+            self._checks.data.inherits(self.history, history)
+            self.load(Checkpoint(history, self.weights))
 
     def amend(self, history: History) -> None:
         self._checks.amends(self.history, history)
@@ -88,7 +97,8 @@ class SimModel(ABC):
     def break_off(self, salt: float) -> None:
         """An update has raised when it was half done."""
         self.weights = (salt, *self.weights[1:])
-        self.history = forked(self.history, str(salt))
+        before, self.history = self.history, forked(self.history, str(salt))
+        self._checks.data.inherits(before, self.history)
         self.discard()
 
     def apply(self, update: Update) -> None:
@@ -96,7 +106,12 @@ class SimModel(ABC):
             raise Violation(f"{self.name} applies a round of another history")
         fragment = self.rule.fragment(update.parent)
         result = update.output.result or self.buffers[fragment]
-        if update.parent.drifted:
+        trained = result[0].batches if update.metadata.samples else ()
+        positions = (batch.positions for batch in trained)
+        self._checks.data.applies(self.name, update, fragment, self.rule.fragments, positions)
+        if not update.metadata.samples:
+            pass
+        elif update.parent.drifted:
             self.weights = tuple(shard.value for shard in result)
         else:
             on = None if self.rule.local_steps else self.weights
@@ -104,7 +119,8 @@ class SimModel(ABC):
             self.weights = tuple(w - s.value for w, s in zip(self.weights, result, strict=True))
         self.history = update.history
         self._checks.extends(update)
-        self.applied(fragment, update.output.receipt)
+        if update.metadata.samples:
+            self.applied(fragment, update.output.receipt)
         if update.history.finished:
             self.drop_progress()
         self.check()
@@ -113,14 +129,30 @@ class SimModel(ABC):
         value, self.drift = self.drift, 0.0
         return drift.pack([(value, 1.0)])
 
-    @abstractmethod
-    def state(self) -> ModelState: ...
+    def state(self) -> ModelState:
+        samples, steps = self._progress()
+        unchecked, bad, self._bad = sum(self._unchecked.values()), self._bad, ()
+        return ModelState(self.history, tuple(n + unchecked for n in samples), steps, bad)
+
+    def take_batch(self, batch: Batch, number: int) -> None:
+        if batch.proves_bad:
+            self._unchecked[number] = batch.size
+        else:
+            self._add(batch)
+
+    def stage(self, task: PrepareRound) -> RoundMetadata:
+        self._bad, self._unchecked = tuple(self._unchecked), {}
+        return self._stage(task)
 
     @abstractmethod
-    def take_batch(self, batch: Batch) -> None: ...
+    def _progress(self) -> tuple[tuple[int, ...], int]:
+        """The samples and the local steps that no round has taken."""
 
     @abstractmethod
-    def stage(self, task: PrepareRound) -> RoundMetadata: ...
+    def _add(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def _stage(self, task: PrepareRound) -> RoundMetadata: ...
 
     @abstractmethod
     def commit(self) -> object: ...
@@ -140,10 +172,10 @@ class LargeBatchModel(SimModel):
 
     _samples = 0
 
-    def state(self) -> ModelState:
-        return ModelState(self.history, (self._samples,))
+    def _progress(self) -> tuple[tuple[int, ...], int]:
+        return (self._samples,), 0
 
-    def take_batch(self, batch: Batch) -> None:
+    def _add(self, batch: Batch) -> None:
         share = batch.size / (self._samples + batch.size)
         self.buffers[0] = [
             Mean(held.value + (batch.gradient - held.value) * share, (*held.batches, batch))
@@ -153,7 +185,7 @@ class LargeBatchModel(SimModel):
         ]
         self._samples += batch.size
 
-    def stage(self, task: PrepareRound) -> RoundMetadata:
+    def _stage(self, task: PrepareRound) -> RoundMetadata:
         if not task.contribute:
             return RoundMetadata()
         if task.tip.drifted:
@@ -168,7 +200,7 @@ class LargeBatchModel(SimModel):
         self.discard()
 
     def discard(self) -> None:
-        self._samples = 0
+        self._samples, self._unchecked = 0, {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,18 +224,26 @@ class DiLoCoModel(SimModel):
     def visible(self) -> tuple[float, ...]:
         return (*self.weights, self._steps)
 
-    def state(self) -> ModelState:
-        samples = tuple(sum(batch.size for batch in local) for local in self._local)
-        return ModelState(self.history, samples, self._steps - self._steps_synced)
+    def checkpoint(self, local: bool = False) -> Checkpoint:
+        steps = tuple(map(tuple, self._local)) if local else ()
+        return Checkpoint(self.history, self.weights, self.edited, steps)
 
-    def take_batch(self, batch: Batch) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
+        super().load(checkpoint)
+        self._local = list(map(list, checkpoint.local)) or self._local
+
+    def _progress(self) -> tuple[tuple[int, ...], int]:
+        samples = tuple(sum(batch.size for batch in local) for local in self._local)
+        return samples, self._steps - self._steps_synced
+
+    def _add(self, batch: Batch) -> None:
         if batch.computed_on != self.visible():
             raise Violation(f"{self.name} steps with {batch.name} on weights that it did not see")
         self._steps += 1
         for local in self._local:
             local.append(batch)
 
-    def stage(self, task: PrepareRound) -> RoundMetadata:
+    def _stage(self, task: PrepareRound) -> RoundMetadata:
         fragment = self.rule.fragment(task.tip)
         batches = tuple(self._local[fragment]) if task.contribute else ()
         self._staged = _Receipt(self._steps, len(batches), task.training_goes_on)
@@ -227,4 +267,4 @@ class DiLoCoModel(SimModel):
 
     def forget_local_steps(self) -> None:
         self._local = [[] for _ in self._local]
-        self._steps_synced = self._steps
+        self._steps_synced, self._unchecked = self._steps, {}

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable
 from unittest import mock
 
+from zswarm.protocol.training.data import ledger
+from zswarm.protocol.training.data.leases import DataLeases
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.run_state import RunState
 from zswarm.protocol.training.trainer_calls import Step
@@ -36,6 +38,30 @@ def _deadline_restarts() -> contextlib.AbstractContextManager[object]:
 
     return mock.patch.object(Deadline, "data_moved", data_moved)
 
+
+def _trusted_leases() -> contextlib.AbstractContextManager[object]:
+    """A round counts although two of its members have brought the same samples."""
+    return mock.patch.object(ledger, "clash", lambda known, reports: "")
+
+
+def _lost_batches() -> contextlib.AbstractContextManager[object]:
+    """A peer reports its batches as counted even in a round to which it adds nothing."""
+    stage = DataLeases.stage
+    return mock.patch.object(DataLeases, "stage", lambda self, part, _: stage(self, part, True))
+
+
+def _no_take_over() -> contextlib.AbstractContextManager[object]:
+    """Positions that a peer has drawn stay its own, although it has dropped their batch."""
+    return mock.patch.multiple(
+        DataLeases, release=lambda self, positions: None, take_over=lambda *arguments: None
+    )
+
+
+WHOLE_RUN_MUTATIONS: dict[str, Mutation] = {
+    "trusted-leases": _trusted_leases,
+    "lost-batches": _lost_batches,
+    "no-take-over": _no_take_over,
+}
 
 TRAINING_MUTATIONS: dict[str, Mutation] = {
     "stale-batch": _stale_batch,

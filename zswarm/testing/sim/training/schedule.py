@@ -8,6 +8,8 @@ from collections import Counter
 from zswarm.protocol.training.step_due import GlobalBatch, LocalSteps, StepRule
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.training.faults import TrainingFaults
+from zswarm.testing.sim.training.model import Checkpoint
+from zswarm.testing.sim.training.script import SimScript
 from zswarm.testing.sim.training.world import TrainingWorld
 
 # Small runs reach the rare orderings soonest, and cost least.
@@ -17,6 +19,8 @@ _RECOVERY_TIMEOUTS = 12  # how long recovery may take, in units of peer_timeout
 
 class TrainingSchedule:
     """The seed picks the method, the stages, the shards, each peer's pace and the faults."""
+
+    _script_kind = SimScript
 
     def __init__(self, seed: int, size: int | None) -> None:
         rng = self._rng = random.Random(seed)
@@ -52,11 +56,13 @@ class TrainingSchedule:
         overlap = 0 if shards > 1 else rng.choice((0, 0, 1, interval))
         return LocalSteps(fragments * interval, fragments, overlap)
 
-    def _spawn(self) -> None:
+    def _spawn(self, resumes: Checkpoint | None = None) -> SimScript:
         rng = self._rng
         script = self.world.spawn(
             rng.choice((0.5, 0.5, 0.7, 1.5)),
             rng.choice((4, 4, 3, 9)),
+            self._script_kind,
+            resumes,
             backlog_limit=rng.choice((2, 3, 64)),
             timeout=self._timeout,
             patience=self._patience,
@@ -67,6 +73,7 @@ class TrainingSchedule:
         script.edits = rng.random() < 0.05
         script.driver.download_seconds = rng.choice((0.05, 0.5, 3.0))
         script.driver.spy = self._faults.spy_on_task
+        return script
 
     def run(self) -> Counter[str]:
         """Returns counts of what happened."""
@@ -74,12 +81,16 @@ class TrainingSchedule:
         together = self._rng.random() < 0.2
         for index in range(self.size):
             clock.after(0.0 if together else 0.2 * index, self._spawn)
-        while self._faults.left or clock.now < max(world.faults_end_at, 0.2 * self.size):
+        while self._faults_go_on():
             clock.run(0.25)
         self._recover()
         self.tally["events"] += clock.events
         self.tally["states loaded"] += sum(s.driver.installs for s in world.scripts.values())
         return self.tally
+
+    def _faults_go_on(self) -> bool:
+        world = self.world
+        return self._faults.left > 0 or world.clock.now < max(world.faults_end_at, 0.2 * self.size)
 
     def _recover(self) -> None:
         """Once faults stop, one history remains, and it advances with all that live."""

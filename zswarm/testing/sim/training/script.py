@@ -74,18 +74,24 @@ class SimScript:
         driver.handle(call)
 
     def _compute(self) -> None:
-        driver, model, rng = self.driver, self.driver.model, self._rng
         call, self.next_call = self.next_call, None
-        if call is not None:
-            driver.clock.note(f"! {driver.name}: {type(call).__name__}")
+        if call is None:
+            self._next_batch()
+        else:
+            self.driver.clock.note(f"! {self.driver.name}: {type(call).__name__}")
             self._make(call)
-            return
+
+    def _next_batch(self) -> None:
+        driver = self.driver
         self._batches += 1
         name = f"batch {self._batches} of {driver.name}"
-        driver.batch = Batch(name, self._size, rng.random(), model.visible())
-        self._paused_until = driver.clock.now + self.pause_for
-        seconds, self.pause_for = self._seconds * rng.uniform(0.9, 1.1) + self.pause_for, 0.0
-        driver.later(seconds, self._step, self._size)
+        driver.batch = Batch(name, self._size, self._rng.random(), driver.model.visible())
+        driver.later(self._batch_seconds(), self._step, self._size)
+
+    def _batch_seconds(self) -> float:
+        pause, self.pause_for = self.pause_for, 0.0
+        self._paused_until = self.driver.clock.now + pause
+        return self._seconds * self._rng.uniform(0.9, 1.1) + pause
 
     def _step(self, size: int) -> None:
         usable = size > 0 and self._rng.random() < 0.98  # or else its gradient has overflowed
@@ -104,7 +110,9 @@ class SimScript:
             self.errors.append(error)
             self._checks.tally[f"calls that raised {type(error).__name__}"] += 1
             driver.clock.note(f"{driver.name} gets {type(error).__name__}: {error}".split("\n")[0])
-        if isinstance(call, events.StepCalled):
+        if isinstance(call, events.DataAwaited):
+            self._unverified = self._unverified and driver.model.edited
+        elif isinstance(call, events.StepCalled):
             self._unverified = self._unverified and driver.model.edited
             if error is not None and self._rng.random() < 0.5:  # it calls step() again
                 driver.later(0.001, self._step, 0 if end.batch_spent else call.size)

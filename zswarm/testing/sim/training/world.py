@@ -12,7 +12,7 @@ from zswarm.protocol.training.step_due import StepRule
 from zswarm.testing.sim.clock import Clock
 from zswarm.testing.sim.training.driver import SimDriver
 from zswarm.testing.sim.training.invariants import TrainingInvariants
-from zswarm.testing.sim.training.model import DiLoCoModel, LargeBatchModel
+from zswarm.testing.sim.training.model import Checkpoint, DiLoCoModel, LargeBatchModel
 from zswarm.testing.sim.training.network import SimMembership
 from zswarm.testing.sim.training.rounds import SimRounds
 from zswarm.testing.sim.training.script import SimScript
@@ -45,8 +45,15 @@ class TrainingWorld:
         scripts = self.scripts.values()
         return [s for s in scripts if s.driver.running and not s.driver.coordinator.closed]
 
-    def spawn(self, batch_seconds: float = 0.3, batch_size: int = 4, **settings: Any) -> SimScript:
-        """`settings` are those of `RunSettings`."""
+    def spawn(
+        self,
+        batch_seconds: float = 0.3,
+        batch_size: int = 4,
+        script_kind: type[SimScript] = SimScript,
+        resumes: Checkpoint | None = None,
+        **settings: Any,
+    ) -> SimScript:
+        """`resumes` is loaded before the constructor. `settings` are those of `RunSettings`."""
         rng = self.rng
         name = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=3)) + str(len(self.scripts))
         ranks = (name, *(f"{name}r{rank}" for rank in range(1, self.shards)))
@@ -63,8 +70,11 @@ class TrainingWorld:
         )
         kind = DiLoCoModel if self.rule.local_steps else LargeBatchModel
         model = kind(name, self.rule, self.shards, rng.random(), self.checks)
+        if resumes is not None:
+            model.load(resumes)
         driver = SimDriver(self.clock, rng, self.net, self.rounds, run, model)
-        script = self.scripts[name] = SimScript(driver, rng, self.checks, batch_size, batch_seconds)
+        script = script_kind(driver, rng, self.checks, batch_size, batch_seconds)
+        self.scripts[name] = script
         self.net.join(driver)
         driver.later(0.0, script.start)
         return script

@@ -1,0 +1,1 @@
+"""`zswarm.DataLoader`: loads the samples that `protocol/training/data/` hands out."""
