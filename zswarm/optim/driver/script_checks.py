@@ -64,7 +64,7 @@ class ScriptChecks:
         """A run that has an end takes care of it, and any peer may leave that run at any time."""
         history = self._replica.history
         step = history.step
-        has_end = self._options.max_steps or history.finished or getattr(history, "ledger", None)
+        has_end = self._options.max_steps or history.finished or history.ledger
         if self._batch_step == step and not has_end and not self._leaves_early():
             self._warn(
                 f"the script has ended inside global step {step + 1}, after {self._batches} "

@@ -23,7 +23,7 @@ def has_ended(history: History, max_steps: int, plan: DataPlan | None) -> bool:
 
 
 def other_max_steps(own: int, others: Peers) -> str | None:
-    """A peer with another `max_steps`, to which a peer that has yet to train must yield."""
+    """A peer with another `max_steps`, to which a newcomer must yield."""
     active = {name: others[name] for name in roster.trainers(others)}
     sides: dict[int, list[str]] = {}
     for name, peer in active.items():

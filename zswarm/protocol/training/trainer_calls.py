@@ -125,7 +125,7 @@ class TrainerCall:
 
 
 def _max_steps_error(run: RunState) -> SchemaMismatchError | None:
-    if run.established or not run.settings.max_steps:
+    if not run.settings.max_steps:
         return None
     if (peer := ending.other_max_steps(run.settings.max_steps, run.others)) is None:
         return None
@@ -231,7 +231,6 @@ class Step(TrainerCall):
         if error is None and run.mismatched and not run.established:
             peer = prevailing_peer(run.progress(Phase.TRAINING), run.others, run.mismatched)
             error = None if peer is None else ConfigMismatch(peer)
-        error = error or _max_steps_error(run)
         if error is not None:
             self.fail(error)
             self._end()
