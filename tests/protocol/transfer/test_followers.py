@@ -75,9 +75,9 @@ def test_nothing_is_kept_for_a_plain_joiner_a_neighbour_or_an_ordinary_prefix(ri
     rig.assert_nothing_is_held()
 
 
-def test_eager_followers_hold_the_state_up_for_a_bounded_share_of_the_time(rig):
+def test_eager_followers_take_a_bounded_share_of_the_donors_time(rig):
     donor = followed(rig, pause=lambda: 32.0)
-    donor.rate, donor.copy_time = 2**40, 0.05
+    donor.rate, donor.copy_time = 2**40, 0.01
     followers, loads = [rig.add(f"f{index}") for index in range(8)], 0
     for follower in followers:
         follower.load(follows=True, donors=frozenset("d"))
@@ -89,7 +89,7 @@ def test_eager_followers_hold_the_state_up_for_a_bounded_share_of_the_time(rig):
                 assert isinstance(follower.outcome, Loaded)
                 loads += 1
                 follower.load(follows=True, donors=frozenset("d"))
-    assert 0.025 < donor.made * donor.copy_time / rig.now < 0.032
+    assert 0.025 < (donor.made + loads) * donor.copy_time / rig.now < 0.033
     assert loads > 7 * donor.made
 
 

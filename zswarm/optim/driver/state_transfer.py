@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 Reading = tuple[tuple[int, ...], Sequence[Tensor], Any]
 
-# After a snapshot for followers, the next waits this many times as long as it held up the model. So
-# however many ask, and however often, they take about 3% of a trainer's time at the most.
+# After a snapshot for followers, the next waits this many times as long as it took to make and to
+# send. So however many ask, and however often, they take about 3% of a trainer's time at the most.
 PAUSE_FOR_FOLLOWERS = 32.0
 
 _FLOATS = {str(dtype): dtype for dtype in model_layout.PLAIN_FLOATS}

@@ -86,7 +86,8 @@ class SharedPrefix:
     snapshots: list[LeasedSnapshot] = field(default_factory=list)  # oldest first
     followers: dict[str, tuple[int, float]] = field(default_factory=dict)  # ticket and expiry
     made_at: float = 0.0  # when the latest snapshot was made
-    locked_for: float = 0.0  # and for how long that held up the state
+    locked_for: float = 0.0  # for how long that held up the state
+    copies_sent: float = 0.0  # and the bytes sent since then, as a multiple of its size
 
     @property
     def latest(self) -> LeasedSnapshot | None:
@@ -229,7 +230,9 @@ class Donor(StateMachine):
         """Have the snapshot made that leases wait for, once the pause after the last is over."""
         if not shared.snapshots or (snapshot := shared.snapshots[-1]).begun:
             return
-        pause = shared.share.pause() * shared.locked_for if shared.share.pause else 0.0
+        # Sending a snapshot takes about as much work as making it.
+        work = shared.locked_for * (1 + shared.copies_sent)
+        pause = shared.share.pause() * work if shared.share.pause else 0.0
         if self.ctx.due(shared.made_at + min(pause, LONGEST_PAUSE)):
             snapshot.begun = True
             self.ctx.counters["state_snapshots"] += 1
@@ -243,7 +246,7 @@ class Donor(StateMachine):
         snapshot = leases[0].snapshot
         asked, snapshot.version, snapshot.made = snapshot.version, made.version, made
         shared = self.prefixes[snapshot.prefix]
-        shared.made_at, shared.locked_for = self.ctx.now, made.seconds
+        shared.made_at, shared.locked_for, shared.copies_sent = self.ctx.now, made.seconds, 0.0
         self._drop_unused(shared)
         # Joiners that came after the copy, when the state had moved on, get a newer one.
         late = [
@@ -288,7 +291,8 @@ class Donor(StateMachine):
             self.ctx.emit(ReadChunks(lease.snapshot.id, peer, lease.ticket, *asked))
 
     def _chunk_read(self, read: ChunkRead) -> None:
-        if (read.peer, read.ticket) in self.leases:
+        if (lease := self.leases.get((read.peer, read.ticket))) and (made := lease.snapshot.made):
+            self.prefixes[lease.snapshot.prefix].copies_sent += read.wire_bytes / made.manifest.size
             self.ctx.counters["state_bytes_sent"] += read.wire_bytes
             chunk = StateChunk(
                 read.ticket, read.index, read.packed, read.wire_bytes, read.difference

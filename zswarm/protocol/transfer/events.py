@@ -22,7 +22,7 @@ class Share:
     sharing: bool = True
     description: Payload = None  # the encoded schema, for joiners that have another
     differences: bool = False  # keep the latest snapshot for followers, to send them differences
-    # Reads how long to pause after a snapshot, as a multiple of the time that it held up the state.
+    # Reads how long to pause after a snapshot, as a multiple of the time to make and to send it.
     pause: Callable[[], float] | None = None
 
 

@@ -20,8 +20,10 @@ from zswarm.tensors.snapshot.layout import Bytes
 
 MAX_CHANGES = 64  # remembered for one chunk
 _LOG_SHARE = 4  # the masks of a chunk take at most a quarter of its size
-_DENSE = 0.8  # with this share of the words changed, a difference is no smaller than the chunk
-_DENSE_ON_A_FAST_LINK = 0.1  # and with this share it takes longer to make than the chunk to send
+# With this share of the words changed, a difference no longer halves a chunk, and costs thrice the
+# CPU time of sending it whole. A step of fp32 weights changes at least the lower half of each.
+_DENSE = 0.44
+_DENSE_ON_A_FAST_LINK = 0.25  # and with this share it takes longer to make than the chunk to send
 _LENGTH = struct.Struct("<I")
 
 UNCHANGED = _LENGTH.pack(0)
