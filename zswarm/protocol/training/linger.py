@@ -37,6 +37,7 @@ class Linger:
             name
             for name, peer in others.items()
             if peer.phase is not Phase.LEFT
+            and not 0 < peer.max_steps <= peer.tip.step < final.step  # it has ended earlier
             and (peer.phase is Phase.FOLLOWING or matches(self._config, self._frozen, peer))
             and (
                 peer.tip.order < final.order

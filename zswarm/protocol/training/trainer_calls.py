@@ -281,6 +281,8 @@ class Step(TrainerCall):
         if used is not None and tip.ledger is not None and used.done != tip.ledger.done:
             run.log("warning", f"'{run.run_id}' has other data than its checkpoint, and begins it")
         amended = history.amended(tip, run.rule.fragments, finished=finished, ledger=used)
+        if self._batch_head == tip.head:  # the weights stay, so the batch is as good as before
+            self._batch_head = amended.head
         run.start(tasks.AmendHistory(amended))
         return True
 
