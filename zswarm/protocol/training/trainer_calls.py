@@ -21,7 +21,7 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, ZswarmTimeout
-from zswarm.protocol.training import ending, history, tasks
+from zswarm.protocol.training import ending, history, roster, tasks
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
 from zswarm.protocol.training.data import ledger
@@ -363,7 +363,7 @@ class Step(TrainerCall):
             return WaitReason("waiting", explain_cut_off(run), self.deadline.began)
         if not self._waits_for_batches:
             return None
-        busy = [name for name, peer in run.others.items() if peer.phase is not Phase.READY]
+        busy = [n for n in roster.trainers(run.others) if run.others[n].phase is not Phase.READY]
         text = f"the batches of {run.labels(busy)} are about to complete the global batch"
         return WaitReason("waiting", text, self.deadline.began)
 
