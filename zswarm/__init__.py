@@ -21,11 +21,12 @@ from zswarm.errors import (
     ZswarmError,
     ZswarmTimeout,
 )
-from zswarm.results import GroupRules, RoundResult
+from zswarm.results import GroupRules, RoundResult, StepResult
 
 if TYPE_CHECKING:
     from zswarm.averager import Averager
-    from zswarm.optim import DiLoCo, Optimizer
+    from zswarm.export import Follower, Keeper, PulledWeights, pull_weights
+    from zswarm.optim import DataLoader, DiLoCo, Optimizer
     from zswarm.runtime.state_transfer.source import LoadedState
     from zswarm.swarm import PeerInfo, Swarm
     from zswarm.tensors.codecs import Codec
@@ -35,12 +36,17 @@ if TYPE_CHECKING:
 _LAZY = {
     "Averager": "zswarm.averager",
     "Codec": "zswarm.tensors.codecs",
+    "DataLoader": "zswarm.optim",
     "DiLoCo": "zswarm.optim",
+    "Follower": "zswarm.export",
+    "Keeper": "zswarm.export",
     "LoadedState": "zswarm.runtime.state_transfer.source",
     "Mode": "zswarm.wire.member",
     "Optimizer": "zswarm.optim",
     "PeerInfo": "zswarm.swarm",
+    "PulledWeights": "zswarm.export",
     "Swarm": "zswarm.swarm",
+    "pull_weights": "zswarm.export",
 }
 
 __all__ = [
@@ -48,9 +54,12 @@ __all__ = [
     "Averager",
     "Codec",
     "ConfigError",
+    "DataLoader",
     "DiLoCo",
+    "Follower",
     "GroupRules",
     "JoinError",
+    "Keeper",
     "LoadedState",
     "Mode",
     "NoDonorError",
@@ -59,15 +68,18 @@ __all__ = [
     "Optimizer",
     "OutcomeUnknownError",
     "PeerInfo",
+    "PulledWeights",
     "RemoteError",
     "RoundError",
     "RoundResult",
     "RoundTimeout",
     "SchemaMismatchError",
+    "StepResult",
     "Swarm",
     "ZswarmError",
     "ZswarmTimeout",
     "__version__",
+    "pull_weights",
 ]
 
 

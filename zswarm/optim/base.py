@@ -17,27 +17,39 @@ from zswarm.errors import ConfigError, RemoteError, ZswarmError
 from zswarm.optim import accelerate_wrapper, open_runs
 from zswarm.optim import options as checks
 from zswarm.optim.algorithms.base import Algorithm
+from zswarm.optim.data.feed import DataFeed
+from zswarm.optim.data.pending import StepBatches
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.reporter import read_metrics
 from zswarm.optim.driver.run_driver import RunDriver
 from zswarm.optim.driver.signals import DeferredSignals
+from zswarm.optim.last_step import LastStep
 from zswarm.optim.options import Options
 from zswarm.optim.state import checkpoint, distributed_checkpoint
 from zswarm.optim.state.replica import UNFREEZING
 from zswarm.optim.state.serialization import on_host
-from zswarm.protocol.training.events import JoinCalled, ReloadCalled, StepCalled
+from zswarm.protocol.training.data import ranges
+from zswarm.protocol.training.ending import has_ended
+from zswarm.protocol.training.events import (
+    DataAwaited,
+    DataWanted,
+    JoinCalled,
+    MaxStepsChanged,
+    ReloadCalled,
+    StepCalled,
+)
 from zswarm.swarm import Swarm
+from zswarm.wire.training import MAX_TALLY
 
 if TYPE_CHECKING:
-    from zswarm.results import RoundResult
+    from zswarm.results import RoundResult, StepResult
     from zswarm.runtime.state_transfer.exchange import LoadedState, Progress
 
 logger = logging.getLogger("zswarm.optim")
 
 Self = TypeVar("Self", bound="SwarmOptimizer")
 
-# GradScaler talks to a fused optimizer through the first two, and through the private
-# _step_supports_amp_scaling, which would make it hand us gradients that are still scaled.
+# GradScaler talks to a fused optimizer through the first two.
 # Frameworks follow `optimizer` to the innermost optimizer, and would step that one.
 _NOT_FORWARDED = ("grad_scale", "found_inf", "optimizer")
 
@@ -53,6 +65,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     Attributes:
         algorithm: The training method. Framework integrations ask it what they need to know.
+        feed: What a `DataLoader` uses of the run.
     """
 
     def __init__(
@@ -75,11 +88,13 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._in_call = False
         self._pid = os.getpid()
         self._skipped = self._found_bad = 0
+        self._last_step = LastStep(options.run_id)
         # The gradients that a failed step() has used up, and their versions.
         self._spent: list[tuple[weakref.ref[torch.Tensor], int]] = []
         # Sets up torch's hooks, as its __init__ would, without making parameter groups.
         super().__setstate__({})
         self._driver = RunDriver(swarm, algorithm, options, group)
+        self.feed = DataFeed(self._driver, group, self._replica, self._await_data)
         try:
             open_runs.register(self._driver, swarm, options, self._replica)
             self._replica.schedule.attach(scheduler)
@@ -90,8 +105,9 @@ class SwarmOptimizer(torch.optim.Optimizer):
             with self._call() as signals:
                 self._driver.call(JoinCalled(), signals)
             self._replica.guard.watch_loads()
+            self._last_step.loaded(self.local_epoch)
         except BaseException:
-            self._driver.close()
+            self._driver.close(linger=0)
             raise
 
     def __getattr__(self, name: str) -> Any:
@@ -166,6 +182,34 @@ class SwarmOptimizer(torch.optim.Optimizer):
         return self._driver.runner.last_round
 
     @property
+    def finished(self) -> bool:
+        """Whether the run has ended. The model then holds its final weights."""
+        return has_ended(self._replica.history, self.max_steps or 0, self.feed.plan)
+
+    @property
+    def last_step(self) -> StepResult | None:
+        """What the latest step() did. None before the first."""
+        return self._last_step.result
+
+    def every(self, n: int) -> bool:
+        """Whether `local_epoch` reached or passed a multiple of `n` with the latest step().
+
+        Raises:
+            ConfigError: `n` is not a whole number above 0.
+        """
+        return self._last_step.passed_multiple_of(arguments.whole("n", n, 1, MAX_TALLY))
+
+    @property
+    def max_steps(self) -> int | None:
+        """The global step with which the run ends. Settable."""
+        return self._options.max_steps
+
+    @max_steps.setter
+    def max_steps(self, steps: int | None) -> None:
+        self._options.max_steps = checks.max_steps(steps)
+        self._driver.tell(MaxStepsChanged(self._options.max_steps or 0))
+
+    @property
     def batch_size_per_step(self) -> int | None:
         return self._options.batch_size_per_step
 
@@ -195,6 +239,17 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._options.allow_state_sharing = arguments.flag("allow_state_sharing", sharing)
         self._driver.set_sharing(sharing)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """True would get us gradients that are still scaled, whatever the wrapped optimizer says.
+
+        A GradScaler asks just before it calls or skips step(), and gives no other sign of a skip.
+        """
+        if self.feed.pending.batches:
+            self.feed.pending.scaler_decides = True
+            self._last_step.skipped_by_scaler()  # unless step() follows
+        return False
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
@@ -204,7 +259,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         Args:
             closure: Computes the loss and its gradients. Its value is returned.
             batch_size: This rank's samples or tokens since the last step(). With 0 nothing is
-                counted, and the model is only brought up to date.
+                counted, and the model is only brought up to date. By default the size that the
+                run's `DataLoader` gives, or else `batch_size_per_step`.
 
         Raises:
             NoGroupError: A step was due, but no group formed in time. Go on with the next batch,
@@ -221,23 +277,54 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        driver = self._driver
-        driver.batch_spent = False
+        driver, before = self._driver, self.local_epoch
+        driver.batch_spent, driver.refusal = False, "error"
+        pending = self.feed.pending
+        drawn = pending.peek()
         try:
-            with self._call() as signals, self._replica.guard.stepping():
-                try:
-                    driver.call(self._read_batch(batch_size), signals)
-                finally:
-                    driver.runner.gradients = []
+            self._take_part(lambda: self._read_batch(batch_size, drawn))
         except BaseException:
             if driver.batch_spent:
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
             raise
+        finally:
+            padding = drawn.batches and not drawn.positions and driver.refusal == "empty"
+            self._last_step.ended(
+                "padding" if padding else driver.refusal, before, self.local_epoch
+            )
+            pending.outdated |= driver.refusal == "duplicate"
         self._spent = []
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _await_data(self, wanted: DataWanted) -> None:
+        def describe() -> DataAwaited:
+            error = None
+            try:
+                self._require_own_weights("a DataLoader cannot wait for the run")
+            except Exception as raised:
+                error = raised
+            return DataAwaited(
+                wanted, any(self._agree(error, self._replica.unverified is not None))
+            )
+
+        self._take_part(describe)
+
+    def _require_own_weights(self, otherwise: str) -> None:
+        self._driver.require_open()
+        if self._replica.set_aside is not None:
+            raise ConfigError(f"{otherwise} inside global_weights()")
+
+    def _take_part(self, describe: Callable[[], object]) -> None:
+        """Make a call in which the run may take global steps. `describe` gives its event."""
+        with self._call() as signals, self._replica.guard.stepping():
+            try:
+                self._driver.call(describe(), signals)
+            finally:
+                self._driver.runner.gradients = []
         while self._found_bad < self.algorithm.found_bad:
             self._found_bad += 1
             self._note_skipped()
-        return loss
 
     @contextlib.contextmanager
     def _call(self, pause: bool = True) -> Iterator[DeferredSignals]:
@@ -259,19 +346,15 @@ class SwarmOptimizer(torch.optim.Optimizer):
             finally:
                 self._in_call = False
 
-    def _read_batch(self, batch_size: int | None) -> StepCalled:
+    def _read_batch(self, batch_size: int | None, drawn: StepBatches) -> StepCalled:
         """Check the batch, and add up the ranks'. If one rank raises, so do the others."""
         replica, error, size, finite = self._replica, None, 0, True
         try:
-            self._driver.require_open()
-            size = self._size_of(batch_size)
-            if replica.set_aside is not None:
-                raise ConfigError("step() cannot be called inside global_weights()")
+            self._require_own_weights("step() cannot be called")
+            size = self._size_of(batch_size, drawn)
             if replica.mode.evaluating and size:
                 raise ConfigError("step() cannot count a batch after eval(): call train() first")
             replica.follow_changes()
-            if self._is_retry():
-                size = 0
             gradients = self._driver.runner.gradients = replica.gradients()
             finite = self.algorithm.may_take(gradients)
         except Exception as raised:
@@ -281,7 +364,12 @@ class SwarmOptimizer(torch.optim.Optimizer):
         )
         if flawed:
             self._note_skipped()
-        return StepCalled(size, usable=size > 0 and not flawed, unverified=bool(unverified))
+        if drawn.positions and not size:
+            drawn = StepBatches()  # batch_size=0 on all ranks: they wait for the next step()
+        self.feed.pending.take(drawn)
+        if size and not drawn.batches and not self.finished:
+            self.feed.note_other_data(self.run_id)
+        return StepCalled(size, size > 0 and not flawed, bool(unverified), drawn.positions)
 
     def _agree(self, error: Exception | None, *counts: int) -> list[int]:
         """Add up the ranks' counts. If any rank has an error, all raise before the call begins."""
@@ -305,9 +393,15 @@ class SwarmOptimizer(torch.optim.Optimizer):
             for (known, version), grad in zip(self._spent, grads, strict=True)
         )
 
-    def _size_of(self, batch_size: int | None) -> int:
+    def _size_of(self, batch_size: int | None, drawn: StepBatches) -> int:
         if batch_size is not None:
-            return checks.batch_size("batch_size", batch_size, lowest=0)
+            batch_size = checks.batch_size("batch_size", batch_size, lowest=0)
+        if (drawn.batches and not drawn.positions) or (not drawn.batches and self._is_retry()):
+            return 0
+        if batch_size is not None:
+            return batch_size
+        if drawn.batches or self.finished:  # the ranks' sizes are added up
+            return ranges.size(drawn.positions) if self._group.rank == 0 else 0
         if self.batch_size_per_step is None and self.algorithm.needs_batch_size:
             raise ConfigError(
                 "the size of this batch is unknown: pass batch_size to step(), "
@@ -325,7 +419,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad`. The batches that step() has counted are not affected."""
-        self.wrapped.zero_grad(set_to_none)
+        self.feed.pending.zero_grad(lambda: self.wrapped.zero_grad(set_to_none))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ConfigError(f"a run's parameter groups are fixed. {UNFREEZING}.")
@@ -405,6 +499,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 return
             checkpoint.check(self.algorithm, self._group.shard, state)
             self._driver.load(state, signals)
+            self._last_step.loaded(self.local_epoch)
             self._replica.mode.evaluating = state["zswarm"].get("evaluating", False)
 
     def load_state_from_peers(
@@ -440,17 +535,24 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 self._driver.call(ReloadCalled(timeout), signals)
             finally:
                 runner.progress = None
+        self._last_step.loaded(self.local_epoch)
         assert runner.last_load is not None
         return runner.last_load
 
-    def close(self) -> None:
-        """Leave the run at once. The swarm stays open, and state_dict() still works.
+    def close(self, linger: float | None = None) -> None:
+        """Leave the run. The swarm stays open, and state_dict() still works.
 
         Another thread or a signal handler may call it, but no callback of `Swarm.watch`. A step()
         that is waiting then raises.
+
+        Args:
+            linger: If the run has finished, how many seconds to stay while another peer lacks the
+                final model. None: `timeout`, or else 60 s, and 10 minutes during a download.
         """
+        if linger is not None:
+            linger = arguments.seconds("linger", linger)
         if os.getpid() == self._pid:
-            self._driver.close()
+            self._driver.close(linger)
 
     def __enter__(self: Self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,7 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: The default for step()'s `batch_size`.
         max_grad_norm: Clips the global gradient. Switch a framework's own clipping off.
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
+        max_steps: The global step with which the run ends. See `finished`.
         model: Brings names, buffers and frozen parameters.
         scheduler: A scheduler, or a function that makes one from `optimizer`. It is stepped once
             a global step. For a list of optimizers: a list, or a function that is called for each.
@@ -51,10 +53,14 @@ class Optimizer(SwarmOptimizer):
         check_frozen: Whether frozen parameters must equal the other peers'.
         allow_foreign_checkpoints: With False, a peer that loads a checkpoint of another run cannot
             replace this run's model once it has taken a step.
+        checkpoint_dir: A folder to resume from, and to save in: in the background, at the run's
+            end and at close(). Peers may share it. See docs/checkpoints.md.
+        checkpoint_every: The global steps between checkpoints. None saves about every 5 minutes.
         process_group: The ranks that act as this one peer. By default, the initialised world.
 
     Raises:
-        ConfigError: An argument is wrong, or the optimizer or model cannot be wrapped.
+        ConfigError: An argument is wrong, the optimizer or model cannot be wrapped, or the newest
+            checkpoint does not fit them.
         SchemaMismatchError: The run exists, with another model or other settings.
         NoDonorError: The run exists, but no peer gave its state. The model is untouched.
         ZswarmTimeout: The download outlasted `timeout`. The model is untouched.
@@ -70,6 +76,7 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: int | None = None,
         max_grad_norm: float | None = None,
         accumulate_on: str | torch.device = "cpu",
+        max_steps: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: Any = None,
         min_group_size: int = 1,
@@ -81,6 +88,8 @@ class Optimizer(SwarmOptimizer):
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
         process_group: Any = None,
     ) -> None:
         options = Options(
@@ -94,6 +103,9 @@ class Optimizer(SwarmOptimizer):
             allow_state_sharing,
             check_frozen,
             allow_foreign_checkpoints,
+            max_steps=max_steps,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
         )
         self.target_batch_size = batch_size("target_batch_size", target_batch_size)
         if max_grad_norm is not None:

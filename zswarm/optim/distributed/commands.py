@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm import errors
+from zswarm.protocol.training.events import Refusal
 from zswarm.protocol.training.tasks import RunsOn, Task
-from zswarm.wire.training import History
+from zswarm.wire.training import History, Ranges
 
 
 @dataclass(slots=True)
@@ -58,6 +59,13 @@ class ShareDownload(Task):
 
 
 @dataclass(slots=True)
+class SharePositions(Task):
+    """Outside any call: what rank 0's loader has drawn for the whole job."""
+
+    positions: Ranges
+
+
+@dataclass(slots=True)
 class KeepAlive(Task):
     """Sent during a wait, so that no collective times out and every rank's signals are handled."""
 
@@ -90,3 +98,4 @@ class CallEnded:
 
     error: RankError | None = None
     batch_spent: bool = False
+    refusal: Refusal | None = None

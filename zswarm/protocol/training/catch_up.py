@@ -95,6 +95,7 @@ class CatchUp(RoundActivity):
             self.done = True
         elif self.state is CatchUpState.DISCARDING:
             self.state = CatchUpState.CHOOSING
+            run.data.give_up()
             run.start(tasks.DiscardBatches())
         else:
             self._choose()
@@ -156,7 +157,7 @@ class CatchUp(RoundActivity):
         if run.task is not None or not self.following:
             return
         if run.room > 0 and run.callers() and run.due(self._attend_at):
-            run.start(tasks.PrepareRound(run.tip, False, training_goes_on=True), self._on_prepared)
+            run.prepare_round(False, training_goes_on=True, then=self._on_prepared)
 
     # The rounds
 
@@ -246,7 +247,7 @@ class CatchUp(RoundActivity):
             self.done = self.succeeded = True
             # The constructor and load_state_from_peers() are asked to replace the state.
             latest = run.backlog[-1].history if run.backlog else history
-            if not self._forced and (
+            if not (self._forced or self._starting) and (
                 why := explain_replacement(run, own, latest, run.labels(donors))
             ):
                 run.log("warning", f"'{run.settings.run_id}': {why}")
@@ -274,7 +275,9 @@ class CatchUp(RoundActivity):
             if peer.phase is not Phase.CATCHING_UP and peer.tip.length >= tip.length
         }
         lagging = any(  # it was in the last round, and its record is on the way
-            peer.sharing and peer.tip.rounds == tip.rounds - 1 and peer.phase is not Phase.ABSENT
+            peer.sharing
+            and peer.tip.rounds == tip.rounds - 1
+            and peer.phase not in (Phase.ABSENT, Phase.KEEPING)
             for peer in peers.values()
         )
         if not owners or lagging or any(peer.sharing for peer in owners.values()):

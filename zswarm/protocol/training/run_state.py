@@ -9,14 +9,15 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zswarm.protocol.training import roster
+from zswarm.protocol.training import ending, roster
 from zswarm.protocol.training.config_mismatch import matches
+from zswarm.protocol.training.data.leases import DataLeases, Staged
 from zswarm.protocol.training.events import Log, ModelState, PeersChanged, RunTask, WaitReason
 from zswarm.protocol.training.patience import BatchTimer
 from zswarm.protocol.training.roster import Peers
 from zswarm.protocol.training.step_due import StepRule
-from zswarm.protocol.training.tasks import Task, Update
-from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase
+from zswarm.protocol.training.tasks import PrepareRound, Task, Update
+from zswarm.wire.training import MAX_UNREACHABLE, History, PeerProgress, Phase, RoundMetadata
 
 
 @dataclass(slots=True)
@@ -28,6 +29,7 @@ class RunSettings:
         backlog_limit: How many results this peer can hold before it applies them.
         shards: The peer ids of all ranks if this is an FSDP job, and otherwise empty.
         probe_labels: For each fragment, the name of each tensor in its probe.
+        max_steps: The global step with which the run ends; 0 if this peer has none.
     """
 
     run_id: str
@@ -45,6 +47,7 @@ class RunSettings:
     batch_size: int = 0
     allow_foreign_checkpoints: bool = True
     probe_labels: tuple[tuple[str, ...], ...] = ((),)
+    max_steps: int = 0
 
 
 class Activity:
@@ -83,6 +86,8 @@ class RunState:
     Attributes:
         tip: The model's history, extended by `backlog`. While catching up, it is the run's.
         backlog: The committed rounds that the trainer has yet to apply, oldest first.
+        data: This peer's share of the run's samples.
+        staged: The samples in the round that was prepared last.
         others: The peers with our settings that rounds and downloads can use.
         unavailable: Those with our settings that are stuck, or that we cannot reach.
         mismatched: Those with other settings.
@@ -106,7 +111,7 @@ class RunState:
         now: float,
     ) -> None:
         self.settings, self.rule, self.label, self.rng = settings, rule, label, rng
-        self.me = settings.peer_id
+        self.me, self.run_id = settings.peer_id, settings.run_id
         self.sharded = bool(settings.shards)
         self.now = now
         self.wake_at = math.inf
@@ -116,6 +121,8 @@ class RunState:
         self.tip = model.history
         self.backlog: deque[Update] = deque()
         self.timer = BatchTimer(settings.batch_size, now)
+        self.data = DataLeases(self, rule.fragments)
+        self.staged = Staged(0, None, (), None)
 
         self.others: dict[str, PeerProgress] = {}
         self.unavailable: dict[str, PeerProgress] = {}
@@ -173,6 +180,18 @@ class RunState:
         self.task_by_trainer, self.task_began = self.in_call, self.now
         self.actions.append(RunTask(task, self.in_call))
 
+    def prepare_round(
+        self, contribute: bool, training_goes_on: bool, then: Callable[[RoundMetadata], object]
+    ) -> None:
+        """Start `PrepareRound`, and note which samples it has put in the buffer."""
+
+        def prepared(own: RoundMetadata) -> None:
+            self.staged = self.data.stage(self.rule.fragment(self.tip), own.samples > 0)
+            then(own)
+
+        contribute = contribute and not self.must_drop_batches()
+        self.start(PrepareRound(self.tip, contribute, training_goes_on), prepared)
+
     def log(self, level: Literal["info", "warning"], text: str) -> None:
         self.actions.append(Log(level, text))
 
@@ -190,6 +209,15 @@ class RunState:
     @property
     def patience(self) -> float:
         return self.timer.patience if self.settings.patience is None else self.settings.patience
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended with `tip`, as far as this peer's settings go."""
+        return ending.has_ended(self.tip, self.settings.max_steps, self.data.plan)
+
+    def must_drop_batches(self) -> bool:
+        """Whether another peer or the ledger has samples that this peer has counted too."""
+        return self.data.must_drop(level=self.tip.head == self.model.history.head)
 
     def took_part(self) -> None:
         """This peer has been in the round that made `tip`."""
@@ -238,6 +266,8 @@ class RunState:
             min_group_size=settings.min_group_size,
             unreachable=self.unreachable,
             protects=self._protects(tip),
+            max_steps=settings.max_steps,
+            leases=self.data.record(),
         )
 
     # The others
@@ -249,7 +279,7 @@ class RunState:
         config, frozen = self.settings.config, self.settings.frozen
         unreachable: list[str] = []
         for name, peer in news.progress.items():
-            if peer.phase is Phase.LEFT:
+            if peer.phase in (Phase.LEFT, Phase.FOLLOWING):
                 continue
             # Two clients exchange nothing in a round, so they need no link to each other.
             if name in news.unreachable and not (peer.client and news.client):

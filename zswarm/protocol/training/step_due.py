@@ -9,7 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from zswarm.protocol.training import history, roster
+from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.patience import grace
 from zswarm.protocol.training.roster import Peers
@@ -52,9 +55,19 @@ class StepRule(ABC):
     ) -> bool:
         """Whether a trainer that is inside step() takes part in a round now."""
 
-    @abstractmethod
     def extend(self, tip: History, decided: RoundMetadata) -> History:
         """The history after the round that `decided` describes."""
+        if decided.samples:
+            after = self._count(tip, decided)
+        else:  # it only moves the ledger, or the turn of the fragments
+            after = history.extended(tip, decided.decision, 0, 0, tip.drifted)
+        used = ledger.extended(tip.ledger, decided.data)
+        finished = 0 < decided.max_steps <= after.step or ledger.is_complete(used)
+        return replace(after, ledger=used, finished=finished)
+
+    @abstractmethod
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
+        """The history with that round's steps and samples."""
 
 
 class GlobalBatch(StepRule):
@@ -80,7 +93,7 @@ class GlobalBatch(StepRule):
     ) -> bool:
         return bool(calls) or self.missing(tip, model, others) <= 0
 
-    def extend(self, tip: History, decided: RoundMetadata) -> History:
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
         if tip.drifted:
             return history.extended(tip, decided.decision, samples=0, steps=0)
         drifted = decided.drift > self.drift_tolerance
@@ -112,7 +125,7 @@ class LocalSteps(StepRule):
         # A called peer comes early only if the callers would not wait for its remaining steps.
         return bool(calls) and not grace(pace, 0, left, max(call.patience for call in calls))
 
-    def extend(self, tip: History, decided: RoundMetadata) -> History:
+    def _count(self, tip: History, decided: RoundMetadata) -> History:
         # Each sample moves every fragment, so it counts once, with the last.
         last = self.fragment(tip) == self.fragments - 1
         return history.extended(tip, decided.decision, decided.samples if last else 0, int(last))

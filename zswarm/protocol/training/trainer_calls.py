@@ -8,6 +8,8 @@ The model changes only here, so only while the script is waiting for us. A step(
                 then accumulate the batch, unless the weights have moved since it was computed
     SYNCING     ask for a round if one is due, and settle again
 
+Once the run has ended, a step() takes no batch and asks for no round.
+
 A call that fails first winds down whatever it has begun, so that the next one finds a clean state.
 """
 
@@ -19,11 +21,13 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, ZswarmTimeout
-from zswarm.protocol.training import tasks
+from zswarm.protocol.training import ending, history, roster, tasks
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
+from zswarm.protocol.training.data import ledger
+from zswarm.protocol.training.data.plans import explain_rival
 from zswarm.protocol.training.deadline import Deadline
-from zswarm.protocol.training.events import EndCall, StepCalled, WaitReason
+from zswarm.protocol.training.events import EndCall, Refusal, StepCalled, WaitReason
 from zswarm.protocol.training.explain import explain_cut_off, no_group_error
 from zswarm.protocol.training.round_request import RequestState, RoundRequest
 from zswarm.protocol.training.run_state import RunState
@@ -51,6 +55,7 @@ class TrainerCall:
         self.own: RoundActivity | None = None
         self.error: BaseException | None = None
         self.batch_spent = False
+        self.refusal: Refusal | None = None
         self._timed_out = False
         self._leave_at = math.inf
 
@@ -116,7 +121,19 @@ class TrainerCall:
         # After these errors the script is about to exit, or has to repair its model first.
         run.absent = isinstance(self.error, NonFiniteError | SchemaMismatchError | NoDonorError)
         run.in_call = run.applies_next = False
-        run.actions.append(EndCall(self.error, self.batch_spent))
+        run.actions.append(EndCall(self.error, self.batch_spent, self.refusal))
+
+
+def _max_steps_error(run: RunState) -> SchemaMismatchError | None:
+    if not run.settings.max_steps:
+        return None
+    if (peer := ending.other_max_steps(run.settings.max_steps, run.others)) is None:
+        return None
+    return SchemaMismatchError(
+        f"this peer does not fit the run '{run.settings.run_id}' as {run.label(peer)} has it: "
+        f"max_steps is {run.settings.max_steps} here, {run.others[peer].max_steps} there.\n"
+        "To change it, stop all peers and resume from a checkpoint."
+    )
 
 
 class StepState(enum.Enum):
@@ -134,13 +151,18 @@ class Step(TrainerCall):
         self._size, self._usable = called.size, called.usable
         self._state = StepState.VERIFYING if called.unverified else StepState.LOCAL_STEP
         self._batch_head = run.model.history.head  # the weights that the batch was computed on
-        self._caught_up = False
+        self._catch_up: CatchUp | None = None
         self._asked_after = ""  # the head after which this call has asked for a round
         self._batch_wait_ends: float | None = None
         self._waits_for_batches = False
-        self.batch_spent = not called.usable
+        self._positions = called.positions
+        # A loader's batch that is not taken is handed out again, so no retry may count it.
+        self.batch_spent = not called.usable or bool(called.positions)
+        self.refusal = "error" if called.usable else "not finite" if called.size else "empty"
         if called.size:
             run.timer.end(run.now, called.size)
+        if not called.usable:
+            run.data.not_finite(called.positions)
 
     def phase(self) -> Phase:
         return Phase.READY if self._waits_for_batches else Phase.TRAINING
@@ -154,9 +176,11 @@ class Step(TrainerCall):
         elif self._state is StepState.LOCAL_STEP:
             self._state = StepState.SETTLING
             # A local step is kept whatever a round has done meanwhile, so it waits for none.
-            if self._usable and run.rule.local_steps:
+            if self._usable and run.rule.local_steps and not run.finished and self._admitted():
                 self.batch_spent = True
-                run.start(tasks.TakeLocalStep(self._size))
+                run.start(
+                    tasks.TakeLocalStep(self._size, run.data.counted.newest + 1), self._on_taken
+                )
             else:
                 self._proceed()
         elif run.activity is not None:
@@ -174,7 +198,19 @@ class Step(TrainerCall):
             run.loaded_by_script = "weights"
         self._state, self._batch_head = StepState.LOCAL_STEP, run.model.history.head
         if not batch_holds:
-            self._usable, self.batch_spent = False, True
+            self._usable, self.batch_spent, self.refusal = False, True, "stale"
+
+    def _admitted(self) -> bool:
+        if not (admitted := self.run.data.admits(self._positions)):
+            self.refusal = "duplicate"
+        return admitted
+
+    def _on_taken(self, _: None) -> None:
+        self.refusal = None
+        self.run.data.add(self._size, self._positions)
+
+    def _on_progress_dropped(self, _: None) -> None:
+        self.refusal = self.refusal or "duplicate"
 
     def _wait_for_activity(self) -> None:
         run = self.run
@@ -200,29 +236,70 @@ class Step(TrainerCall):
             self._end()
         elif run.backlog:  # before any download, so that no progress is lost if that fails
             self._replay()
+        elif run.finished and not self._has_a_better_end():
+            return not self._moves_the_end()
+        elif run.must_drop_batches() and not run.behind():
+            run.log("info", f"'{run.run_id}' drops its latest batches, which would count twice")
+            run.start(tasks.DropProgress(), self._on_progress_dropped)
         elif run.cut_off_from:
             if run.due(self.deadline.at):
                 self.fail(no_group_error(run, self.deadline, explain_cut_off(run) + "."))
                 self._end()
-        elif run.behind() and not self._caught_up:
+        elif run.behind() and self._catch_up is None:
             run.log("info", f"'{run.settings.run_id}' is behind at step {run.tip.step}")
-            self._caught_up = True
-            self._begin(CatchUp(run, self.deadline))
+            self._catch_up = CatchUp(run, self.deadline)
+            self._begin(self._catch_up)
         else:
-            return True
+            return not self._moves_the_end()
         return False
+
+    def _has_a_better_end(self) -> bool:
+        """Both sides of a partition may finish. Nothing else replaces a finished model."""
+        best = self.run.best_history()
+        return best is not None and best.finished and self.run.behind()
+
+    def _moves_the_end(self) -> bool:
+        """Amend the history if it does not end where this peer's settings say, or else fail."""
+        run, tip, plan = self.run, self.run.tip, self.run.data.plan
+        finished, used = run.finished, tip.ledger
+        if finished and tip.finished:
+            return False
+        if plan is not None and (rival := run.data.rival()) is not None and not run.behind():
+            why = explain_rival(run.run_id, run.me, plan, rival, run.label)
+            self.fail(SchemaMismatchError(why))
+            self._end()
+            return True
+        if plan is not None and used is not None and used.plan != plan:
+            used = ledger.replanned(used, plan)
+        if (finished, used) == (tip.finished, tip.ledger) or run.behind():
+            return False
+        later = any(peer.max_steps > tip.step for peer in run.others.values())
+        if finished and later and not ledger.is_complete(used):
+            return False  # they would only carry it on again
+        if tip.finished:
+            run.log("warning", f"'{run.settings.run_id}' had ended at step {tip.step}, and goes on")
+        if used is not None and tip.ledger is not None and used.done != tip.ledger.done:
+            run.log("warning", f"'{run.run_id}' has other data than its checkpoint, and begins it")
+        amended = history.amended(tip, run.rule.fragments, finished=finished, ledger=used)
+        if self._batch_head == tip.head:  # the weights stay, so the batch is as good as before
+            self._batch_head = amended.head
+        run.start(tasks.AmendHistory(amended))
+        return True
 
     def _accumulate(self) -> None:
         run = self.run
         self._state = StepState.SYNCING
-        if self._usable and not run.rule.local_steps:
+        if self._usable and not run.rule.local_steps and not run.finished:
             self.batch_spent = True
             if self._stale() or run.tip.drifted:
+                self.refusal = "stale"
                 self._count_dropped_batch()
-            else:
+            elif self._admitted():
                 run.dropped_batches = 0
-                run.start(tasks.AccumulateBatch(self._size))
+                number = run.data.counted.newest + 1
+                run.start(tasks.AccumulateBatch(self._size, number), self._on_taken)
                 return
+        run.data.release(self._positions)
         self._sync()
 
     def _stale(self) -> bool:
@@ -246,15 +323,21 @@ class Step(TrainerCall):
             may_ask = self._asked_after != tip.head
         else:
             may_ask = not self._asked_after and (run.rule.local_steps or not self._stale())
-        if not may_ask or run.behind():
+        if not may_ask or run.behind() or run.finished:
             self._end()
-        elif run.rule.is_due(tip, run.model, run.willing_peers(), run.callers(), run.timer.pace):
+        elif self._is_due():
             self._asked_after, run.applies_next = tip.head, not run.rule.overlap
             self._begin(RoundRequest(run, self.deadline))
         elif self._usable and self._batches_are_imminent():
             self._waits_for_batches = True
         else:
             self._end()
+
+    def _is_due(self) -> bool:
+        run = self.run
+        others, calls = run.willing_peers(), run.callers()
+        due = run.rule.is_due(run.tip, run.model, others, calls, run.timer.pace)
+        return due or run.data.round_is_due()
 
     def _batches_are_imminent(self) -> bool:
         """Whether others' batches will complete the global batch sooner than our next one would."""
@@ -280,13 +363,20 @@ class Step(TrainerCall):
             return WaitReason("waiting", explain_cut_off(run), self.deadline.began)
         if not self._waits_for_batches:
             return None
-        busy = [name for name, peer in run.others.items() if peer.phase is not Phase.READY]
+        busy = [n for n in roster.trainers(run.others) if run.others[n].phase is not Phase.READY]
         text = f"the batches of {run.labels(busy)} are about to complete the global batch"
         return WaitReason("waiting", text, self.deadline.began)
 
     def _end(self) -> None:
         run = self.run
         self.batch_spent = self.batch_spent or self._stale()
+        run.data.release(self._positions)
+        if self.refusal is not None and run.finished:
+            self.refusal = "finished"
+        elif self.refusal == "error" and self.error is None:
+            self.refusal = "stale"  # the run was carried on only during this call
+        elif self.refusal is None and self._catch_up is not None and self._catch_up.succeeded:
+            self.refusal = "stale" if run.rule.local_steps else None
         run.timer.begin(run.now, measure=True)
         super()._end()
 
@@ -309,7 +399,8 @@ class Reload(TrainerCall):
         if run.backlog:  # first ours, in case the download fails; then those that it lacks
             self._replay()
         elif self._catch_up is None:
-            self._catch_up = CatchUp(run, self.deadline, forced=True, starting=self._starting)
+            forced = not (self._starting and run.model.history.rounds)  # resumed from a checkpoint
+            self._catch_up = CatchUp(run, self.deadline, forced, starting=self._starting)
             self._begin(self._catch_up)
         elif self._watching:
             run.timer.begin(run.now, measure=False)
@@ -336,20 +427,27 @@ class Reload(TrainerCall):
 
 
 class Join(Reload):
-    """The constructor: adopt the run's state if there is a run, and otherwise begin one."""
+    """The constructor: adopt the run's state if there is a run, and otherwise begin one.
+
+    A peer that has resumed from a checkpoint keeps that state, unless the run is ahead of it.
+    """
 
     _starting = True
 
     def __init__(self, run: RunState) -> None:
         super().__init__(run, run.settings.timeout)
         # A newcomer that has no state, or will give none, must not take the run over.
-        self._must_yield = run.best_history() is not None or not run.settings.sharing
+        self._must_yield = run.model.history.rounds == 0 and (
+            run.best_history() is not None or not run.settings.sharing
+        )
         if run.mismatched:
             peer: str | None = min(run.mismatched)
             if run.others:
                 peer = prevailing_peer(run.progress(Phase.ABSENT), run.others, run.mismatched)
             if peer is not None:
                 self.fail(ConfigMismatch(peer))
+        if (error := _max_steps_error(run)) is not None:
+            self.fail(error)
 
     def phase(self) -> Phase:
         return Phase.ABSENT
