@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
-    **dict.fromkeys(("layouts", "chunks", "codecs"), "tensors"),
     **dict.fromkeys(("frames", "relay", "shared"), "network"),
     **dict.fromkeys(("layouts", "chunks", "differences", "codecs"), "tensors"),
     "peer": "machines",
