@@ -26,7 +26,7 @@ from zswarm.results import GroupRules, RoundResult, StepResult
 if TYPE_CHECKING:
     from zswarm.averager import Averager
     from zswarm.export import Follower, Keeper, PulledWeights, pull_weights
-    from zswarm.optim import DataLoader, DiLoCo, Optimizer
+    from zswarm.optim import DataLoader, DiLoCo, Optimizer, SparseLoCo
     from zswarm.runtime.state_transfer.source import LoadedState
     from zswarm.swarm import PeerInfo, Swarm
     from zswarm.tensors.codecs import Codec
@@ -38,6 +38,7 @@ _LAZY = {
     "Codec": "zswarm.tensors.codecs",
     "DataLoader": "zswarm.optim",
     "DiLoCo": "zswarm.optim",
+    "SparseLoCo": "zswarm.optim",
     "Follower": "zswarm.export",
     "Keeper": "zswarm.export",
     "LoadedState": "zswarm.runtime.state_transfer.source",
@@ -74,6 +75,7 @@ __all__ = [
     "RoundResult",
     "RoundTimeout",
     "SchemaMismatchError",
+    "SparseLoCo",
     "StepResult",
     "Swarm",
     "ZswarmError",

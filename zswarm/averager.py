@@ -51,8 +51,8 @@ class Averager:
         min_group_size: No smaller group is formed.
         matchmaking_time: For how many seconds a group of `min_group_size` waits for the other live
             averagers.
-        compression: "none", "lz4", "fp16", "bf16", "int8", "int4", a `Codec`, or a function from a
-            tensor's name and size to one of these.
+        compression: "none", "lz4", "fp16", "bf16", "int8", "int4", "int2", a `Codec`, or a function
+            from a tensor's name and size to one of these.
         reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
         bandwidth: In Mbit/s. Faster peers reduce larger shares. None measures it.
         auxiliary: Reduce for the others, without contributing or being changed.
@@ -102,6 +102,7 @@ class Averager:
                 schema=schema.digest,
                 elements=schema.elements,
                 wire_bytes=self._workspace.wire_bytes,
+                dense_bytes=self._workspace.dense_bytes,
                 in_place=self._workspace.in_place,
             )
         self._request = replace(request, auxiliary=auxiliary, helper=helper)

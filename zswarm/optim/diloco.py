@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +11,7 @@ import torch
 from zswarm import arguments
 from zswarm.errors import ConfigError
 from zswarm.optim.algorithms.diloco import DiLoCoAlgorithm
-from zswarm.optim.base import SwarmOptimizer
-from zswarm.optim.distributed.replica_group import ReplicaGroup
-from zswarm.optim.driver.signals import DeferredSignals
+from zswarm.optim.local_steps import LocalStepsOptimizer
 from zswarm.optim.options import Options
 from zswarm.optim.state.replica import Replica
 
@@ -22,10 +19,8 @@ if TYPE_CHECKING:
     from zswarm.swarm import Swarm
     from zswarm.tensors.compression import Compression
 
-MAX_FRAGMENTS = 32
 
-
-class DiLoCo(SwarmOptimizer):
+class DiLoCo(LocalStepsOptimizer):
     """Each peer takes local steps; every `sync_every` of them, all take one outer step.
 
     The other arguments, and the errors, are those of `Optimizer`. See docs/training.md.
@@ -83,50 +78,24 @@ class DiLoCo(SwarmOptimizer):
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )
-        self.sync_every = arguments.whole("sync_every", sync_every, 1, 10**9)
-        fragments = arguments.whole("fragments", fragments, 1, min(MAX_FRAGMENTS, self.sync_every))
-        overlap_steps = arguments.whole(
-            "overlap_steps", overlap_steps, 0, self.sync_every // fragments
-        )
         outer_lr = arguments.amount("outer_lr", outer_lr, zero=False)
         outer_momentum = arguments.amount("outer_momentum", outer_momentum)
         if outer_momentum >= 1:
             raise ConfigError(f"outer_momentum must be below 1, not {outer_momentum}")
-        replica = Replica(optimizer, model)
-        group = ReplicaGroup(process_group, replica.sharded)
-        if group.sharded and overlap_steps:
-            raise ConfigError(
-                "overlap_steps must be 0 under FSDP, whose ranks can only sync inside step()"
-            )
-        self._diloco = DiLoCoAlgorithm(
-            replica, self.sync_every, outer_lr, outer_momentum, fragments, overlap_steps
+
+        def make(replica: Replica, every: int, parts: int, overlap: int) -> DiLoCoAlgorithm:
+            return DiLoCoAlgorithm(replica, every, outer_lr, outer_momentum, parts, overlap)
+
+        super().__init__(
+            swarm,
+            optimizer,
+            options,
+            make,
+            sync_every=sync_every,
+            fragments=fragments,
+            overlap_steps=overlap_steps,
+            batch_size_per_step=batch_size_per_step,
+            model=model,
+            scheduler=scheduler,
+            process_group=process_group,
         )
-        super().__init__(swarm, self._diloco, options, group, scheduler, batch_size_per_step)
-
-    @contextlib.contextmanager
-    def global_weights(self) -> Iterator[None]:
-        """Let the model hold the run's one set of weights for a while, to evaluate or export it.
-
-        Outside this block it also holds this peer's local steps since each fragment's round.
-
-        Raises:
-            ConfigError: The model is sharded by FSDP2, and was not passed as `model`.
-        """
-        if self._replica.sharded and self._replica.model is None:
-            raise ConfigError(
-                "global_weights() must drop the copies of the weights that FSDP keeps after a "
-                "forward pass, and needs the modules for that: pass model= to DiLoCo"
-            )
-        with self._calls, self._replica.mode.in_training():
-            if self._replica.set_aside is not None:  # inside another such block
-                yield
-                return
-            try:
-                with DeferredSignals():
-                    self._replica.reshard()
-                    self._diloco.show_anchor()
-                yield
-            finally:
-                with DeferredSignals():
-                    self._replica.reshard()
-                    self._diloco.hide_anchor()

@@ -107,9 +107,9 @@ class Steps(StateMachine):
         )
 
     def _describe_wait(self, round_: Round) -> str:
-        if round_.held or round_.scatter is None:
+        if round_.held or round_.exchange is None:
             return "waiting for the others to confirm" if round_.held else "starting"
-        waits = round_.scatter.awaited() | round_.scatter.owed()
+        waits = round_.exchange.awaited() | round_.exchange.owed()
         names = [
             self.ctx.view.label(round_.peers[rank]) for rank in sorted(waits, key=waits.__getitem__)
         ]
@@ -306,12 +306,12 @@ class Steps(StateMachine):
     def _on_ended(self, step: Step, outcome: RoundOutcome) -> None:
         round_ = step.round
         assert round_ is not None
-        if round_.scatter is not None:
-            step.bytes_sent += round_.scatter.bytes_sent
-            step.bytes_received += round_.scatter.bytes_received
+        if round_.exchange is not None:
+            step.bytes_sent += round_.exchange.bytes_sent
+            step.bytes_received += round_.exchange.bytes_received
             seconds = (round_.held_at if round_.held else self.ctx.real) - round_.began_at
-            average = round_.scatter.bytes_received / max(seconds, 1e-3)
-            self.bandwidth.add(round_.scatter.meter, average)
+            average = round_.exchange.bytes_received / max(seconds, 1e-3)
+            self.bandwidth.add(round_.exchange.meter, average)
         if outcome.committed:
             self._succeed(step, round_)
         elif outcome.unknown or not isinstance(outcome.answer, Abort):

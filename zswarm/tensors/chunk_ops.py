@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zswarm.tensors.buffers import Buffers
-from zswarm.tensors.codecs import BUILT_IN, RAW, expect_length
+from zswarm.tensors.codecs import BUILT_IN, RAW, Codec, expect_length
 from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.errors import BadPayload, NonFinite
 from zswarm.tensors.fence import Fence
@@ -17,6 +17,7 @@ from zswarm.tensors.layout import Chunks, Span
 from zswarm.tensors.memory import bytes_of, tensor_over
 from zswarm.tensors.outliers import OutlierDetector
 from zswarm.tensors.reduction import ROBUST, all_finite, running_mean, safe_mean
+from zswarm.tensors.top_k import TopK
 from zswarm.wire.base import Payload
 from zswarm.wire.schema import Schema
 
@@ -90,7 +91,9 @@ class ChunkOps:
             values = self._contribution(span)
             payload = codec.encode(values)
             if self._feedback is not None and self._own in self._counted:
-                self._feedback.record_error(span, values, self._decode(span, payload, self._own))
+                decay = codec.error_decay if isinstance(codec, TopK) else 1.0
+                decoded = self._decode(span, codec, payload, self._own)
+                self._feedback.record_error(span, values, decoded, decay)
                 self._residual_spans.add(span)
             return payload
 
@@ -99,7 +102,7 @@ class ChunkOps:
     ) -> Payload:
         """Combine the contributors' payloads, stage the result and return its one encoding.
 
-        `payloads` is in member order; our own entry is not read. With `keeps_results`, `room` may
+        `payloads` is in member order, with None for our own. With `keeps_results`, `room` may
         give a buffer of `sizes[chunk]` bytes to hold the result in place of the staging.
         """
         span = self._chunks.span(chunk)
@@ -275,13 +278,15 @@ class ChunkOps:
     def _rows(self, span: Span, payloads: Sequence[Payload | None]) -> Iterator[Tensor]:
         """Each counted contributor's values, in the working dtype and only to be read."""
         for index in self._counted:
-            if index == self._own:
+            if index == self._own and payloads[index] is None:
                 yield self._contribution(span)
             elif span.vector.codec is RAW and span.vector.dtype is not torch.bool:
                 view = _sized(payloads[index], span.elements * span.vector.dtype.itemsize, index)
                 yield self._to_working_dtype(span, tensor_over(view, span.vector.dtype))
             else:
-                yield self._to_working_dtype(span, self._decode(span, payloads[index], index))
+                yield self._to_working_dtype(
+                    span, self._decode(span, span.vector.codec, payloads[index], index)
+                )
 
     def _sampling(self, rows: Iterator[Tensor], samples: dict[int, Any]) -> Iterator[Tensor]:
         for index, row in zip(self._counted, rows, strict=True):
@@ -309,7 +314,11 @@ class ChunkOps:
         """Decode a result into its slot, and return it as the codec gave it."""
         vector, slot = span.vector, self._slot(span)
         decoded = self._decode(
-            span, payload, None, slot if vector.codec_dtype is vector.dtype else None
+            span,
+            vector.result_codec,
+            payload,
+            None,
+            slot if vector.codec_dtype is vector.dtype else None,
         )
         if not vector.codec.lossless and not all_finite(decoded):
             raise BadPayload(
@@ -321,12 +330,17 @@ class ChunkOps:
         return decoded
 
     def _decode(
-        self, span: Span, payload: Payload, index: int | None, out: Tensor | None = None
+        self,
+        span: Span,
+        codec: Codec,
+        payload: Payload,
+        index: int | None,
+        out: Tensor | None = None,
     ) -> Tensor:
         if out is None:
             out = self._buffers.scratch.take(span.elements, span.vector.codec_dtype)
         try:
-            span.vector.codec.decode(_view(payload, index), out)
+            codec.decode(as_bytes(payload, index), out)
         except ValueError as error:
             raise BadPayload(index, str(error)) from None
         if out.dtype is torch.bool and bytes(bytes_of(out)).translate(None, b"\0\1"):
@@ -350,7 +364,7 @@ class ChunkOps:
         return self._buffers.slot(span)
 
 
-def _view(payload: Payload, index: int | None) -> memoryview:
+def as_bytes(payload: Payload, index: int | None) -> memoryview:
     try:
         return memoryview(payload).cast("B")
     except TypeError:
@@ -358,7 +372,7 @@ def _view(payload: Payload, index: int | None) -> memoryview:
 
 
 def _sized(payload: Payload, nbytes: int, index: int | None) -> memoryview:
-    view = _view(payload, index)
+    view = as_bytes(payload, index)
     try:
         expect_length(view, nbytes)
     except ValueError as error:

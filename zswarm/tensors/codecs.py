@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zswarm.tensors import two_bit
 from zswarm.tensors.memory import bytes_of, tensor_over
 
 _BLOCK = 128
@@ -275,7 +276,31 @@ class Int4(_Integers):
         out.copy_(torch.from_numpy(levels).view(-1))
 
 
+class Int2(Codec):
+    """Two magnitudes for each block, then four values in a byte, one from each quarter."""
+
+    name = "int2"
+    block = _BLOCK
+
+    def wire_bytes(self, elements: int, dtype: torch.dtype) -> int:
+        return elements // 4 + elements // _BLOCK * 4
+
+    def encode(self, values: Tensor) -> memoryview:
+        codes, magnitudes = two_bit.quantize(values.numpy().reshape(-1, _BLOCK))
+        a, b, c, d = codes.reshape(4, -1)
+        return np.concatenate(
+            [magnitudes.view(np.uint8).ravel(), a | b << 2 | c << 4 | d << 6]
+        ).data
+
+    def decode(self, payload: memoryview, out: Tensor) -> None:
+        expect_length(payload, self.wire_bytes(len(out), out.dtype))
+        split = len(out) // _BLOCK * 4
+        table = two_bit.levels(np.frombuffer(payload[:split], np.uint16).reshape(-1, 2))
+        codes = np.frombuffer(payload[split:], np.uint8) >> np.array([[0], [2], [4], [6]], np.uint8)
+        out.numpy()[:] = two_bit.look_up(table, (codes & 3).reshape(-1, _BLOCK)).ravel()
+
+
 RAW = Raw()
 BUILT_IN: dict[str, Codec] = {
-    codec.name: codec for codec in (RAW, Lz4(), Float16(), BFloat16(), Int8(), Int4())
+    codec.name: codec for codec in (RAW, Lz4(), Float16(), BFloat16(), Int8(), Int4(), Int2())
 }

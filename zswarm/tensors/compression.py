@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import BUILT_IN, RAW, Codec
+from zswarm.tensors.top_k import TopK
 from zswarm.text import printable
 from zswarm.wire import limits
 from zswarm.wire.schema import LABEL
@@ -62,12 +63,16 @@ def effective_codec(codec: Codec, dtype: torch.dtype, elements: int) -> Codec:
     """
     if not codec.lossless and not dtype.is_floating_point:
         return RAW
+    if isinstance(codec, TopK):
+        return codec
     if codec.name not in BUILT_IN:
         return _UserCodec(codec)
     if codec.lossless:
         return codec
     if codec.name == "bf16" and dtype == torch.float64:
         codec = BUILT_IN["fp16"]  # its scales cover the range that bfloat16 lacks
+    if codec.name == "int2" and dtype == torch.float64:
+        codec = BUILT_IN["int4"]  # the same
     saves = codec.wire_bytes(padded(elements, codec), working_dtype(dtype)) < (
         elements * dtype.itemsize
     )

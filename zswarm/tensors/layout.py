@@ -15,6 +15,7 @@ import torch
 from zswarm.errors import ConfigError
 from zswarm.tensors.codecs import BUILT_IN, Codec
 from zswarm.tensors.compression import effective_codec, padded, working_dtype
+from zswarm.tensors.top_k import TopK
 from zswarm.wire import limits
 from zswarm.wire.schema import Schema
 
@@ -39,6 +40,8 @@ class FlatVector:
     def __init__(self, dtype: torch.dtype, codec: Codec) -> None:
         self.dtype = dtype
         self.codec = codec
+        # The mean of sparse chunks is dense, so a reducer sends it in another form.
+        self.result_codec = BUILT_IN["int8"] if isinstance(codec, TopK) else codec
         self.working_dtype = working_dtype(dtype) if dtype.is_floating_point else dtype
         self.codec_dtype = dtype if codec.lossless else self.working_dtype  # what the codec sees
         self.length = 0
@@ -85,7 +88,7 @@ def plan_vectors(schema: Schema, codecs: Mapping[str, Codec]) -> list[FlatVector
         elements = entry.elements
         if entry.tie is not None or not elements:
             continue
-        chosen = BUILT_IN.get(entry.codec) or codecs.get(entry.codec)
+        chosen = BUILT_IN.get(entry.codec) or codecs.get(entry.codec) or TopK.named(entry.codec)
         if chosen is None:
             raise ConfigError(
                 f"{schema.label(entry)} uses the custom codec '{entry.codec}', which this peer "

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 _SORT_ELEMENTS = 2**15  # sorted at a time, so that the rows stay in the cache
-_WEIGHT_CAP = 2.0  # times the median weight
-_RADIUS = 1.5  # times the median distance from the centre
+WEIGHT_CAP = 2.0  # times the median weight
+RADIUS = 1.5  # times the median distance from the centre
 
 
 def all_finite(values: Tensor) -> bool:
@@ -68,8 +68,8 @@ def centered_clip(rows: Sequence[Tensor], weights: Sequence[float], out: Tensor)
     centre = torch.empty_like(out)
     _middle(rows, (len(rows) - 1) // 2, centre)
     distances = [_norm(torch.sub(row, centre, out=out)) for row in rows]
-    radius = _RADIUS * statistics.median_low(distances)
-    cap = _WEIGHT_CAP * statistics.median_low(weights)
+    radius = RADIUS * statistics.median_low(distances)
+    cap = WEIGHT_CAP * statistics.median_low(weights)
     capped = [min(weight / cap, 1.0) if cap else 1.0 for weight in weights]
     kept = [
         weight if distance <= radius else weight * radius / distance

@@ -17,7 +17,9 @@ from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.fence import Fence
 from zswarm.tensors.layout import Chunks, Span, plan_vectors
 from zswarm.tensors.memory import is_contiguous_cpu
+from zswarm.tensors.sparse_ops import GatherOps, SparseChunkOps
 from zswarm.tensors.tensorset import REDUCTIONS, TensorSet
+from zswarm.tensors.top_k import TopK
 from zswarm.wire.schema import Schema
 
 __all__ = ["ChunkOps", "Workspace"]
@@ -34,6 +36,7 @@ class Workspace:
 
     Attributes:
         wire_bytes: The estimated size of all chunks of one contribution.
+        dense_bytes: The size of a reduced result if an all-gather can do without one, and else 0.
         in_place: Whether chunks are sent from the tensors themselves, without a copy.
     """
 
@@ -49,6 +52,11 @@ class Workspace:
         self._has_tensors = tensor_set is not None
         self._vectors = plan_vectors(schema, tensor_set.codecs if tensor_set else {})
         self.wire_bytes = sum(vector.wire_bytes(vector.length) for vector in self._vectors)
+        self._sparse = any(isinstance(vector.codec, TopK) for vector in self._vectors)
+        self.dense_bytes = 0
+        if self._sparse and all(v.codec is RAW or isinstance(v.codec, TopK) for v in self._vectors):
+            sizes = (v.result_codec.wire_bytes(v.length, v.codec_dtype) for v in self._vectors)
+            self.dense_bytes = sum(sizes)
         # Only a plain mean without compression is quick enough for the I/O thread. float8 is not,
         # as torch converts it one value at a time.
         self._can_inline = schema.reduction == "mean" and all(
@@ -93,7 +101,13 @@ class Workspace:
                 self._buffers.rebind()
                 self._checked = True
 
-    def begin(self, chunk_elements: int, weights: Sequence[float], own: int | None) -> ChunkOps:
+    def begin(
+        self,
+        chunk_elements: int,
+        weights: Sequence[float],
+        own: int | None,
+        all_gather: bool = False,
+    ) -> ChunkOps:
         """End the previous attempt, waiting for its running calls, and start another.
 
         `weights` has an entry for each contributor in member order. `own` is our place there, or
@@ -103,6 +117,9 @@ class Workspace:
             raise ConfigError("weights must be finite and not negative, and one must be positive")
         if own is not None and not (self._has_tensors and 0 <= own < len(weights)):
             raise ConfigError(f"own is {own}, but this peer is not that contributor")
+        if all_gather and not self.dense_bytes:
+            raise ConfigError("an all-gather was planned for chunks that are not sparse")
+        kind = GatherOps if all_gather else SparseChunkOps if self._sparse else ChunkOps
         with self._lock:
             self._untouched = False
             if chunk_elements not in self._chunks:
@@ -117,7 +134,7 @@ class Workspace:
                 self._buffers.allocate_staging()
                 if self._feedback is not None:
                     self._feedback.prepare()
-            return ChunkOps(
+            return kind(
                 self.schema,
                 self._chunks[chunk_elements],
                 self._buffers,

@@ -1,9 +1,11 @@
-"""Messages of matchmaking, scatter-reduce and commit.
+"""Messages of matchmaking, scatter-reduce, all-gather and commit.
 
     seeker        Join, Leave     ->  host
                   Waiting, Begin  <-
     contributor   Chunk           ->  reducer
                   Result          <-
+    member        Broadcast       <-> member      in place of those two, in an all-gather
+                  BroadcastCredit
     member        Status, Ready   <-> leader      or all members, after a failure
                   Abort           ->  all members
 
@@ -81,6 +83,7 @@ class GroupRequest(Part, frozen=True):
     last_round: Token = ""
     cell: Annotated[int, Meta(ge=-1, le=64)] = -1  # the grid's dimension, in a large swarm
     digest: Count = 0  # of the seeker's member list
+    dense_bytes: Count = 0  # above 0 if its chunks are sparse: the size of a reduced result
 
 
 class Join(Message, frozen=True):
@@ -136,6 +139,7 @@ class Begin(Message, frozen=True):
     chunk_seconds: Annotated[float, Meta(ge=0, le=600)]  # for one on the slowest link
     bulk: bool  # False for a payload so small that it shares the control connection
     rounds: Count  # how many the most advanced member will have committed after this one
+    all_gather: bool = False  # every contributor gets all chunks, and reduces them itself
 
 
 class Chunk(Message, frozen=True):
@@ -151,6 +155,21 @@ class Result(Message, frozen=True):
     round: Token
     index: Count
     rate: Amount = 0.0  # how fast the receiver's own data came in
+
+
+class Broadcast(Message, frozen=True):
+    """In an all-gather: a chunk of the member `origin`, from that member or from a listener."""
+
+    round: Token
+    origin: Rank
+    index: Count
+
+
+class BroadcastCredit(Message, frozen=True):
+    """To whoever sends us `Broadcast`s: we are done with so many chunks, of every origin."""
+
+    round: Token
+    count: Count
 
 
 class Status(Message, frozen=True):
@@ -186,7 +205,20 @@ class Abort(Message, frozen=True):
     chunk: Count = 0
 
 
-MESSAGES = (Join, Leave, Waiting, Begin, Chunk, Result, Status, Ready, Abort)
+MESSAGES = (
+    Join,
+    Leave,
+    Waiting,
+    Begin,
+    Chunk,
+    Result,
+    Broadcast,
+    BroadcastCredit,
+    Status,
+    Ready,
+    Abort,
+)
+DataMessage = Chunk | Result | Broadcast | BroadcastCredit
 
 _gathers = msgspec.msgpack.Decoder(Annotated[tuple[Gather, ...], _Group])
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from zswarm.cli.bench.timed_rounds import TimedRound
     from zswarm.swarm import Swarm
 
-CODECS = ("none", "lz4", "fp16", "bf16", "int8", "int4")
+CODECS = ("none", "lz4", "fp16", "bf16", "int8", "int4", "int2")
 _PROBE_SECONDS = 5.0
 
 

@@ -20,7 +20,15 @@ T = TypeVar("T")
 PREFIX = "zswarm-bench"
 
 # For values up to 1: each is encoded once on its way to the reducer, and the mean once more.
-_TOLERANCE = {"none": 0, "lz4": 0, "fp16": 2**-10, "bf16": 2**-7, "int8": 2 / 253, "int4": 2 / 13.9}
+_TOLERANCE = {
+    "none": 0,
+    "lz4": 0,
+    "fp16": 2**-10,
+    "bf16": 2**-7,
+    "int8": 2 / 253,
+    "int4": 2 / 13.9,
+    "int2": 1.0,
+}
 _ROUNDING = 1e-4
 _PERIOD = 65521  # a prime, so that a chunk in the wrong place shows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ from zswarm.protocol.training.step_due import StepRule
 from zswarm.protocol.training.tasks import Update
 from zswarm.tensors.buckets import BucketCopier
 from zswarm.wire.training import History, RoundMetadata
+
+
+class Feedback(Protocol):
+    """What lossy codecs have yet to send, with a tensor for each slot of a fragment's buffer."""
+
+    def residual(self, fragment: int) -> list[Tensor]: ...
+    def set_residual(self, fragment: int, residual: list[Tensor]) -> None: ...
 
 
 class Algorithm(ABC):
@@ -36,6 +43,7 @@ class Algorithm(ABC):
         scheduler_steps: How often the scheduler is stepped in a global step.
         access: The way by which any thread but the trainer's reaches the model.
         devices: Where each trainable parameter was at the start of the latest call.
+        feedback: Set by the driver, on the ranks that take part in rounds.
         found_bad: How many batches that had been counted have since proved not to be finite.
     """
 
@@ -45,6 +53,7 @@ class Algorithm(ABC):
     rule: StepRule
     buffers: list[FlatBuffer]
     scheduler_steps = 1
+    feedback: Feedback | None = None
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
@@ -85,6 +94,10 @@ class Algorithm(ABC):
     def _report_bad_batches(self) -> tuple[int, ...]:
         """For `model_state`, which tells of each once."""
         return tuple(self._bad_batches.popleft() for _ in range(len(self._bad_batches)))
+
+    def leave_rounds(self) -> None:
+        """The averagers are about to close, and `feedback` with them."""
+        self.feedback = None
 
     def release(self) -> None:
         """Free what only rounds need."""

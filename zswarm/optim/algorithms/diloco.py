@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -69,6 +69,7 @@ class DiLoCoAlgorithm(Algorithm):
 
     kind = "diloco"
     donates_live_weights = False
+    keeps_momentum: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class DiLoCoAlgorithm(Algorithm):
         groups[-1] += map(buffer_slot, replica.buffer_names, replica.buffers())
         self.buffers = [FlatBuffer(group) for group in groups]
         self.anchor = [torch.empty(slot.shape, dtype=slot.dtype, device=_CPU) for slot in slots]
-        self._velocity = [torch.zeros_like(tensor) for tensor in self.anchor]
+        self._velocity = [torch.zeros_like(tensor) for tensor in self.anchor if self.keeps_momentum]
         self._steps = self._samples = 0  # of this peer, in all
         self._steps_synced = 0
         self._samples_synced = [0] * fragments
@@ -166,6 +167,7 @@ class DiLoCoAlgorithm(Algorithm):
                 weights = views
             for index, view, own in zip(part, views, sent or weights, strict=False):
                 torch.sub(self.anchor[index], own.to(view), out=view)
+                self._arrange(view)
             self._staged = Receipt(self._steps, self._samples, sent)
             return RoundMetadata(samples=samples, probe=probe)
 
@@ -195,16 +197,24 @@ class DiLoCoAlgorithm(Algorithm):
             if moved:
                 base = anchor if receipt.sent is None else receipt.sent[place].to(anchor)
                 progress = own.to(anchor) - base
-            # No fused multiply-add: separate operations round alike on all hardware, and so the
-            # anchors of all peers stay the same bit for bit.
-            mean = views[place]
-            velocity = self._velocity[index].mul_(self._momentum).add_(mean)
-            anchor.sub_(velocity.mul(self._momentum).add_(mean).mul_(self._lr))
+            anchor.sub_(self._outer_direction(index, views[place]).mul_(self._lr))
             if moved:
                 own.copy_(progress.add_(anchor))
         self._copier.upload(weights, live)
         if fragment == len(self._parts) - 1:
             write_buffers(self._copier, replica.buffers(), views[len(part) :])
+
+    def _arrange(self, pseudo_gradient: Tensor) -> None:
+        """Put one parameter's pseudo-gradient in the order in which it travels, in place."""
+
+    def _outer_direction(self, index: int, mean: Tensor) -> Tensor:
+        """A new tensor with the Nesterov step of one parameter, before the rate.
+
+        No fused multiply-add: separate operations round alike on all hardware, and so the anchors
+        of all peers stay the same bit for bit.
+        """
+        velocity = self._velocity[index].mul_(self._momentum).add_(mean)
+        return velocity.mul(self._momentum).add_(mean)
 
     def discard(self) -> None:
         """Local progress is in the weights, where it stays until they are replaced."""
@@ -239,7 +249,7 @@ class DiLoCoAlgorithm(Algorithm):
     def save(self, for_joiner: bool) -> dict[str, Any]:
         names = self.replica.names
         anchor = dict(zip(names, self.anchor, strict=True))
-        outer: dict[str, Any] = {"velocity": dict(zip(names, self._velocity, strict=True))}
+        outer: dict[str, Any] = {"velocity": dict(zip(names, self._velocity, strict=False))}
         if for_joiner:  # it starts from the anchor: our local progress is for us to contribute
             return {"parameters": anchor, "fingerprint": None, "outer": outer}
         self._take_back_bad_batches()
@@ -251,7 +261,8 @@ class DiLoCoAlgorithm(Algorithm):
 
     def check(self, saved: dict[str, Any]) -> None:
         outer, names = saved["outer"], self.replica.names
-        checkpoint.check_tensors("outer momentum", outer["velocity"], names, self.anchor)
+        moving = names[: len(self._velocity)]
+        checkpoint.check_tensors("outer momentum", outer["velocity"], moving, self._velocity)
         if "anchor" in outer:
             checkpoint.check_tensors("parameter", outer["anchor"], names, self.anchor)
             if not all(type(n) is int and n >= 0 for n in (outer["steps"], *outer["samples"])):

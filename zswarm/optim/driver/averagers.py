@@ -198,6 +198,12 @@ class RunAveragers:
             if self._lossy:
                 self.averager(fragment, False).residual = residual
 
+    def residual(self, fragment: int) -> list[Tensor]:
+        return self.averager(fragment, False).residual or []
+
+    def set_residual(self, fragment: int, residual: list[Tensor]) -> None:
+        self.averager(fragment, False).residual = residual
+
     def forget_residuals(self) -> None:
         """What error feedback owes to one history means nothing to another."""
         for first, _ in self._pairs if self._lossy else ():

@@ -113,7 +113,8 @@ class RunDriver:
     def _open_connections(self, codecs: dict[str, Any]) -> None:
         swarm, algorithm, options, runner = self._swarm, self._algorithm, self._options, self.runner
         runner.averagers = RunAveragers(swarm, algorithm.buffers, options, self._group, codecs)
-        self._closers.append(runner.averagers.close)
+        algorithm.feedback = runner.averagers
+        self._closers += [runner.averagers.close, algorithm.leave_rounds]
         runner.transfer = StateTransfer(swarm, algorithm, options, self._group.shard)
         self._closers.append(runner.transfer.close)
 

@@ -212,14 +212,14 @@ class TaskRunner:
         other_history = history.head != self._replica.history.head
         with self._replica.lock:
             finish = checkpoint.begin_load(self.algorithm, state, copy)
+            if other_history and self.communicates:
+                self.averagers.forget_residuals()  # first, as the state may bring its own
             with self._replica.changing(history):
                 finish()
                 self._capture_extra_entries()
         if other_history:
             self.algorithm.discard()
             self.last_round = None
-            if self.communicates:
-                self.averagers.forget_residuals()
 
     # Weights that the script has replaced
 

@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from zswarm.protocol.matchmaking.grouping import WaitingSeeker
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
@@ -18,6 +20,7 @@ _CHUNK_SECONDS = 0.02
 _SMALLEST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 19
 _BRIEF_SECONDS = 0.004  # a chunk that is sent sooner costs more overhead than it saves
+_EARLY_CHUNKS = 4096  # of all members, that may reach one before its `Begin` does
 _LAN_ROUND_TRIP = 0.008  # a first ping between busy peers takes a few milliseconds anywhere
 _WINDOW_BYTES = 8 * limits.MIB
 _CONTROL_BYTES = 32 * limits.KIB  # up to this, a round uses the control connection
@@ -93,7 +96,8 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     parts = shares([seeker.mode for seeker in group], speeds)
     elements = max(request.elements for request in requests)
     wire_bytes = max(request.wire_bytes for request in requests)
-    width = min(max(wire_bytes / max(elements, 1), 0.5), 4.0)
+    dense_bytes = max(request.dense_bytes for request in requests)
+    width = min(max(max(wire_bytes, dense_bytes) / max(elements, 1), 0.5), 4.0)
     narrow = [max(w.narrowest, 1000.0) for w in requests if 0 < w.narrowest < w.bandwidth]
     slowest, partners = min(speeds + narrow), max(len(group) - 1, 1)
     reducers = max(sum(part > 0 for part in parts), 1)
@@ -123,7 +127,7 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
     window = max(int(in_flight / partners / chunk_bytes), 2 if cpu_bound else 3)
 
-    return Begin(
+    begin = Begin(
         prefix=prefix,
         round=round_id,
         members=tuple(
@@ -135,7 +139,34 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
         schema=max(request.schema for request in requests),
         chunk_elements=chunk_elements,
         window=min(window, 4096),
-        chunk_seconds=min(min(chunk_bytes, wire_bytes) * partners / slowest, 600.0),
-        bulk=wire_bytes > _CONTROL_BYTES,
+        chunk_seconds=min(
+            min(chunk_bytes, max(wire_bytes, dense_bytes)) * partners / slowest, 600.0
+        ),
+        bulk=max(wire_bytes, dense_bytes) > _CONTROL_BYTES,
         rounds=min(max(request.rounds for request in requests) + 1, 2**62),
+    )
+    senders = sum(member.weight > 0 for member in begin.members)
+    # Each way, an all-gather brings the others' messages. Scatter-reduce moves about one message
+    # and one dense result, however many there are.
+    if dense_bytes and (senders - 1) * wire_bytes <= wire_bytes + dense_bytes:
+        return _as_all_gather(begin, elements, wire_bytes, slowest, round_trip)
+    return begin
+
+
+def _as_all_gather(
+    begin: Begin, elements: int, wire_bytes: int, slowest: float, round_trip: float
+) -> Begin:
+    """Sparse chunks are small, so they span many elements, and many may be in flight."""
+    size = len(begin.members)
+    chunk_bytes = max(wire_bytes * min(_LARGEST_CHUNK / max(elements, 1), 1.0), 1.0)
+    in_flight = min(slowest * (1 + 4 * round_trip), _WINDOW_BYTES)
+    window = min(int(in_flight / size / chunk_bytes), _EARLY_CHUNKS // size)
+    # A hub sends every member's chunk to each of its clients.
+    copies = size * (1 + sum(member.mode is Mode.CLIENT for member in begin.members))
+    return replace(
+        begin,
+        all_gather=True,
+        chunk_elements=_LARGEST_CHUNK,
+        window=min(max(window, 3), limits.MAX_WINDOW_BYTES // _LARGEST_CHUNK),
+        chunk_seconds=min(chunk_bytes * copies / slowest, 600.0),
     )

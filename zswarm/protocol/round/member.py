@@ -1,6 +1,6 @@
 """One member's part in a round, from `Begin` to its commit or abort.
 
-    transferring   Chunks go out to their reducers, and results come back.
+    transferring   Chunks go out to their reducers and results come back, or all are gathered.
                    We have the whole result -> held, and we send the leader `Status(held)`.
     held           The leader has heard that from all, or any member sends `Ready` -> ready.
     ready          The rule in `commit.py` is met -> committed.
@@ -21,7 +21,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from zswarm.protocol.machine import Context
+from zswarm.protocol.round.all_gather import AllGather
 from zswarm.protocol.round.commit import Commit
+from zswarm.protocol.round.exchange import Exchange
 from zswarm.protocol.round.scatter_reduce import ScatterReduce
 from zswarm.protocol.round.work import (
     Abandon,
@@ -36,7 +38,7 @@ from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Message, Payload
 from zswarm.wire.link import Connect, Lane
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Abort, Begin, Cause, Chunk, Outliers, Ready, Result, Status
+from zswarm.wire.rounds import Abort, Begin, Cause, DataMessage, Outliers, Ready, Status
 
 
 @dataclass(slots=True)
@@ -83,7 +85,7 @@ class Round:
         self.rank_of = {peer: rank for rank, peer in enumerate(self.peers)}
         self.me = self.rank_of[ctx.me]
         self._others = [rank for rank in range(len(self.peers)) if rank != self.me]
-        self.scatter: ScatterReduce | None = None
+        self.exchange: Exchange | None = None
         self.commit = Commit(len(self.peers), self.me)
         self.held = False
         self.over = False
@@ -115,7 +117,7 @@ class Round:
 
     def on_message(self, rank: int, message: Message, payload: Payload) -> None:
         self._heard[rank] = self._ctx.now
-        if isinstance(message, Chunk | Result):
+        if isinstance(message, DataMessage):
             self._on_data(rank, message, payload)
         elif isinstance(message, Status):
             if message.held and self.me == 0:
@@ -125,55 +127,58 @@ class Round:
         elif isinstance(message, Abort):
             self._on_abort(rank, message)
 
-    def _on_data(self, rank: int, message: Chunk | Result, payload: Payload) -> None:
-        if self.scatter is None:
+    def _on_data(self, rank: int, message: DataMessage, payload: Payload) -> None:
+        if self.exchange is None:
             if len(self._backlog) >= self.begin.window * len(self.peers):
                 raise Malformed("more chunks than the sender's credit")
             self._backlog.append((rank, message, payload))
-        elif isinstance(message, Chunk):
-            self.scatter.on_chunk(rank, message, payload)
         else:
-            self.scatter.on_result(rank, message, payload)
+            self.exchange.on_data(rank, message, payload)
+            self._hold_if_done()
 
     def on_work(self, event: Prepared | Encoded | Reduced | Staged | WorkFailed) -> None:
-        scatter = self.scatter
+        exchange = self.exchange
         if isinstance(event, WorkFailed):
             self._on_work_failed(event)
             return
         if isinstance(event, Prepared):
-            scatter = self._on_prepared(event)
-        elif scatter is None:
+            exchange = self._on_prepared(event)
+        elif exchange is None:
             return
         elif isinstance(event, Encoded):
-            scatter.on_encoded(event)
+            exchange.on_encoded(event)
         elif isinstance(event, Reduced):
-            scatter.on_reduced(event)
+            exchange.on_reduced(event)
         else:
-            scatter.on_staged()
-        if scatter.done and not self.held:
+            exchange.on_staged()
+        self._hold_if_done()
+
+    def _hold_if_done(self) -> None:
+        if self.exchange is not None and self.exchange.done and not self.held and not self.over:
             self._hold()
 
-    def _on_prepared(self, event: Prepared) -> ScatterReduce:
-        scatter = self.scatter = ScatterReduce(self._ctx, self.begin, self.me, event.sizes)
+    def _on_prepared(self, event: Prepared) -> Exchange:
+        kind = AllGather if self.begin.all_gather else ScatterReduce
+        exchange = self.exchange = kind(self._ctx, self.begin, self.me, event.sizes)
         if self.begin.bulk and self._ctx.view.me.address is None:
-            for rank in scatter.partners:
+            for rank in exchange.partners:
                 self._ctx.emit(Connect(self.peers[rank], Lane.BULK))
-        scatter.start()
+        exchange.start()
         backlog, self._backlog = self._backlog, []
         for rank, message, payload in backlog:
             try:
                 self.on_message(rank, message, payload)
             except Malformed:
                 self._ctx.counters["malformed"] += 1
-        return scatter
+        return exchange
 
     def _on_work_failed(self, event: WorkFailed) -> None:
-        if event.cause == "local" or self.scatter is None:
+        if event.cause == "local" or self.exchange is None:
             self.abort("left", self.me, f"failed: {event.reason}")
         elif event.contributor is None:
-            self.abort("garbled", self.scatter.owner(event.chunk), f"sent {event.reason}")
+            self.abort("garbled", self.exchange.owner(event.chunk), f"sent {event.reason}")
         else:
-            rank = self.scatter.contributors[event.contributor]
+            rank = self.exchange.contributors[event.contributor]
             self.abort(event.cause, rank, f"sent {event.reason}", event.chunk)
 
     # The commit
@@ -186,7 +191,7 @@ class Round:
             self._send([0], self._report())
 
     def _own_outliers(self) -> Outliers:
-        return tuple(self.scatter.outliers.items()) if self.scatter is not None else ()
+        return tuple(self.exchange.outliers.items()) if self.exchange is not None else ()
 
     def _on_holder(self, rank: int, outliers: Outliers) -> None:
         """On the leader: a member holds the result. Once all do, the leader is ready."""
@@ -333,10 +338,10 @@ class Round:
 
     def _unreachable_partner(self, talking_to: list[int]) -> int | None:
         """A member that we are waiting for, over a link that is known to be down."""
-        ctx, scatter = self._ctx, self.scatter
+        ctx, exchange = self._ctx, self.exchange
         if not ctx.view.unreachable:
             return None
-        for rank in [*talking_to, *(scatter.owed() | scatter.awaited() if scatter else ())]:
+        for rank in [*talking_to, *(exchange.owed() | exchange.awaited() if exchange else ())]:
             # Data that still arrives outranks a late `Pong`. The beat also paces the attempts
             # of a group that cannot do without this link.
             if self.peers[rank] in ctx.view.unreachable and ctx.due(self._heard[rank] + ctx.beat):
@@ -354,24 +359,24 @@ class Round:
         A contributor depends on nobody, so it is blamed first. A reducer may be waiting for a
         contributor, so it gets twice the time. This peer blames itself last.
         """
-        ctx, scatter, allowance = self._ctx, self.scatter, self._allowance
-        if scatter is not None:
-            for patience, waits in ((1, scatter.owed()), (2, scatter.awaited())):
+        ctx, exchange, allowance = self._ctx, self.exchange, self._allowance
+        if exchange is not None:
+            for patience, waits in ((1, exchange.owed()), (2, exchange.awaited())):
                 for rank, since in waits.items():
                     if ctx.due(since + patience * allowance):
                         reason = f"moved no data for {patience * allowance:.3g} s"
                         self.abort("stalled", rank, reason)
                         return
-        if ctx.due((scatter.progress_at if scatter else self._started) + 3 * allowance):
+        if ctx.due((exchange.progress_at if exchange else self._started) + 3 * allowance):
             self.abort("stalled", self.me, f"made no progress for {3 * allowance:.3g} s")
 
     def _suspects(self) -> list[str]:
         """The members that have kept us waiting too. The host leaves out the most suspected."""
-        if self.scatter is None or self.held:
+        if self.exchange is None or self.held:
             return []
         now, allowance = self._ctx.now, self._allowance
-        late = [s for s, since in self.scatter.owed().items() if now - since > allowance / 2]
-        late += [s for s, since in self.scatter.awaited().items() if now - since > 1.5 * allowance]
+        late = [s for s, since in self.exchange.owed().items() if now - since > allowance / 2]
+        late += [s for s, since in self.exchange.awaited().items() if now - since > 1.5 * allowance]
         return [self.peers[rank] for rank in late]
 
     def _cut_off(self) -> bool:

@@ -9,7 +9,7 @@ ended       A member that still asks is told the outcome. The last 1,024 are kep
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from zswarm.protocol.machine import Context, StateMachine
 from zswarm.protocol.round.member import Round, RoundOutcome
@@ -17,12 +17,12 @@ from zswarm.protocol.round.work import Encoded, Prepared, Reduced, Staged, WorkF
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.link import Lane
-from zswarm.wire.rounds import Abort, Begin, Chunk, Ready, Result, Status
+from zswarm.wire.rounds import Abort, Begin, DataMessage, Ready, Status
 
 _OUTCOMES = 1024
 _EARLY_MESSAGES = 8192
 
-RoundMessage = Chunk | Result | Status | Ready | Abort
+RoundMessage = DataMessage | Status | Ready | Abort
 
 
 class RoundRouter(StateMachine):
@@ -34,7 +34,7 @@ class RoundRouter(StateMachine):
         # For rounds not begun here: when it came, sender, message, payload, bytes.
         self._early: list[tuple[float, str, RoundMessage, Payload, int]] = []
         self._early_bytes = 0
-        self.messages = dict.fromkeys((Chunk, Result, Status, Ready, Abort), self._on_message)
+        self.messages = dict.fromkeys(get_args(RoundMessage), self._on_message)
         self.commands = dict.fromkeys(
             (Prepared, Encoded, Reduced, Staged, WorkFailed), self._on_work
         )

@@ -16,12 +16,11 @@ import itertools
 from collections.abc import Sequence
 
 from zswarm.protocol.machine import Context
-from zswarm.protocol.round.bandwidth import BandwidthMeter
+from zswarm.protocol.round.exchange import Exchange
 from zswarm.protocol.round.work import Encode, Encoded, Reduce, Reduced, Stage
 from zswarm.wire.base import Malformed, Payload
-from zswarm.wire.link import Lane
 from zswarm.wire.member import Mode
-from zswarm.wire.rounds import Begin, Chunk, Result
+from zswarm.wire.rounds import Begin, Chunk, DataMessage, Result
 
 
 def split(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
@@ -36,18 +35,14 @@ def split(sizes: Sequence[int], shares: Sequence[float]) -> list[range]:
     return [range(low, high) for low, high in itertools.pairwise(bounds)]
 
 
-class ScatterReduce:
+class ScatterReduce(Exchange):
     def __init__(self, ctx: Context, begin: Begin, me: int, sizes: Sequence[int]) -> None:
-        self._ctx = ctx
-        self._begin = begin
-        self._me = me
+        super().__init__(ctx, begin, me)
         self._sizes = sizes
-        self._lane = Lane.BULK if begin.bulk else Lane.CONTROL
         members = begin.members
         self._shares = split(sizes, [member.share for member in members])
         self._stops = [share.stop for share in self._shares]
         self._mine = self._shares[me]
-        self.contributors = [i for i, member in enumerate(members) if member.mode is not Mode.AUX]
         self._senders = [rank for rank in self.contributors if rank != me] if self._mine else []
         self._contributes = members[me].mode is not Mode.AUX
 
@@ -68,23 +63,14 @@ class ScatterReduce:
         self._early: dict[int, dict[int, Payload]] = {}  # results that overtook earlier ones
 
         self._left = len(sizes) if self._contributes else len(self._mine)
-        self.progress_at = ctx.now
         self._since = dict.fromkeys(self._senders + self._reducers, ctx.now)
-        self.meter = BandwidthMeter(begin.window)
-        self.bytes_sent = self.bytes_received = 0
-        self.outliers: dict[int, float] = {}
 
     @property
     def done(self) -> bool:
         """Whether this member holds the whole result, or as an auxiliary peer its own share."""
         return self._left == 0
 
-    @property
-    def partners(self) -> list[int]:
-        return list(self._since)
-
     def owner(self, chunk: int) -> int:
-        """The rank that reduces a chunk."""
         return bisect.bisect_right(self._stops, chunk)
 
     def start(self) -> None:
@@ -104,7 +90,15 @@ class ScatterReduce:
         """Since when each reducer has kept us waiting for the result of a chunk that we sent."""
         return {s: self._since[s] for s, at in self._returned.items() if at < self._sent[s]}
 
-    def on_chunk(self, rank: int, chunk: Chunk, payload: Payload) -> None:
+    def on_data(self, rank: int, message: DataMessage, payload: Payload) -> None:
+        if isinstance(message, Chunk):
+            self._on_chunk(rank, message, payload)
+        elif isinstance(message, Result):
+            self._on_result(rank, message, payload)
+        else:
+            raise Malformed("a message of an all-gather in a scatter-reduce")
+
+    def _on_chunk(self, rank: int, chunk: Chunk, payload: Payload) -> None:
         expected = self._received.get(rank)
         if expected is None or not expected <= chunk.index < self._mine.stop:
             raise Malformed("a chunk that is not ours to reduce, or that came twice")
@@ -116,16 +110,16 @@ class ScatterReduce:
         while rank in self._waiting.get(expected, ()):
             expected += 1
         self._received[rank] = expected
-        self._arrived(rank, chunk.index, payload)
+        self._arrived(rank, payload)
         self._reduce_ready()
 
-    def on_result(self, rank: int, result: Result, payload: Payload) -> None:
+    def _on_result(self, rank: int, result: Result, payload: Payload) -> None:
         expected = self._returned.get(rank)
         if expected is None or not expected <= result.index < self._sent[rank] or payload is None:
             raise Malformed("a result that was not asked for")
         early = self._early.setdefault(rank, {})
         early[result.index] = payload
-        self._arrived(rank, result.index, payload)
+        self._arrived(rank, payload)
         self.meter.reported[rank] = result.rate
         while expected in early:
             self._returned[rank] = expected + 1
@@ -141,17 +135,14 @@ class ScatterReduce:
     def on_reduced(self, event: Reduced) -> None:
         ctx, begin = self._ctx, self._begin
         self._reduced[event.chunk] = event.payload
-        if event.outliers is not None:
-            self.outliers = {self.contributors[i]: factor for i, factor in event.outliers.items()}
+        self._note_outliers(event)
         while self._answered in self._reduced:
             index = self._answered
             payload = self._reduced.pop(index)
             for rank in self._senders:
                 if self._received[rank] == index + begin.window:
                     self._since[rank] = ctx.now  # it was out of credit until now
-                result = Result(begin.round, index, self.meter.rate_from(rank))
-                ctx.send(begin.members[rank].peer, result, payload, self._lane)
-            self.bytes_sent += _length(payload) * len(self._senders)
+                self._send(rank, Result(begin.round, index, self.meter.rate_from(rank)), payload)
             self._answered += 1
             self.on_staged()
         self._reduce_ready()
@@ -159,13 +150,6 @@ class ScatterReduce:
     def on_staged(self) -> None:
         self._left -= 1
         self.progress_at = self._ctx.now
-
-    def _arrived(self, rank: int, chunk: int, payload: Payload) -> None:
-        self._since[rank] = self.progress_at = self._ctx.now
-        if payload is not None:
-            size = _length(payload)
-            self.bytes_received += size
-            self.meter.arrived(rank, size, self._ctx.real)
 
     def _ask(self, rank: int) -> None:
         """Start encoding our next chunk for this reducer, if there is one."""
@@ -181,11 +165,8 @@ class ScatterReduce:
 
     def _flush(self, rank: int) -> None:
         """Send this reducer the chunks that are encoded, in order."""
-        begin = self._begin
         while (index := self._sent[rank]) < self._asked[rank] and index in self._encoded:
-            payload = self._encoded.pop(index)
-            self._ctx.send(begin.members[rank].peer, Chunk(begin.round, index), payload, self._lane)
-            self.bytes_sent += 0 if payload is None else _length(payload)
+            self._send(rank, Chunk(self._begin.round, index), self._encoded.pop(index))
             self._sent[rank] = index + 1
 
     def _reduce_ready(self) -> None:
@@ -197,8 +178,3 @@ class ScatterReduce:
             payloads = self._waiting.pop(index, {})
             in_order = [payloads.get(rank) for rank in self.contributors]
             self._ctx.emit(Reduce(self._begin.round, index, in_order, index + 1 == self._mine.stop))
-
-
-def _length(payload: Payload) -> int:
-    size: int | None = getattr(payload, "nbytes", None)
-    return len(payload) if size is None else size

@@ -44,7 +44,8 @@ class Reduce:
 
     round: str
     chunk: int
-    payloads: list[Payload]  # for each contributor; None for this peer and for weight 0
+    # For each contributor. None for weight 0, and for this peer unless it is an all-gather.
+    payloads: list[Payload]
     last: bool = False  # of this reducer's share
 
 

@@ -135,6 +135,7 @@ class RoundExecutor:
                     begin.chunk_elements,
                     [member.weight for member in contributors],
                     peers.index(me) if me in peers else None,
+                    begin.all_gather,
                 )
                 self._prepared = begin.round
                 self._quick_chunks = begin.chunk_elements if current.inline else 0

@@ -41,6 +41,7 @@ from zswarm.wire.rounds import GroupMember, GroupRequest
 PREFIX = "model"
 SCHEMA = "0"
 CHUNK_BYTES = 1 << 16
+SPARSE_ELEMENTS = 1 << 19  # that a sparse chunk of that size spans
 
 
 class SimAverager:
@@ -54,7 +55,7 @@ class SimAverager:
             wish,
             schema=SCHEMA,
             auxiliary=self.auxiliary,
-            elements=chunks * CHUNK_BYTES // 4,
+            elements=chunks * (SPARSE_ELEMENTS if wish.dense_bytes else CHUNK_BYTES // 4),
             wire_bytes=chunks * CHUNK_BYTES,
         )
         self.values = [process.rng.random() for _ in range(chunks)]
@@ -66,6 +67,7 @@ class SimAverager:
         self._staging = [math.nan] * chunks
         self._contributors: list[GroupMember] = []
         self._round = ""
+        self._all_gather = False
         self._steps = 0
         process.handlers.update(
             {
@@ -115,7 +117,7 @@ class SimAverager:
 
     def _on_prepare(self, prepare: Prepare) -> None:
         begin = prepare.begin
-        self._round = begin.round
+        self._round, self._all_gather = begin.round, begin.all_gather
         self._contributors = [member for member in begin.members if member.mode is not Mode.AUX]
         self._staging[:] = [math.nan] * len(self.values)
         self.process.answer(Prepared(begin.round, [CHUNK_BYTES] * len(self.values)))
@@ -123,6 +125,7 @@ class SimAverager:
     def _on_encode(self, work: Encode) -> None:
         if not self.hung:
             payload = LazyPayload(self.values, work.chunk, CHUNK_BYTES)
+            payload = payload.read() if self._all_gather else payload  # there, chunks are copies
             self.process.answer(Encoded(work.round, work.chunk, payload))
 
     def _on_reduce(self, work: Reduce) -> None:
@@ -133,7 +136,7 @@ class SimAverager:
             zip(self._contributors, work.payloads, strict=True)
         ):
             if member.weight > 0:
-                own = member.peer == self.process.id
+                own = member.peer == self.process.id and not self._all_gather
                 value = self.values[work.chunk] if own else payload.buffer[0]
                 if math.isinf(value):
                     self.process.answer(

@@ -17,6 +17,7 @@ T = TypeVar("T")
 # The commit lasts a few milliseconds, so faults at random times would nearly all miss it.
 # The numbers are relative odds.
 _TRIGGERS = {Join: 1, Begin: 2, Chunk: 2, Result: 2, Status: 5, Ready: 6, Abort: 1}
+_GATHER_TRIGGERS = {Broadcast: 4, Chunk: 0, Result: 0}
 _LOAD_TRIGGERS = {Grant: 2, Pull: 2, StateChunk: 2}
 
 
@@ -35,13 +36,21 @@ class Faults:
     """
 
     def __init__(
-        self, world: World, count: int, loads: bool, restart: Callable[[SimPeer], None]
+        self,
+        world: World,
+        count: int,
+        loads: bool,
+        restart: Callable[[SimPeer], None],
+        *,
+        sparse: bool = False,
     ) -> None:
         self._world = world
         self._rng = world.rng
         self._restart = restart
         self._left = count
         self._triggers = _TRIGGERS | _LOAD_TRIGGERS if loads else _TRIGGERS
+        if sparse:
+            self._triggers = self._triggers | _GATHER_TRIGGERS
         self._kinds: dict[Callable[[SimPeer, SimPeer], None], int] = {
             self.crash: 5,
             self.leave: 1,

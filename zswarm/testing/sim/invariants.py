@@ -84,6 +84,7 @@ class InvariantChecker:
         if values is None:
             return
         if record.result is None:
+            self.tally["all-gathers committed"] += begin.all_gather
             counted = [
                 (member.weight, self.inputs[gather])
                 for member, gather in zip(begin.members, done.gathers, strict=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from zswarm.protocol.step_events import StepDone
+from zswarm.testing.sim.averager import CHUNK_BYTES
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.faults import Faults
 from zswarm.testing.sim.process import Machine
@@ -95,6 +96,8 @@ class Schedule:
         self._wish = GroupRequest(
             target=rng.choice((0, self.size, self.size, rng.randint(2, self.size))),
             patience=rng.choice((0.5, 2.0, 5.0)),
+            # One seed in three has sparse chunks. Its groups gather, but for some large ones.
+            dense_bytes=0 if seed % 3 else 4 * world.chunks * CHUNK_BYTES,
         )
 
     def timeline(self) -> list[tuple[float, str]]:
@@ -117,7 +120,8 @@ class Schedule:
         else:
             for peer in world.found(machines, self._wish):
                 self._assign_work(peer)
-        faults = Faults(world, rng.choice((1, 1, 2, 2, 3, 4)), self._loads, self._restart)
+        count, sparse = rng.choice((1, 1, 2, 2, 3, 4)), bool(self._wish.dense_bytes)
+        faults = Faults(world, count, self._loads, self._restart, sparse=sparse)
         self._run_until(lambda: not self._busy, 100 * _TIMEOUT, "a step or a download hangs")
         faults.stop()
         self._run_until(lambda: not world.faults_in_force, 10 * _TIMEOUT, "a fault never ends")
