@@ -14,9 +14,10 @@ from diffusers import DDPMScheduler, UNet2DModel
 from torch import nn
 
 import zswarm
+from zswarm.integrations.accelerate import prepare_loader
 
 import flags
-from corpora import endless_batches, fashion_mnist, scaled
+from corpora import fashion_mnist, scaled
 
 BATCH, ACCUMULATION = 4, 2
 
@@ -44,7 +45,7 @@ class Denoiser(nn.Module):
 
 def denoising_loss(model, images, labels, generator=None):
     images = nn.functional.avg_pool2d(images[:, None], 2)
-    noise = torch.randn(images.shape, generator=generator)
+    noise = torch.randn(images.shape, generator=generator).to(images.device)
     times = torch.randint(1000, (len(images),), generator=generator)
     inputs = noising.add_noise(images, noise, times), times, labels
     guess = model(*(None if x is None else x.to(accelerator.device) for x in inputs))
@@ -57,7 +58,7 @@ def held_out_loss(model):
     return denoising_loss(model, scaled(images), labels, torch.Generator().manual_seed(0)).item()
 
 
-parser = flags.parser(__doc__, steps=200, images=True)
+parser = flags.parser(__doc__, steps=200, epochs=1, images=True)
 parser.add_argument("--model", help="the --output folder of an earlier run")
 args = parser.parse_args()
 accelerator = Accelerator(
@@ -71,24 +72,24 @@ if args.model:
     denoiser.load_state_dict(torch.load(f"{args.model}/model.pt", "cpu", weights_only=True))
 
 with flags.join(args) as swarm:
-    torch.manual_seed(swarm.seed)  # so that peers and ranks draw different batches
-    batches = endless_batches(*fashion_mnist(args.data, "train"), size=BATCH)
+    torch.manual_seed(swarm.seed)  # so that peers and ranks draw different noise
+    data = torch.utils.data.TensorDataset(*fashion_mnist(args.data, "train"))
     opt = zswarm.Optimizer(
         swarm,
         torch.optim.AdamW(denoiser.parameters(), lr=3e-3),
         run_id="diffusion",
         target_batch_size=32,
-        batch_size_per_step=BATCH * ACCUMULATION,  # of one rank, between two real step() calls
+        max_steps=args.steps,  # the run ends here or with its epochs, whichever comes first
         model=denoiser,
         max_grad_norm=1.0,
         min_group_size=args.min_peers,
     )
     before = held_out_loss(denoiser)
     model, prepared = accelerator.prepare(denoiser, opt)
-    while opt.local_epoch < args.steps:
-        images, labels = next(batches)
+    loader = zswarm.DataLoader(opt, data, BATCH, epochs=args.epochs)
+    for images, labels in prepare_loader(accelerator, loader):
         with accelerator.accumulate(model):
-            loss = denoising_loss(model, images, labels if torch.rand(()) < 0.5 else None)
+            loss = denoising_loss(model, scaled(images), labels if torch.rand(()) < 0.5 else None)
             accelerator.backward(loss)
             prepared.step()
             prepared.zero_grad()

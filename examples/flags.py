@@ -8,7 +8,7 @@ import zswarm
 from corpora import FASHION_MNIST
 
 
-def parser(description, steps, images=False):
+def parser(description, steps=None, epochs=None, images=False):
     flags = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -17,6 +17,8 @@ def parser(description, steps, images=False):
     flags.add_argument("--secret-file", type=Path, help="from `zswarm keygen`, beyond one machine")
     flags.add_argument("--min-peers", type=int, default=1, help="take no step with fewer")
     flags.add_argument("--steps", type=int, default=steps, help="the global step to stop at")
+    if epochs:
+        flags.add_argument("--epochs", type=int, default=epochs, help="of all peers together")
     flags.add_argument("--output", type=Path, help="a folder for this peer's results")
     if images:
         flags.add_argument(

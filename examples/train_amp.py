@@ -10,7 +10,7 @@ from torch import nn
 import zswarm
 
 import flags
-from corpora import endless_batches, fashion_mnist, scaled
+from corpora import fashion_mnist, scaled
 
 args = flags.parser(__doc__, steps=1000, images=True).parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,25 +20,25 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(adam, T_max=args.steps)
 scaler = torch.amp.GradScaler(device)
 
 with flags.join(args) as swarm:
-    torch.manual_seed(swarm.seed)  # so that peers draw different batches
-    batches = endless_batches(*fashion_mnist(args.data, "train"), size=32)
+    data = torch.utils.data.TensorDataset(*fashion_mnist(args.data, "train"))
     opt = zswarm.Optimizer(
         swarm,
         adam,
         run_id="amp",
         target_batch_size=128,
+        max_steps=args.steps,
         model=model,
         scheduler=scheduler,  # zswarm steps it, once a global step
         max_grad_norm=1.0,
         min_group_size=args.min_peers,
     )
-    while opt.local_epoch < args.steps:
-        images, labels = (tensor.to(device) for tensor in next(batches))
+    for images, labels in zswarm.DataLoader(opt, data, batch_size=32, epochs=None):
+        images, labels = scaled(images.to(device)), labels.to(device)
         opt.zero_grad()
         with torch.autocast(device, torch.float16):
             loss = nn.functional.cross_entropy(model(images), labels)
         scaler.scale(loss).backward()
-        scaler.step(opt, batch_size=len(images))  # an overflow skips only this batch
+        scaler.step(opt)  # after an overflow, the loader hands this batch out again
         scaler.update()
         opt.report(loss=loss)
 

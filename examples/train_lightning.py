@@ -16,7 +16,7 @@ from zswarm.integrations.lightning import SwarmCallback
 import flags
 from corpora import fashion_mnist, scaled
 
-BATCH = 32
+BATCH, GLOBAL_BATCH = 32, 128
 
 
 class Classifier(lightning.LightningModule):
@@ -33,27 +33,29 @@ class Classifier(lightning.LightningModule):
 
     def configure_optimizers(self):
         adam = torch.optim.AdamW(self.parameters(), lr=3e-3)
+        steps = self.args.steps or self.args.epochs * len(data) // GLOBAL_BATCH
         return zswarm.Optimizer(
             self.swarm,
             adam,
             run_id="lightning",
-            target_batch_size=128,
-            batch_size_per_step=BATCH,
+            target_batch_size=GLOBAL_BATCH,
             model=self,
-            scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(adam, T_max=self.args.steps),
+            scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(adam, T_max=steps),
             min_group_size=self.args.min_peers,
         )
 
 
-args = flags.parser(__doc__, steps=1000, images=True).parse_args()
+args = flags.parser(__doc__, epochs=2, images=True).parse_args()
 data = TensorDataset(*fashion_mnist(args.data, "train"))
 with flags.join(args) as swarm:
-    torch.manual_seed(swarm.seed)  # so that peers draw different batches
     trainer = lightning.Trainer(
-        max_epochs=-1,
-        callbacks=[SwarmCallback(args.steps, save_every=250, dirpath=args.output)],
+        max_epochs=args.epochs,  # each sample counts so often, on whichever peer
+        max_steps=args.steps or -1,  # global steps
+        callbacks=[SwarmCallback(save_every=250, dirpath=args.output)],
         enable_checkpointing=False,
         logger=CSVLogger(args.output),
         log_every_n_steps=10,
     )
-    trainer.fit(Classifier(swarm, args), DataLoader(data, BATCH, shuffle=True, drop_last=True))
+    trainer.fit(Classifier(swarm, args), DataLoader(data, BATCH, shuffle=True))
+
+print(f"{trainer.optimizers[0].total_samples} samples of {len(data)}")

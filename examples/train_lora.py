@@ -23,21 +23,22 @@ rows, held_out = python_source(AutoTokenizer.from_pretrained(args.model), length
 before = language_loss(model, held_out[:16])
 
 with flags.join(args) as swarm:
-    torch.manual_seed(swarm.seed)  # so that peers draw different batches
+    torch.manual_seed(swarm.seed)  # so that peers draw different dropout masks
     opt = zswarm.Optimizer(
         swarm,
         torch.optim.AdamW(model.parameters(), lr=2e-3),
         run_id="lora",
         target_batch_size=16,
+        max_steps=args.steps,
         model=model,  # its frozen weights are compared with the run's once, and never sent
         min_group_size=args.min_peers,
     )
-    while opt.local_epoch < args.steps:
-        batch = rows[torch.randint(len(rows), (4,))].to(model.device)
+    for batch in zswarm.DataLoader(opt, rows, batch_size=4, epochs=None):
+        batch = batch.to(model.device)
         opt.zero_grad()
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
-        opt.step(batch_size=len(batch))
+        opt.step()
         opt.report(loss=loss)
 
 model.save_pretrained(args.output)

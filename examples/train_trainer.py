@@ -12,7 +12,7 @@ from zswarm.integrations.transformers import SwarmCallback
 import flags
 from corpora import python_source
 
-parser = flags.parser(__doc__, steps=100)
+parser = flags.parser(__doc__, epochs=1)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
 args = parser.parse_args()
 model = AutoModelForCausalLM.from_pretrained(args.model)
@@ -21,8 +21,9 @@ rows, held_out = python_source(AutoTokenizer.from_pretrained(args.model), length
 with flags.join(args) as swarm:
     settings = TrainingArguments(
         str(args.output),
-        max_steps=args.steps,  # this, and all that is named *_steps below, counts global steps
-        warmup_steps=args.steps // 10,
+        num_train_epochs=args.epochs,  # each sample counts so often, on whichever peer
+        max_steps=args.steps or -1,  # this, and all that is named *_steps, counts global steps
+        warmup_steps=5,
         logging_steps=5,
         eval_strategy="steps",
         eval_steps=25,
@@ -30,7 +31,7 @@ with flags.join(args) as swarm:
         per_device_train_batch_size=4,
         learning_rate=1e-4,
         max_grad_norm=0,  # zswarm clips the global gradient
-        seed=swarm.seed,  # so that peers draw different batches
+        seed=swarm.seed,  # for dropout. The order of the samples is the run's.
         report_to="none",
     )
     trainer = Trainer(
@@ -48,5 +49,7 @@ with flags.join(args) as swarm:
         max_grad_norm=1.0,
         min_group_size=args.min_peers,
     )
-    SwarmCallback.attach(trainer, opt)
+    SwarmCallback.attach(trainer, opt, exact_epochs=True)
     trainer.train()
+
+print(f"{opt.total_samples} samples of {len(rows)} in {opt.local_epoch} global steps")

@@ -96,11 +96,12 @@ def test_a_grad_scaler_autocast_and_a_scheduler_train_one_model(pair, images):
 
 
 def test_lightning_trains_one_model(pair, images):
-    folders, _ = pair("train_lightning.py", "--data", images, "--steps", 30)
-    assert_same(*(torch.load(folder / "step-30.ckpt")["state_dict"] for folder in folders))
+    folders, said = pair("train_lightning.py", "--data", images, "--epochs", 4)
+    assert all("4096 samples of 1024" in output for output in said)
+    assert_same(*(torch.load(*folder.glob("step-*.ckpt"))["state_dict"] for folder in folders))
     with next(folders[0].rglob("metrics.csv")).open() as file:
         rows = [row for row in csv.DictReader(file) if row["loss"]]
-    assert int(rows[-1]["step"]) == 30
+    assert 16 < int(rows[-1]["step"]) <= 32
     assert float(rows[-1]["loss"]) < 1.5  # guessing gives 2.3
 
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import zswarm
 from tests.optim import kit
+from tests.waiting import until
 from zswarm.integrations.lightning import SwarmCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -102,7 +103,84 @@ def test_a_set_up_that_would_train_wrongly_is_refused(yard, tmp_path, settings, 
         fit(yard.swarm() if settings else None, tmp_path, **settings)
 
 
-def test_the_trainers_own_max_steps_is_refused(yard):
+def fit_epochs(swarm, folder, resume=None, stop_at=None, module=None, **settings):
+    """Three epochs of 24 samples, in six global steps."""
+
+    class Stop(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            trainer.should_stop |= module.opt.local_epoch == stop_at
+
+    module, data = module or Module(swarm), DataLoader(TensorDataset(*kit.batch(0, 24)), 4, True)
+    callbacks = [SwarmCallback(save_every=1, dirpath=folder), Stop()]
+    settings = {"max_epochs": 3, "accelerator": "cpu", "barebones": True, **settings}
+    trainer = lightning.Trainer(callbacks=callbacks, **settings)
+    trainer.fit(module, data, ckpt_path=resume)
+    return module, trainer
+
+
+def test_epochs_go_on_from_a_checkpoint_or_another_peer_in_mid_epoch(yard, tmp_path):
+    whole, _ = fit_epochs(yard.swarm(alone=True), tmp_path / "a")
+    resumed, _ = fit_epochs(yard.swarm(alone=True), tmp_path / "b", tmp_path / "a/step-3.ckpt")
+    assert (whole.batches, resumed.batches) == (18, 9)
+    yard.close()
+    first, _ = fit_epochs(yard.swarm(), tmp_path / "c", stop_at=3)
+    late, trainer = fit_epochs(yard.swarm(), tmp_path / "d")
+    assert (first.batches, trainer.current_epoch) == (9, 3)
+    assert [(m.opt.finished, m.opt.total_samples) for m in (whole, resumed, late)] == [
+        (True, 72)
+    ] * 3
+    kit.assert_same(whole, resumed)
+    after_the_end, _ = fit_epochs(yard.swarm(), tmp_path / "e")
+    assert after_the_end.batches == 0
+    kit.assert_same(late, after_the_end)
+
+
+def test_a_peer_that_validates_while_the_run_ends_validates_and_saves_the_final_model(
+    yard, tmp_path
+):
+    data, validated = TensorDataset(*kit.batch(0, 24)), []
+
+    class Slow(Module):
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            validated.append((self.current_epoch, self.opt.finished))
+            if len(validated) == 1:
+                self.others = [yard.peer(Module(None), kit.adam, target_batch_size=12)]
+                kit.together(lambda: kit.finish_the_data(*self.others, data, epochs=3))
+                until(lambda: kit.Trainer(self.swarm, self, self.opt).run.tip.finished)
+
+    module, logger = Slow(yard.swarm()), CSVLogger(tmp_path)
+    settings = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": False}
+    callbacks = [SwarmCallback(save_every=100, dirpath=tmp_path)]
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, logger=logger, **settings)
+    trainer.fit(module, DataLoader(data, 4, shuffle=True), DataLoader(data, 24))
+    assert validated == [(0, False), (2, True)]
+    assert saved(tmp_path) == [f"step-{module.opt.local_epoch}"] and trainer.current_epoch == 3
+    kit.assert_same(module, module.others[0].model)
+
+
+def test_a_schedule_may_ask_for_the_estimated_steps(yard, tmp_path):
+    class Asking(Module):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 18
+            return super().configure_optimizers()
+
+    module, _ = fit_epochs(None, tmp_path, module=Asking(yard.swarm()))
+    assert (module.opt.finished, module.opt.total_samples) == (True, 72)
+
+
+@pytest.mark.parametrize("max_epochs", [-1, 3])
+def test_the_trainers_max_steps_counts_global_steps(yard, tmp_path, max_epochs):
+    module, trainer = fit_epochs(yard.swarm(), tmp_path, max_steps=4, max_epochs=max_epochs)
+    assert (module.opt.finished, module.batches, trainer.max_steps) == (True, 12, 4)
+
+
+def test_a_limit_on_an_epochs_batches_is_refused(yard, tmp_path):
+    with pytest.raises(zswarm.ConfigError, match="leave out limit_train_batches"):
+        fit_epochs(yard.swarm(), tmp_path, limit_train_batches=2)
+
+
+def test_max_steps_in_both_places_is_refused(yard):
     trainer = lightning.Trainer(max_steps=5, callbacks=[SwarmCallback(5)], barebones=True)
     with pytest.raises(zswarm.ConfigError, match="only this peer's batches"):
         trainer.fit(Module(yard.swarm()), DataLoader(TensorDataset(*kit.batch(0, 8))))

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import pathlib
 
 import pytest
@@ -73,7 +75,7 @@ def test_it_stops_saves_evaluates_and_logs_by_global_step(yard, tmp_path):
     SwarmCallback.attach(trainer)
     metrics = trainer.train().metrics
     batches = torch.tensor(trainer.model.losses)
-    assert (opt.local_epoch, len(batches)) == (6, 18)
+    assert (opt.finished, opt.local_epoch, len(batches)) == (True, 6, 18)
     assert saved(tmp_path) == [4, 6]
     assert list(reporter.of("eval_loss")) == [3, 6]
     means = dict(zip([2, 4, 6], batches.view(3, 6).mean(1).tolist(), strict=True))
@@ -141,6 +143,100 @@ def test_a_peer_that_jumps_over_a_due_step_saves_and_logs_its_own_mean_loss(yard
     assert reporter.of("loss")[3] == pytest.approx(trainer.model.losses[0], abs=2e-4)  # 4.x rounds
 
 
+def by_epochs(swarm, folder, kind=zswarm.Optimizer, options=None, **settings):
+    """Two epochs of 24 samples."""
+    settings = {"max_steps": -1, "num_train_epochs": 2, "logging_steps": 1, **settings}
+    trainer, opt, reporter = make_trainer(swarm, folder, kind, options, **settings)
+    trainer.train_dataset = rows(24)
+    SwarmCallback.attach(trainer)
+    return trainer, opt, reporter
+
+
+def test_epochs_equal_the_plain_trainers_schedule_included(yard, tmp_path, caplog):
+    settings = {"warmup_steps": 1, "num_train_epochs": 1.5, "train_sampling_strategy": "sequential"}
+    if not hasattr(TrainingArguments, "train_sampling_strategy"):
+        pytest.skip("this release of transformers always shuffles")
+    trainer, opt, reporter = by_epochs(yard.swarm(), tmp_path, **settings)
+    args = dataclasses.replace(trainer.args, per_device_train_batch_size=12)
+    twin = copy.deepcopy(trainer.model)
+    optimizers = kit.adam(twin.parameters()), None
+    Trainer(twin, args, train_dataset=rows(24), optimizers=optimizers).train()
+    trainer.train()
+    assert (opt.finished, opt.total_samples, trainer.state.epoch) == (True, 36, 1.5)
+    assert reporter.of("learning_rate") == pytest.approx({1: 0, 2: 0.01, 3: 0.005})
+    kit.assert_same(twin, trainer.model, atol=1e-5)
+    assert [record for record in caplog.records if record.name.startswith("zswarm")] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(zswarm.Optimizer, {"target_batch_size": 5}), (zswarm.DiLoCo, {"sync_every": 2})],
+)
+def test_the_schedule_ends_with_the_data_however_many_steps_that_takes(
+    yard, tmp_path, kind, options
+):
+    trainer, opt, _ = by_epochs(yard.swarm(), tmp_path, kind, options)
+    rates = []
+    opt.wrapped.register_step_pre_hook(lambda inner, *_: rates.append(inner.param_groups[0]["lr"]))
+    trainer.train()
+    assert (opt.local_epoch, trainer.state.max_steps, saved(tmp_path)) == (6, 6, [6])
+    assert len(rates) >= 6
+    assert rates == pytest.approx(
+        [0.01 * (1 - i / len(rates)) for i in range(len(rates))], abs=4e-4
+    )
+
+
+@pytest.mark.parametrize("way", ["checkpoint_dir", "resume_from_checkpoint"])
+def test_a_run_resumes_in_mid_epoch_and_a_finished_one_trains_no_more(yard, tmp_path, way):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == 1
+
+    def train(resume=None, stop=False, name="parts"):
+        options = {"target_batch_size": 12}
+        if way == "checkpoint_dir":
+            options["checkpoint_dir"], resume = tmp_path / f"{name}-run", None
+        swarm = yard.swarm(alone=True)
+        trainer, opt, _ = by_epochs(swarm, tmp_path / name, options=options, save_steps=1)
+        if not opt.local_epoch:
+            trainer.model.load_state_dict(Model().state_dict())
+        if stop:
+            trainer.add_callback(Stop())
+        trainer.train(resume_from_checkpoint=resume)
+        opt.close()
+        return trainer.model
+
+    whole = train(name="whole")
+    parts = [train(stop=True), train(resume=True), train(resume=True)]
+    assert [len(model.losses) for model in parts] == [3, 9, 0]
+    kit.assert_same(whole, parts[1], parts[2])
+
+
+def test_a_peer_that_evaluates_while_the_run_ends_evaluates_and_saves_the_final_model(
+    yard, tmp_path
+):
+    trainer, opt, reporter = by_epochs(yard.swarm(), tmp_path, eval_strategy="epoch")
+    other = yard.peer(Model(), kit.adam, target_batch_size=12)
+
+    class Slow(TrainerCallback):
+        def on_evaluate(self, *_, **__):
+            if not other.opt.finished:
+                kit.together(lambda: kit.finish_the_data(other, trainer.train_dataset, epochs=2))
+
+    trainer.add_callback(Slow())
+    trainer.train()
+    assert list(reporter.of("eval_loss")) == [2, opt.local_epoch]
+    assert (opt.total_samples, saved(tmp_path)) == (48, [opt.local_epoch])
+    kit.assert_same(trainer.model, other.model)
+
+
+def test_max_steps_is_the_runs_end_and_may_have_exact_epochs(yard, tmp_path):
+    trainer, opt, _ = make_trainer(yard.swarm(), tmp_path)
+    SwarmCallback.attach(trainer, exact_epochs=True)
+    trainer.train()
+    assert (opt.finished, opt.local_epoch, trainer.state.epoch) == (True, 6, 9)
+
+
 @pytest.mark.parametrize(
     ("settings", "told"),
     [({"max_grad_norm": 1.0}, "max_grad_norm=1 to zswarm"), ({"max_steps": -1}, "set max_steps")],
@@ -148,7 +244,7 @@ def test_a_peer_that_jumps_over_a_due_step_saves_and_logs_its_own_mean_loss(yard
 def test_settings_that_count_one_peer_only_are_refused(yard, tmp_path, settings, told):
     trainer, _, _ = make_trainer(yard.swarm(), tmp_path, **settings)
     with pytest.raises(zswarm.ConfigError, match=told):
-        SwarmCallback.attach(trainer)
+        SwarmCallback.attach(trainer, exact_epochs=False)
 
 
 def test_a_trainer_without_a_zswarm_optimizer_is_refused(tmp_path):
@@ -173,7 +269,7 @@ def test_the_manuals_recipe_runs_clean_with_the_trainers_own_optimizer(
     names |= {"swarm": yard.swarm(), "model": Model(), "data": rows(64), "held_out": rows(4)}
     exec(recipe.removeprefix("python"), names)
     logged = names["trainer"].state.log_history
-    assert [logs["step"] for logs in logged if "eval_loss" in logs] == [25, 50]
+    assert [(log["step"], log["epoch"]) for log in logged if "eval_loss" in log] == [(2, 1), (4, 2)]
     assert names["opt"].param_groups[0]["initial_lr"] == names["args"].learning_rate
     assert [str(w.message) for w in recwarn if "pin_memory" not in str(w.message)] == []
     assert [record for record in caplog.records if record.name.startswith("zswarm")] == []

@@ -178,6 +178,14 @@ def acquainted(*peers):
     )
 
 
+def finish_the_data(peer, dataset, epochs):
+    """Take a run to its end, on rows of (x, y) or on dicts of them."""
+    for rows in zswarm.DataLoader(peer.opt, dataset, 4, epochs=epochs):
+        peer.opt.zero_grad()
+        loss_of(peer.model.net, list(rows.values() if isinstance(rows, dict) else rows)).backward()
+        peer.opt.step()
+
+
 def stepped_out(peer):
     until(lambda: peer.phase is Phase.ABSENT)
 
