@@ -93,11 +93,14 @@ def test_the_guide_leads_from_a_new_secret_to_a_trained_model(stack, tmp_path, b
     peers = second.run(status)
     assert re.search(r" aux .*:31337\n", peers) and " client " in peers, peers
     trainers.append(first.start(train))
+    losses = set()
     for trainer in trainers:
         output, errors = finish(trainer)
-        step, loss = re.fullmatch(r"step (\d+), loss (\S+)\n", output).groups()
-        assert int(step) == 200 and float(loss) < 0.2  # guessing gives 1
+        samples, loss = re.fullmatch(r"(\d+) samples, loss (\S+)\n", output).groups()
+        assert int(samples) == 102_400 and float(loss) < 0.2  # guessing gives 1
         assert "Traceback" not in errors
+        losses.add(loss)
+    assert len(losses) == 1
     assert ("cannot reach this one" in errors) == (first is not lab_a), errors
 
     rounds = json.loads(lab_a.fetch(dashboard + "status.json"))["rounds"]

@@ -73,7 +73,7 @@ def _train(peers: PeerProcesses, seconds: float) -> None:
 
 
 def _compare_models(peers: PeerProcesses) -> None:
-    _tell("Stopping, and comparing the models.")
+    _tell("Ending the run, and comparing the models.")
     models = peers.finish()
     for name, model in sorted(models.items()):
         click.echo(

@@ -17,24 +17,20 @@ _HELD_OUT_EVERY = 20
 
 
 def read_text() -> tuple[Tensor, Tensor]:
-    """Return the bytes to train on, and those of the files that are held out."""
+    """Return the samples to train on, and those of the files that are held out."""
     folder = Path(sysconfig.get_path("stdlib"))
     sources = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
     if len(sources) < _HELD_OUT_EVERY:
         raise ZswarmError(f"the demo trains on the .py files in {folder}, which has too few")
     held_out = sources[::_HELD_OUT_EVERY]
     del sources[::_HELD_OUT_EVERY]
-    return _encode(b"".join(sources)), _encode(b"".join(held_out))
+    return _windows(b"".join(sources)), _windows(b"".join(held_out))
 
 
-def draw(text: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Pick `count` random windows of the text, each with one more byte than the model sees."""
-    starts = torch.randint(len(text) - CONTEXT, (count, 1), generator=generator)
-    return text[starts + torch.arange(CONTEXT + 1)].long()
-
-
-def _encode(text: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8).clamp(max=_ALPHABET - 1)
+def _windows(text: bytes) -> Tensor:
+    """Rows of the text, each with one more byte than the model sees."""
+    letters = torch.frombuffer(bytearray(text), dtype=torch.uint8).clamp(max=_ALPHABET - 1)
+    return letters.unfold(0, CONTEXT + 1, CONTEXT)
 
 
 class LanguageModel(nn.Module):
@@ -64,6 +60,7 @@ class LanguageModel(nn.Module):
         return logits
 
     def loss(self, windows: Tensor) -> Tensor:
+        windows = windows.long()
         logits = self(windows[:, :-1])
         return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 

@@ -19,7 +19,7 @@ from zswarm.errors import ZswarmError, ZswarmTimeout
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
 
-PROGRESS, FINAL_MODEL, STOP = "demo/progress", "demo/final-model", "demo/stop"
+PROGRESS, FINAL_MODEL, LAST_STEP = "demo/progress", "demo/final-model", "demo/last-step"
 
 # A peer ends when its standard input does: even if this process is killed, and while torch loads.
 _PEER = """
@@ -30,12 +30,12 @@ run(*sys.argv[1:])
 """
 _LINE_SECONDS = 2.0
 _PATIENCE = 120.0
-_SETTLING = 10.0
+_NOTICE = 20  # global steps, in which all peers hear of the end
 _BAR, _FULL_BAR_LOSS = 24, 5.0
 
 
 class FinalModel(NamedTuple):
-    """A peer's model once it has stopped training."""
+    """A peer's model once the run has ended."""
 
     step: int
     digest: str
@@ -100,15 +100,11 @@ class PeerProcesses:
             self._show()
 
     def finish(self) -> dict[str, FinalModel]:
-        """Stop the training, and return each peer's model."""
-        models = self._models
+        """Give the run an end, and return each peer's model once it is there."""
         self._shown_at = math.inf
-        self._swarm.store(STOP, True, ttl=2 * _PATIENCE)
-        self.watch(lambda: models.keys() == self._processes.keys(), "the peers to stop")
-        # The last to stop may have taken one more step, which the others have yet to apply.
-        end = time.monotonic() + _SETTLING
-        self.watch(lambda: len({e.step for e in models.values()}) == 1 or time.monotonic() > end)
-        return models
+        self._swarm.store(LAST_STEP, self._step + _NOTICE, ttl=2 * _PATIENCE)
+        self.watch(lambda: self._models.keys() == self._processes.keys(), "the run to end")
+        return self._models
 
     def close(self) -> None:
         for name in list(self._processes):
