@@ -23,12 +23,12 @@ class DataInvariants:
 
     def __init__(self) -> None:
         self._trained: dict[str, dict[int, int]] = {}  # by head: for each fragment, its positions
-        self._failures: Counter[int] = Counter()
+        self.failures: Counter[int] = Counter()
 
     def fails(self, positions: Ranges) -> None:
         """A batch has given no finite gradient."""
         for start, stop in ranges.pairs(positions):
-            self._failures.update(range(start, stop))
+            self.failures.update(range(start, stop))
 
     def inherits(self, before: History, after: History) -> None:
         """The history has changed without a round."""
@@ -57,7 +57,7 @@ class DataInvariants:
             raise Violation(f"the ledger of {who} lacks a position that has counted")
         untrained = done & ~before & ~whole
         for position in range(untrained.bit_length()):
-            if untrained >> position & 1 and self._failures[position] < TRIES:
+            if untrained >> position & 1 and self.failures[position] < TRIES:
                 raise Violation(f"the ledger of {who} has position {position}, which never counted")
         ledger = history.ledger
         if ledger is not None and fragments == 1 and ledger.skipped != (done & ~whole).bit_count():

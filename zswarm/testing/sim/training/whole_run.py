@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from zswarm.protocol.training.events import TimePassed
 from zswarm.protocol.training.step_due import LocalSteps
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.training.keeper import SimKeeper
@@ -85,10 +86,12 @@ class WholeRunSchedule(TrainingSchedule):
             settings = script.driver.coordinator.run.settings
             settings.timeout, settings.min_group_size = None, 1
             script.driver.download_seconds = 0.05
+            script.driver.later(0.0, script.driver.handle, TimePassed())  # so that it notices
         progress, since = None, clock.now
         while not self._has_one_end():
             histories = [script.driver.model.history for script in world.live]
-            if (now := [(h.samples, h.ledger, h.finished) for h in histories]) != progress:
+            tries = world.checks.data.failures.total()  # they lead to a skip, so they are progress
+            if (now := (tries, [(h.samples, h.ledger, h.finished) for h in histories])) != progress:
                 progress, since = now, clock.now
             if clock.now - since > _STALL_TIMEOUTS * world.peer_timeout or clock.now > _LONGEST:
                 raise Violation("the run did not get to one end after the faults had stopped")
