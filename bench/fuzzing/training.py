@@ -8,12 +8,24 @@ from msgspec.structs import replace
 
 from bench.fuzzing import Target
 from zswarm.protocol.training import drift, round_metadata
+from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.step_due import GlobalBatch
+from zswarm.testing.sim.training.loader_script import LoaderScript
+from zswarm.testing.sim.training.script import SimScript
 from zswarm.testing.sim.training.world import TrainingWorld
 from zswarm.wire import training
-from zswarm.wire.training import History, PeerProgress, Phase, RoundMetadata
+from zswarm.wire.training import (
+    DataPlan,
+    DataReport,
+    History,
+    Leases,
+    PeerProgress,
+    Phase,
+    RoundMetadata,
+)
 
 _START = History("0" * 32)
+_PLAN = DataPlan(40, 80)
 _METADATA = RoundMetadata(
     4,
     b"\x01",
@@ -22,6 +34,8 @@ _METADATA = RoundMetadata(
     {"a": 4.0},
     probe=drift.pack([(1.0, 2.0)]),
     diverged={"c": 0},
+    max_steps=9,
+    data=DataReport(_PLAN, (0, 4), (8, 12), 1, True),
 )
 
 
@@ -32,7 +46,11 @@ def _progress(data: bytes) -> bool:
         return False
     assert training.decode_progress(training.encode(claim)) == claim
     world = TrainingWorld(random.Random(0), GlobalBatch(8, drift_tolerance=1e-4))
-    honest, other, liar = (world.spawn(timeout=1.0, max_group_size=2) for _ in range(3))
+    kind = LoaderScript if claim.leases else SimScript
+    honest, other, liar = (
+        world.spawn(0.3, 4, kind, timeout=1.0, max_group_size=2) for _ in range(3)
+    )
+    honest.plan = other.plan = liar.plan = _PLAN
     world.clock.run(1.0)
     liar.driver.close()
     claim = replace(claim, config="c")
@@ -47,7 +65,9 @@ def _progress(data: bytes) -> bool:
 def _progress_seeds() -> list[bytes]:
     own = PeerProgress("c", "", Phase.TRAINING, _START, _START.head, samples=4, batch=4, pace=0.3)
     own = replace(own, shards=("a",), unreachable=("a",))
-    return [training.encode(replace(own, phase=phase)) for phase in Phase]
+    leases = Leases(_PLAN, (60, 64), (50, 54), (40, 44), (0, 4, 30, 34))
+    seeds = [replace(own, phase=phase) for phase in Phase] + [replace(own, leases=leases)]
+    return list(map(training.encode, seeds))
 
 
 def _metadata(data: bytes) -> bool:
@@ -55,6 +75,8 @@ def _metadata(data: bytes) -> bool:
     theirs = training.decode_metadata(data)
     parts = {"a": _METADATA, "b": theirs}
     round_metadata.counts_twice(parts)
+    if ledger.clash(None, round_metadata.data_reports(parts)):
+        parts["b"] = replace(theirs, data=None)  # the round would be void
     merged = round_metadata.merge(parts, {"a": 4.0, "b": float(theirs.samples)})
     merged = drift.compare(merged, parts, 1e-4)
     assert training.decode_metadata(training.encode(merged)).samples == merged.samples

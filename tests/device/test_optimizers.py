@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import zswarm
 from tests.device.kit import backward, peer_on, step, train_to, weights
 from tests.optim.kit import LOCKSTEP, acquainted, adam, assert_same, network, sgd, together
 from tests.waiting import until
@@ -123,6 +124,16 @@ def test_a_batch_that_is_not_finite_is_left_out(yard, device, home, bad, caplog)
         assert "skipped a batch" in caplog.text
     assert_alike(*peers, atol=1e-4)
     assert peers[1].model.rare.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{"target_batch_size": 16}, {"sync_every": 4}])
+def test_a_loader_s_batch_that_proves_not_to_be_finite_comes_again(yard, device, options):
+    peer, seen = peer_on(yard, device, **options), []
+    for index, indices in enumerate(zswarm.DataLoader(peer.opt, range(40), 4, shuffle=False)):
+        backward(peer, index, scale=math.nan if index in (2, 5) else 1.0)
+        peer.opt.step()
+        seen += indices.tolist() * (index not in (2, 5))
+    assert sorted(seen) == list(range(40)) and peer.opt.total_samples == 40
 
 
 def test_diloco_steps_on_zeros_for_a_batch_that_is_not_finite(yard, device, caplog):

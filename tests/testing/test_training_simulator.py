@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from zswarm.testing import Violation, simulate
-from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS
+from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS, WHOLE_RUN_MUTATIONS
 
 # Each of these once ended without a round of all peers: a joiner that came back in the middle of
 # every step, a stage that failed on one member only, and a back-off that never ended.
@@ -41,6 +41,33 @@ def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, sympto
     assert symptom in headline
     assert replay == f"Replay with: python -m zswarm.testing --seed {seed} --training"
     simulate(seed, training=True)
+
+
+def test_whole_runs_count_each_sample_once_and_get_to_one_end():
+    tally = Counter()
+    for seed in range(300):
+        tally.update(simulate(seed, whole_run=True).tally)
+    kinds = ["of DiLoCo", "of Optimizer", "in stages", "with shards", "with a keeper"]
+    assert all(tally[f"schedules {kind}"] > 40 for kind in kinds)
+    for seen in ("swarms resumed", "batches skipped", "batches refused as duplicate"):
+        assert tally[seen] > 20
+    assert tally["rounds void for overlap"] and tally["peers that dropped batches"]
+
+
+@pytest.mark.parametrize(
+    ("mutation", "first_seed", "symptom"),
+    [
+        ("trusted-leases", 250, "twice"),
+        ("lost-batches", 0, "which never counted"),
+        ("no-take-over", 0, "did not get to one end"),
+    ],
+)
+def test_a_planted_bug_in_the_sharing_of_data_is_caught(mutation, first_seed, symptom):
+    with WHOLE_RUN_MUTATIONS[mutation](), pytest.raises(Violation) as caught:
+        any(simulate(seed, whole_run=True) is None for seed in range(first_seed, 3000))
+    headline, *_, replay = str(caught.value).splitlines()
+    assert symptom in headline and replay.endswith("--whole-run")
+    simulate(int(headline.split()[1].rstrip(":")), whole_run=True)
 
 
 def test_one_seed_gives_one_history_in_any_process():

@@ -13,7 +13,7 @@ def launcher():
     from bench.processes import Launcher
 
     # torch imports its compiler when the first optimizer is made, which takes seconds.
-    imports = ["torch._dynamo", "torch.distributed.fsdp", "tests.training.trainer"]
+    imports = ["torch._dynamo", "torch.distributed.fsdp", "tests.training.epoch_trainer"]
     with contextlib.closing(Launcher(imports=imports)) as launcher:
         yield launcher
 
