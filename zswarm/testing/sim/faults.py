@@ -9,7 +9,7 @@ from typing import TypeVar
 from zswarm.testing.sim.network import SimEndpoint
 from zswarm.testing.sim.world import SimPeer, World
 from zswarm.wire.link import Lane, Send
-from zswarm.wire.rounds import Abort, Begin, Chunk, Join, Ready, Result, Status
+from zswarm.wire.rounds import Abort, Begin, Broadcast, Chunk, Join, Ready, Result, Status
 from zswarm.wire.transfer import Grant, Pull, StateChunk
 
 T = TypeVar("T")
