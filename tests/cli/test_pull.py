@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -10,7 +11,8 @@ from safetensors.torch import load_file
 from tests.cli.kit import running
 from tests.export.test_follower import Odd
 from tests.optim.kit import assert_same, network
-from zswarm import Swarm
+from tests.waiting import until
+from zswarm import Follower, Keeper, Swarm
 
 BATCHES = {"target_batch_size": 4}
 
@@ -69,6 +71,16 @@ def test_each_failure_has_its_exit_code_and_leaves_the_earlier_file(
     assert os.listdir(tmp_path) == [file.name] and file.read_bytes() == b"earlier"
 
 
+def test_status_finds_no_fault_with_a_follower_or_a_keeper(yard, cli, tmp_path):
+    trainer = yard.peer(**BATCHES)
+    trainer.train_to(1)
+    keeper = Keeper(yard.swarm(), run_id="run", directory=tmp_path)
+    Follower(yard.swarm(), network(), run_id="run").update()
+    until(lambda: keeper.local_epoch and len(trainer.swarm.get("zswarm/run/run")) == 3)
+    overview = json.loads(cli("status", "--peers", trainer.swarm.address, "--json").output)
+    assert len(overview["runs"]) == 1 and overview["findings"] == []
+
+
 def test_keep_and_dir_need_each_other(cli, tmp_path):
     for flags in (["--keep", "run"], ["--dir", tmp_path]):
         result = cli("node", *flags)
@@ -76,13 +88,18 @@ def test_keep_and_dir_need_each_other(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_node_keeps_a_run_through_its_own_death(yard, pull, tmp_path):
+def test_a_node_keeps_a_run_through_its_own_freeze_and_death(yard, pull, tmp_path):
     command = "node", "--keep", "run", "--keep", "other", "--dir", str(tmp_path / "kept")
     with running(*command) as node:
         address, _, line = (node.stdout.readline().strip() for _ in range(3))
         assert line == "Keeping 'run', of which there is no state yet."
         with Swarm(address) as swarm:
-            trainer = yard.peer(network(norm=True), swarm=swarm, max_steps=5, **BATCHES)
+            trainer = yard.peer(network(norm=True), swarm=swarm, max_steps=5, timeout=3, **BATCHES)
+            trainer.train_to(1)
+            until(lambda: trainer.run.others)  # the keeper has a state, and says so
+            node.send_signal(signal.SIGSTOP)
+            trainer.train_to(4)
+            node.send_signal(signal.SIGCONT)
             trainer.train_to(5)
     with running(*command) as node:
         address, _, line = (node.stdout.readline().strip() for _ in range(3))

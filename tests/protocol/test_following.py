@@ -128,6 +128,9 @@ def test_a_keeper_rests_between_downloads_but_fetches_the_end_at_once():
     assert schedule.due_at(at(3, finished=True)) == 160.0
     schedule.ended(160.0, 160.0, kept=False)
     assert schedule.due_at(at(3, finished=True)) == 162.0
+    for _ in range(10):
+        schedule.ended(200.0, 200.0, kept=False)
+    assert schedule.due_at(at(3)) == 260.0
 
 
 @pytest.mark.parametrize("timeout", [None, 3.0])

@@ -6,16 +6,12 @@ import shlex
 
 import click
 
-from zswarm.cli.options import FromEnvironment
+from zswarm.cli.options import Argument
 from zswarm.text import printable
 
 
-class _Argument(FromEnvironment, click.Argument):
-    pass
-
-
 @click.command()
-@click.argument("file", cls=_Argument, default="swarm.key", envvar="ZSWARM_SECRET_FILE")
+@click.argument("file", cls=Argument, default="swarm.key", envvar="ZSWARM_SECRET_FILE")
 def keygen(file: str) -> None:
     """Make a secret for a new swarm.
 

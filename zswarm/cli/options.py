@@ -37,6 +37,10 @@ class _Option(FromEnvironment, click.Option):
     pass
 
 
+class Argument(FromEnvironment, click.Argument):
+    pass
+
+
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     """A click option that is also read from the environment: --secret-file, ZSWARM_SECRET_FILE."""
     variable = "ZSWARM_" + flag.removeprefix("--").replace("-", "_").upper()

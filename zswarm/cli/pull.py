@@ -12,6 +12,7 @@ import click
 from zswarm.cli import terminal
 from zswarm.cli.options import (
     OBSERVER_JOIN_SECONDS,
+    Argument,
     JoinOptions,
     amount,
     join_flags,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("run_id")
+@click.argument("run_id", cls=Argument, envvar="ZSWARM_RUN_ID")
 @join_flags(peers_required=True)
 @option("--output", "-o", required=True, metavar="FILE", help="The safetensors file to write.")
 @amount(

@@ -18,6 +18,7 @@ from zswarm.text import printable
 from zswarm.wire import training
 from zswarm.wire.schema import Schema
 
+_WITHOUT_SETTINGS = training.Phase.LEFT, training.Phase.FOLLOWING
 _MOST = 4  # differences that are looked into at once
 _RETRY_SECONDS = 10.0
 _REMEDY = "Give all peers the same model and settings, or each model its own run_id or prefix."
@@ -77,7 +78,7 @@ class MismatchFinder:
             frozen: _Parties = defaultdict(list)
             for peer in peers:
                 progress = training.decode_progress(records.get(peer.id))
-                if progress is not None and progress.phase is not training.Phase.LEFT:
+                if progress is not None and progress.phase not in _WITHOUT_SETTINGS:
                     configs[progress.config].append(peer)
                     if progress.frozen:
                         frozen[progress.frozen].append(peer)

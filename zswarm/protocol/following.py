@@ -29,6 +29,7 @@ MAX_DONORS = 4  # each holds up its training to copy its state
 KEEPER_REST = 4  # a keeper rests for this many times as long as its last download took
 
 _RETRY_AFTER = 0.25  # doubles with each failure of a donor in one update
+_LONGEST_RETRY = 60.0  # of a keeper, unless its routine is slower
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Following:
         self._seek_until = now + grace if timeout is None else self.deadline
         self._give_up_at = None if timeout is None else self.deadline
         self._target: History | None = None
+        self._asked_at = now
         self._failures: dict[str, tuple[int, float, str]] = {}  # how often, until when, and why
 
     def decide(self, now: float) -> Fetch | Wait | UpToDate | GiveUp:
@@ -140,6 +142,7 @@ class Following:
         if self._target is None or best.order < self._target.order:
             self._target = best
         if now < self.deadline and (choice := self._choose(now, self._target)):
+            self._asked_at = now
             return choice
         # The newer rounds may all wait in backlogs, for trainers that are between two steps.
         if self.held is not None and not self._failures and self._nobody_has_more():
@@ -160,12 +163,15 @@ class Following:
         )
 
     def failed(self, fetch: Fetch, why: str, now: float) -> None:
+        """Each try may cost a donor a snapshot, so it is left alone for at least as long again."""
+        again = fetch.donors.keys() <= self._failures.keys()
         for name in fetch.donors:
             count = self._failures.get(name, (0,))[0]
-            self._failures[name] = count + 1, now + _RETRY_AFTER * 2 ** min(count, 4), why
+            pause = max(_RETRY_AFTER * 2 ** min(count, 4), now - self._asked_at)
+            self._failures[name] = count + 1, now + pause, why
         if self._give_up_at is None:
             self._give_up_at = now + self._peer_timeout
-        elif now >= self._give_up_at:
+        elif again and now >= self._give_up_at:
             self.deadline = now
 
     def accepts(self, fetch: Fetch, history: History) -> bool:
@@ -192,7 +198,7 @@ class Following:
 
     def _wants(self, history: History) -> bool:
         if (held := self.held) is None:
-            return history.rounds > 0 or not self._keeps
+            return history.samples > 0 or not self._keeps
         if history.head == held.head:
             return False
         if history.order > held.order:
@@ -200,7 +206,7 @@ class Following:
         # A lesser history of our origin is usually a record that lags, or a run that has resumed
         # from an earlier step and will pass ours.
         replaced = history.origin != held.origin or history.finished
-        return history.rounds > 0 and (self._is_refused(held) or (replaced and not self._keeps))
+        return history.samples > 0 and (self._is_refused(held) or (replaced and not self._keeps))
 
     def _choose(self, now: float, target: History) -> Fetch | Wait | None:
         usable = {name: peer for name, peer in self._peers.items() if self._may_ask(name, now)}
@@ -280,6 +286,7 @@ class KeeperSchedule:
     def __init__(self, every: float, peer_timeout: float) -> None:
         self._every, self._peer_timeout = every, peer_timeout
         self._routine_at = self._final_at = -math.inf
+        self._retry_after = 0.0
 
     def due_at(self, wanted: History | None) -> float:
         """The final state is fetched at once, since its trainers are waiting to leave."""
@@ -288,10 +295,11 @@ class KeeperSchedule:
         return self._final_at if wanted.finished else self._routine_at
 
     def ended(self, began: float, now: float, kept: bool) -> None:
-        rested = now + KEEPER_REST * (now - began)
         if kept:
+            rested = now + KEEPER_REST * (now - began)
             self._routine_at, self._final_at = max(rested, began + self._every), now
-        else:  # the time may have gone in waiting, with no traffic
-            retry = now + min(self._every, self._peer_timeout / 5)
-            self._routine_at = max(retry, min(rested, now + self._every))
-            self._final_at = retry
+            self._retry_after = 0.0
+        else:  # soon, as the run may have no other copy, and then ever more rarely
+            pause = max(2 * self._retry_after, self._peer_timeout / 5)
+            self._retry_after = min(pause, max(self._every, _LONGEST_RETRY))
+            self._routine_at = self._final_at = now + self._retry_after
