@@ -148,6 +148,7 @@ class Yard:
         swarm = swarm or self.swarm()
         model = network(len(self.swarms)) if model is None else model
         kind = zswarm.DiLoCo if "sync_every" in options else zswarm.Optimizer
+        kind = zswarm.SparseLoCo if "density" in options else kind
         options = {"run_id": "run", "batch_size_per_step": 4, "model": model, **options}
         return Trainer(swarm, model, kind(swarm, inner(model.parameters()), **options))
 

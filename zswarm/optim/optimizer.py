@@ -12,8 +12,11 @@ from zswarm import arguments
 from zswarm.errors import ConfigError
 from zswarm.optim.algorithms.device_mean import Home
 from zswarm.optim.algorithms.large_batch import LargeBatch
+from zswarm.optim.algorithms.low_rank import LowRank
+from zswarm.optim.algorithms.overlapped import Overlapped
 from zswarm.optim.base import SwarmOptimizer
 from zswarm.optim.distributed.replica_group import ReplicaGroup
+from zswarm.optim.driver.averagers import choose_codecs
 from zswarm.optim.options import Options, batch_size
 from zswarm.optim.state import tensor_views
 from zswarm.optim.state.optimizer_list import members
@@ -22,6 +25,8 @@ from zswarm.optim.state.replica import Replica
 if TYPE_CHECKING:
     from zswarm.swarm import Swarm
     from zswarm.tensors.compression import Compression
+
+MAX_RANK = 256
 
 
 class Optimizer(SwarmOptimizer):
@@ -37,6 +42,9 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: The default for step()'s `batch_size`.
         max_grad_norm: Clips the global gradient. Switch a framework's own clipping off.
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
+        low_rank: Send each gradient matrix as a factor of this rank, with error feedback.
+        overlap: Run each round behind the next batches, whose gradients are then one global step
+            stale.
         max_steps: The global step with which the run ends. See `finished`.
         model: Brings names, buffers and frozen parameters.
         scheduler: A scheduler, or a function that makes one from `optimizer`. It is stepped once
@@ -76,6 +84,8 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: int | None = None,
         max_grad_norm: float | None = None,
         accumulate_on: str | torch.device = "cpu",
+        low_rank: int | None = None,
+        overlap: bool = False,
         max_steps: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: Any = None,
@@ -115,9 +125,38 @@ class Optimizer(SwarmOptimizer):
             _require_norm_across_shards(replica.parameters[0])
         if any(isinstance(each, torch.optim.SparseAdam) for each in members(replica.optimizer)):
             raise ConfigError("optimizer is SparseAdam, but the global gradient is dense: use Adam")
-        algorithm = LargeBatch(replica, self.target_batch_size, max_grad_norm, _home(accumulate_on))
+        common = replica, self.target_batch_size, max_grad_norm, _home(accumulate_on)
+        algorithm: LargeBatch
+        if arguments.flag("overlap", overlap):
+            _require_fit_for_overlap(replica, low_rank)
+            algorithm = Overlapped(*common)
+        elif low_rank is not None:
+            _require_lossless(replica, compression)
+            algorithm = LowRank(*common, arguments.whole("low_rank", low_rank, 1, MAX_RANK))
+        else:
+            algorithm = LargeBatch(*common)
         group = ReplicaGroup(process_group, replica.sharded)
         super().__init__(swarm, algorithm, options, group, scheduler, batch_size_per_step)
+
+
+def _require_fit_for_overlap(replica: Replica, low_rank: int | None) -> None:
+    if replica.sharded:
+        raise ConfigError(
+            "overlap must be False under FSDP, whose ranks can only sync inside step()"
+        )
+    if low_rank is not None:
+        raise ConfigError(
+            "overlap cannot be combined with low_rank, whose every round needs the result of the "
+            "one before. Use low_rank alone: its rounds are short."
+        )
+
+
+def _require_lossless(replica: Replica, compression: Compression) -> None:
+    if not all(codec.lossless for codec in choose_codecs(replica, compression).values()):
+        raise ConfigError(
+            "low_rank cannot be combined with lossy compression, whose error feedback would belong "
+            "to an earlier basis. Lower the rank to send less."
+        )
 
 
 def _require_norm_across_shards(parameter: Any) -> None:

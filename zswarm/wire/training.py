@@ -183,6 +183,7 @@ class PeerProgress(Struct, frozen=True, array_like=True, gc=False):
     protects: bool = False  # no history of another origin may replace `tip`
     max_steps: Tally = 0  # 0 for none
     leases: Leases | None = None  # None without a loader
+    samples_ahead: Tally = 0  # of `samples`, those that came too late for the round in flight
 
 
 class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):

@@ -155,10 +155,9 @@ class LargeBatch(Algorithm):
             values = tensor_views.sample(means, _SKETCH_SIZE) if self._samples else []
             if any(values):
                 sketch = xxhash.xxh3_64_intdigest(struct.pack(f"{len(values)}d", *values)) >> 8
-        mask = sum(1 << index for index, used in enumerate(self._used) if used)
         return RoundMetadata(
             samples=self._samples,
-            used=mask.to_bytes((self._count + 7) // 8, "little"),
+            used=pack_mask(self._used),
             hyper=read_hyper(replica.optimizer.param_groups),
             probe=probe,
             sketch=sketch,
@@ -168,9 +167,12 @@ class LargeBatch(Algorithm):
         self.discard()
 
     def apply(self, update: Update, flats: list[Tensor] | None, receipt: Any) -> None:
-        replica = self.replica
         self.discard()
-        views = self._buffer.views_of(flats)
+        self._take_step(update, flats)
+
+    def _take_step(self, update: Update, flats: list[Tensor] | None) -> None:
+        """`flats` are laid out as the accumulator. None: the result is in that itself."""
+        replica, views = self.replica, self._buffer.views_of(flats)
         write_buffers(self._copier, replica.buffers(), views[self._count :])
         if update.parent.drifted:
             logger.info("the peers' weights had drifted apart, and are averaged")
@@ -224,6 +226,11 @@ class LargeBatch(Algorithm):
 
     def adopt_weights(self) -> None:
         """The model is all the state that there is."""
+
+
+def pack_mask(used: list[bool]) -> bytes:
+    mask = sum(1 << index for index, is_used in enumerate(used) if is_used)
+    return mask.to_bytes((len(used) + 7) // 8, "little")
 
 
 def _as_gradient(parameter: Tensor, mean: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ class RunAveragers:
 
     def start(self, task: tasks.StartRound, ended: Callable[[RoundEnded], object]) -> None:
         """`ended` is called once, on any thread."""
-        averager = self._jobs or self.averager(task.fragment, task.lossless)
+        averager = self._jobs or self.averager(task.buffer, task.lossless)
         rules = GroupRules(
             key=task.key,
             expect=task.expect,
@@ -170,7 +170,7 @@ class RunAveragers:
             # All ranks start at once, so a job that is not here by then has given up.
             matchmaking_timeout=self._swarm.peer_timeout,
         )
-        averager = self.averager(task.fragment, task.lossless)
+        averager = self.averager(task.buffer, task.lossless)
         try:
             averager.step(weight=task.weight, timeout=task.timeout, rules=rules)
         except ZswarmError as error:

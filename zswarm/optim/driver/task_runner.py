@@ -74,7 +74,7 @@ class TaskRunner:
             tasks.AmendHistory: self._amend_history,
             tasks.LoadCheckpoint: lambda task: self.load_checkpoint(task.checkpoint),
             tasks.PrepareRound: self._prepare_round,
-            tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.fragment),
+            tasks.BackUpBuffer: lambda task: self.averagers.back_up(task.buffer),
             tasks.StartRound: lambda task: self.averagers.start(task, self.on_event),
             tasks.CancelRound: lambda _: self.averagers.cancel(),
             tasks.AverageShards: lambda task: self.averagers.average_shard(task),
@@ -160,7 +160,7 @@ class TaskRunner:
         if task.copy and self.transfer.has_download:
             # A joiner's memory peaks here, so the copy takes the place of the round's staging.
             self.averagers.free_buffers()
-        buffer = self.algorithm.buffers[task.fragment]
+        buffer = self.algorithm.buffers[task.buffer]
         flats = None if self._group.sharded else buffer.copy() if task.copy else buffer.flats
         return RoundOutput(result, flats, receipt)
 

@@ -52,7 +52,7 @@ class BackgroundTrigger:
             return False
         if self._retry_at[0] == head and not run.due(self._retry_at[1]):
             return False
-        if run.backlog:  # the batch in progress is stale, so there is nothing to wait for
+        if len(run.backlog) > run.rule.staleness:  # the batch in progress can no longer count
             return True
         if self._called_at[0] != head:
             self._called_at = head, run.now
@@ -82,6 +82,8 @@ class BackgroundRound(RoundActivity):
         else:
             fragment = run.rule.fragment(run.tip)
             current = all(run.rule.fragment(update.parent) != fragment for update in run.backlog)
+            # Stale batches may still count, unless `prepare_round` finds them too old.
+            current |= run.rule.staleness > 0 and not run.tip.drifted
             run.prepare_round(current, training_goes_on=True, then=self._on_prepared)
 
     def _on_prepared(self, own: RoundMetadata) -> None:

@@ -64,10 +64,22 @@ def quorum(min_group_sizes: Collection[int]) -> int:
 
 def gathered(tip: History, others: Peers) -> int:
     """The samples that the others would bring to the round after `tip`."""
+    # A record that lags by a round has them as its samples ahead.
     return sum(
-        peer.samples
+        peer.samples if peer.tip.head == tip.head else peer.samples_ahead
         for peer in others.values()
-        if peer.tip.head == tip.head and peer.phase not in NOT_COMING
+        if peer.phase not in NOT_COMING
+        and (peer.tip.head == tip.head or peer.tip.rounds == tip.rounds - 1)
+    )
+
+
+def gathered_ahead(tip: History, others: Peers) -> int:
+    """The same for the round after that, which only overlapped training gathers for."""
+    return sum(
+        peer.samples_ahead if peer.tip.head == tip.head else peer.samples
+        for peer in others.values()
+        if peer.phase not in NOT_COMING
+        and (peer.tip.head == tip.head or peer.tip.rounds == tip.rounds + 1)
     )
 
 

@@ -156,6 +156,7 @@ class RunState:
         self.background_error: BaseException | None = None
         self.downloads = 0
         self.overlapped_steps = 0
+        self._prepared_by: tuple[Activity | None, int] = None, 0  # and the samples that it staged
         self.dropped_batches = 0  # in a row
         self.warned_of_same_data = False
 
@@ -186,7 +187,10 @@ class RunState:
         """Start `PrepareRound`, and note which samples it has put in the buffer."""
 
         def prepared(own: RoundMetadata) -> None:
-            self.staged = self.data.stage(self.rule.fragment(self.tip), own.samples > 0)
+            # A repair of drift averages the weights, and leaves the batches where they are.
+            samples = 0 if self.tip.drifted else own.samples
+            self.staged = self.data.stage(self.rule.fragment(self.tip), samples > 0)
+            self._prepared_by = self.activity, samples
             then(own)
 
         contribute = contribute and not self.must_drop_batches()
@@ -216,8 +220,27 @@ class RunState:
         return ending.has_ended(self.tip, self.settings.max_steps, self.data.plan)
 
     def must_drop_batches(self) -> bool:
-        """Whether another peer or the ledger has samples that this peer has counted too."""
+        """Whether this peer has counted samples that are too old, or that another has counted."""
+        oldest = self.data.counted.oldest_step
+        if self.rule.staleness and oldest is not None and not self._is_fresh(oldest, self.tip.step):
+            return True
         return self.data.must_drop(level=self.tip.head == self.model.history.head)
+
+    def batch_is_fresh(self) -> bool:
+        """Whether a batch of the present weights is good for the first round that it can join."""
+        in_flight = self.activity is not None and not self.tip.drifted
+        return self._is_fresh(self.model.history.step, self.tip.step + in_flight)
+
+    def _is_fresh(self, computed_at: int, applied_at: int) -> bool:
+        return applied_at - computed_at <= self.rule.staleness
+
+    @property
+    def samples_ahead(self) -> int:
+        """What this peer has gathered since it staged the round in flight, if training overlaps."""
+        activity, staged = self._prepared_by
+        if not self.rule.staleness or activity is None or activity is not self.activity:
+            return 0
+        return max(0, self.model.samples[0] - staged)
 
     def took_part(self) -> None:
         """This peer has been in the round that made `tip`."""
@@ -243,9 +266,11 @@ class RunState:
         settings, timer, applied = self.settings, self.timer, self.model.history
         # Others must never take us for the owner of a state that we are only downloading.
         tip = applied if catching_up and phase is not Phase.CATCHING_UP else self.tip
-        current = not catching_up and tip.head == applied.head
+        current = not catching_up and (
+            tip.head == applied.head or 0 < len(self.backlog) <= self.rule.staleness
+        )
         # A trainer that is inside a call applies the backlog before it begins its next batch.
-        stale = catching_up or (bool(self.backlog) and not self.in_call)
+        stale = catching_up or (len(self.backlog) > self.rule.staleness and not self.in_call)
         return PeerProgress(
             settings.config,
             settings.frozen,
@@ -268,6 +293,7 @@ class RunState:
             protects=self._protects(tip),
             max_steps=settings.max_steps,
             leases=self.data.record(),
+            samples_ahead=self.samples_ahead,
         )
 
     # The others

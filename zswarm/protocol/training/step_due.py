@@ -27,7 +27,9 @@ class StepRule(ABC):
             buffer, and is good only for the weights that it was computed on.
         target: The samples that the swarm gathers for a round; None if peers count steps instead.
         fragments: The model syncs in this many parts, in turn.
-        overlap: The local steps that may pass while a round is in flight.
+        overlap: Above 0 if training goes on while a round is in flight. Under a method that takes
+            local steps, how many of those may pass.
+        staleness: How many global steps older than the model a batch may be when it is applied.
         drift_tolerance: How far the peers' weights may be apart, relative to their size.
     """
 
@@ -35,11 +37,25 @@ class StepRule(ABC):
     target: int | None = None
     fragments = 1
     overlap = 0
+    staleness = 0
     drift_tolerance = 1e-4
 
     def fragment(self, tip: History) -> int:
         """The fragment that the round after `tip` is about."""
         return tip.rounds % self.fragments
+
+    def buffer(self, tip: History) -> int:
+        """Which of the method's round buffers the round after `tip` averages."""
+        return self.fragment(tip)
+
+    def may_train_on(self, tip: History, steps: int, samples_ahead: int, others: Peers) -> bool:
+        """Whether the trainer may leave step() while the round after `tip` is in flight.
+
+        Args:
+            steps: How often it has done so already, apart from the call that asked for the round.
+            samples_ahead: What it has gathered for the round after this one.
+        """
+        return steps < self.overlap - 1
 
     def missing(self, tip: History, model: ModelState, others: Peers) -> int:
         """The samples that the run must still gather before anybody calls a round."""
@@ -98,6 +114,23 @@ class GlobalBatch(StepRule):
             return history.extended(tip, decided.decision, samples=0, steps=0)
         drifted = decided.drift > self.drift_tolerance
         return history.extended(tip, decided.decision, decided.samples, 1, drifted)
+
+
+class AlternatingBatch(GlobalBatch):
+    """Even and odd steps each have a round buffer, and a repair of drift has a third."""
+
+    def buffer(self, tip: History) -> int:
+        return 2 if tip.drifted else tip.step % 2
+
+
+class OverlappedBatch(GlobalBatch):
+    """The next global batch gathers while the round of the last one is in flight."""
+
+    overlap = 1
+    staleness = 1
+
+    def may_train_on(self, tip: History, steps: int, samples_ahead: int, others: Peers) -> bool:
+        return samples_ahead + roster.gathered_ahead(tip, others) < self.target
 
 
 class LocalSteps(StepRule):

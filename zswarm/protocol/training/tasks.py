@@ -130,7 +130,7 @@ class LoadCheckpoint(Task):
     checkpoint: Any
 
 
-# Rounds
+# Rounds. A task's `buffer` says which of the method's round buffers it is about.
 
 
 @dataclass(slots=True)
@@ -153,7 +153,7 @@ class PrepareRound(Task):
 class BackUpBuffer(Task):
     """Copy the round buffer: a step of several rounds can fail after the first has replaced it."""
 
-    fragment: int
+    buffer: int
 
 
 @dataclass(slots=True)
@@ -168,7 +168,7 @@ class StartRound(Task):
     """
 
     runs_on = RunsOn.FIRST
-    fragment: int
+    buffer: int
     lossless: bool
     weight: float
     metadata: RoundMetadata
@@ -195,7 +195,7 @@ class AverageShards(Task):
     """
 
     waits_for_peers = True
-    fragment: int
+    buffer: int
     lossless: bool
     weight: float
     key: str
@@ -212,7 +212,7 @@ class FinishRound(Task):
         copy: Copy the result, since the buffer is needed again before it is applied.
     """
 
-    fragment: int
+    buffer: int
     decided: RoundMetadata
     first_round: Any
     copy: bool

@@ -3,7 +3,8 @@
 The model changes only here, so only while the script is waiting for us. A step() goes through:
 
     VERIFYING   after a start or a load: find out if the script has replaced the weights
-    LOCAL_STEP  under a method that takes local steps: step the wrapped optimizer
+    LOCAL_STEP  under a method that takes local steps: step the wrapped optimizer;
+                under one that allows stale batches: accumulate the batch, unless it is too old
     SETTLING    wait for a round in flight, replay the backlog, catch up if the run is ahead;
                 then accumulate the batch, unless the weights have moved since it was computed
     SYNCING     ask for a round if one is due, and settle again
@@ -181,7 +182,7 @@ class Step(TrainerCall):
                 run.start(
                     tasks.TakeLocalStep(self._size, run.data.counted.newest + 1), self._on_taken
                 )
-            else:
+            elif not (run.rule.staleness and self._accumulates(run.batch_is_fresh())):
                 self._proceed()
         elif run.activity is not None:
             self._wait_for_activity()
@@ -217,11 +218,18 @@ class Step(TrainerCall):
         if isinstance(self.own, RoundRequest):
             if run.rule.overlap and self.own.state is not RequestState.PREPARING:
                 self._end()
-        elif self.own is None and run.overlapped_steps < run.rule.overlap - 1:
+        elif self.own is None and self._may_train_on():
             run.overlapped_steps += 1
             self._end()
         else:
             run.applies_next = True
+
+    def _may_train_on(self) -> bool:
+        run = self.run
+        if run.rule.staleness and run.backlog:
+            return False  # the next batch would be too old
+        others = run.willing_peers()
+        return run.rule.may_train_on(run.tip, run.overlapped_steps, run.samples_ahead, others)
 
     def _settled(self) -> bool:
         """Bring the model to the run's latest state. False while that is under way."""
@@ -239,7 +247,7 @@ class Step(TrainerCall):
         elif run.finished and not self._has_a_better_end():
             return not self._moves_the_end()
         elif run.must_drop_batches() and not run.behind():
-            run.log("info", f"'{run.run_id}' drops its latest batches, which would count twice")
+            run.log("info", f"'{run.run_id}' drops its latest batches, which may not count")
             run.start(tasks.DropProgress(), self._on_progress_dropped)
         elif run.cut_off_from:
             if run.due(self.deadline.at):
@@ -289,18 +297,29 @@ class Step(TrainerCall):
     def _accumulate(self) -> None:
         run = self.run
         self._state = StepState.SYNCING
-        if self._usable and not run.rule.local_steps and not run.finished:
-            self.batch_spent = True
-            if self._stale() or run.tip.drifted:
-                self.refusal = "stale"
-                self._count_dropped_batch()
-            elif self._admitted():
-                run.dropped_batches = 0
-                number = run.data.counted.newest + 1
-                run.start(tasks.AccumulateBatch(self._size, number), self._on_taken)
-                return
-        run.data.release(self._positions)
-        self._sync()
+        fresh = not (self._stale() or run.tip.drifted)
+        if self._takes_early() or not self._accumulates(fresh):
+            run.data.release(self._positions)
+            self._sync()
+
+    def _accumulates(self, fresh: bool) -> bool:
+        """Start to add the batch to the mean, and say whether that has happened."""
+        run = self.run
+        if not self._usable or run.finished:
+            return False
+        self.batch_spent = True
+        if not fresh:
+            self.refusal = "stale"
+            self._count_dropped_batch()
+        elif self._admitted():
+            run.dropped_batches = 0
+            number = run.data.counted.newest + 1
+            run.start(tasks.AccumulateBatch(self._size, number), self._on_taken)
+        return run.task is not None
+
+    def _takes_early(self) -> bool:
+        """Whether the method takes a batch before the model has been brought up to date."""
+        return self.run.rule.local_steps or self.run.rule.staleness > 0
 
     def _stale(self) -> bool:
         """Whether the weights have moved since the batch was computed."""
@@ -322,7 +341,7 @@ class Step(TrainerCall):
         if tip.drifted:  # the repair follows at once, in the same call
             may_ask = self._asked_after != tip.head
         else:
-            may_ask = not self._asked_after and (run.rule.local_steps or not self._stale())
+            may_ask = not self._asked_after and (self._takes_early() or not self._stale())
         if not may_ask or run.behind() or run.finished:
             self._end()
         elif self._is_due():
@@ -376,7 +395,7 @@ class Step(TrainerCall):
         elif self.refusal == "error" and self.error is None:
             self.refusal = "stale"  # the run was carried on only during this call
         elif self.refusal is None and self._catch_up is not None and self._catch_up.succeeded:
-            self.refusal = "stale" if run.rule.local_steps else None
+            self.refusal = "stale" if self._takes_early() else None
         run.timer.begin(run.now, measure=True)
         super()._end()
 

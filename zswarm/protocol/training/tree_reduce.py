@@ -81,7 +81,7 @@ class TreeReduce:
         )
         self._staged = run.staged
         self._tip = run.tip
-        self._fragment = run.rule.fragment(run.tip)
+        self._buffer = run.rule.buffer(run.tip)
         self._wanted = 1 if role is Role.JOINER else settings.min_group_size
         self._planned_for: Members = {}
         self._planned: list[tuple[str, Members]] = []
@@ -144,7 +144,7 @@ class TreeReduce:
                 self._give_up()
             elif self.state is AttemptState.BACKING_UP:
                 self.state = AttemptState.GOING_UP
-                run.start(tasks.BackUpBuffer(self._fragment))
+                run.start(tasks.BackUpBuffer(self._buffer))
             elif self.state is AttemptState.GOING_UP:
                 self._go_up()
             elif self.state is AttemptState.GOING_DOWN:
@@ -255,7 +255,7 @@ class TreeReduce:
             self._round_failed(RoundError("a member sent metadata that is too large to pass on"))
             return
         self._round = tasks.StartRound(
-            self._fragment,
+            self._buffer,
             lossless or self._tip.drifted,
             weight,
             metadata,
@@ -320,7 +320,7 @@ class TreeReduce:
             timeout = self._deadline.left(run.now)
             run.start(
                 tasks.AverageShards(
-                    self._fragment, started.lossless, started.weight, group.round_id, jobs, timeout
+                    self._buffer, started.lossless, started.weight, group.round_id, jobs, timeout
                 ),
                 self._on_shards_averaged,
             )
@@ -442,9 +442,7 @@ class TreeReduce:
             run.data.committed(self._staged, decided.data)
             self.committed = decided
 
-        run.start(
-            tasks.FinishRound(self._fragment, decided, self._first_round, not in_buffer), enter
-        )
+        run.start(tasks.FinishRound(self._buffer, decided, self._first_round, not in_buffer), enter)
 
     def _give_up(self) -> None:
         run = self._run

@@ -19,6 +19,7 @@ class _Batch(NamedTuple):
     number: int
     size: int
     positions: Ranges
+    step: int  # of the weights that it was computed on
 
 
 class CountedBatches:
@@ -38,9 +39,13 @@ class CountedBatches:
         self._batches: list[_Batch] = []
         self._sent = [0] * fragments  # the newest batch that a round of each fragment has taken
 
-    def add(self, size: int, positions: Ranges) -> None:
+    @property
+    def oldest_step(self) -> int | None:
+        return self._batches[0].step if self._batches else None
+
+    def add(self, size: int, positions: Ranges, step: int = 0) -> None:
         self.newest += 1
-        self._batches.append(_Batch(self.newest, size, positions))
+        self._batches.append(_Batch(self.newest, size, positions, step))
         self.positions = ranges.union(self.positions, positions)
         self.unsent = tuple(samples + size for samples in self.unsent)
 

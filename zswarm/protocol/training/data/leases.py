@@ -325,7 +325,7 @@ class DataLeases:
 
     def add(self, samples: int, positions: Ranges) -> None:
         """The model has taken a batch. A record that came meanwhile may have spoiled it."""
-        self.counted.add(samples, positions)
+        self.counted.add(samples, positions, self._run.model.history.step)
         if positions:
             if minus(positions, self.drawn):
                 self._reviewed = None, None

@@ -202,7 +202,7 @@ class SimDriver(SimDonor):
     # Rounds
 
     def _back_up(self, task: tasks.BackUpBuffer) -> None:
-        self._backup = task.fragment, list(self.model.buffers[task.fragment])
+        self._backup = task.buffer, list(self.model.buffers[task.buffer])
 
     def _restore(self, _: object) -> None:
         if self._backup is not None:
@@ -218,7 +218,7 @@ class SimDriver(SimDonor):
             self.handle(ending)
 
         buffers = self.model.buffers
-        buffer = None if self.model.shards > 1 else lambda: buffers[task.fragment]
+        buffer = None if self.model.shards > 1 else lambda: buffers[task.buffer]
         self._step = SimStep(self, task, ended, buffer)
         self._rounds.start(self._step)
 
@@ -239,7 +239,7 @@ class SimDriver(SimDonor):
         jobs, buffers = tuple(ranks[0] for ranks in task.jobs), self.model.buffers
         patience = self._net.peer_timeout
         start = tasks.StartRound(
-            task.fragment,
+            task.buffer,
             True,
             task.weight,
             RoundMetadata(),
@@ -250,13 +250,13 @@ class SimDriver(SimDonor):
             task.timeout,
         )
         for shard in range(self.model.shards):
-            step = SimStep(self, start, ended, lambda: buffers[task.fragment], shard, exact=True)
+            step = SimStep(self, start, ended, lambda: buffers[task.buffer], shard, exact=True)
             self._rounds.start(step)
         return _LATER
 
     def _finish_round(self, task: tasks.FinishRound) -> RoundOutput:
         self._backup = None
-        result = list(self.model.buffers[task.fragment]) if task.copy else None
+        result = list(self.model.buffers[task.buffer]) if task.copy else None
         return RoundOutput(result, self.model.commit())
 
     # Downloads

@@ -41,22 +41,31 @@ class TrainingInvariants:
         self.tally: Counter[str] = Counter()
         self.data = DataInvariants()
         self._models: dict[str, Weights] = {}
+        self._steps: dict[str, int] = {}
         self._parents: dict[str, str] = {}
         self._counted: dict[str, frozenset[tuple[Batch, int]]] = {}  # with their fragments
         self.members: dict[str, frozenset[str]] = {}  # of the round that made each head
 
     def holds(self, who: str, history: History, weights: Weights) -> None:
         """Equal heads mean equal models."""
+        self._steps[history.head] = history.step
         known = self._models.setdefault(history.head, weights)
         if known != weights:
             raise Violation(f"{who} holds {weights} at step {history.step}, and another {known}")
 
     def applies(
-        self, who: str, update: Update, fragment: int, result: list[Mean], on: Weights | None
+        self,
+        who: str,
+        update: Update,
+        fragment: int,
+        result: list[Mean],
+        on: Weights | None,
+        staleness: int = 0,
     ) -> None:
         """A step is the mean of the batches that it reports, and each of those counts once.
 
         `on`: the weights that all its batches must have been computed on, if the method says so.
+        With `staleness`, the weights of so many earlier steps of this history will do too.
         """
         batches = result[0].batches
         if any(Counter(shard.batches) != Counter(batches) for shard in result[1:]):
@@ -72,9 +81,21 @@ class TrainingInvariants:
         if len(counted) != len(earlier) + len(batches):
             raise Violation(f"{who} counts a batch twice in step {update.history.step}")
         for batch in batches if on is not None else ():
-            if batch.computed_on != on:
+            if batch.computed_on != on and (
+                not staleness or batch.computed_on not in self._recent(update.parent, staleness)
+            ):
                 raise Violation(f"{who} counts {batch.name} for weights that it did not see")
         self._counted[update.history.head] = counted
+
+    def _recent(self, history: History, steps: int) -> list[Weights]:
+        """The weights along a history, back to so many global steps before it."""
+        head: str | None = history.head
+        found = []
+        while head is not None and self._steps.get(head, history.step) >= history.step - steps:
+            found += [self._models[head]] if head in self._models else []
+            head = self._parents.get(head)
+        self.tally["stale batches applied"] += 1
+        return found
 
     def extends(self, update: Update) -> None:
         head, parent = update.history.head, update.parent.head
@@ -86,7 +107,7 @@ class TrainingInvariants:
 
     def amends(self, before: History, after: History) -> None:
         self.data.inherits(before, after)
-        self._parents[after.head] = before.head
+        self._parents[after.head], self._steps[after.head] = before.head, after.step
         self._counted[after.head] = self._counted.get(before.head, frozenset())
 
     def descends(self, head: str | None, ancestor: str) -> bool:

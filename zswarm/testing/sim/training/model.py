@@ -100,6 +100,7 @@ class SimModel(ABC):
         before, self.history = self.history, forked(self.history, str(salt))
         self._checks.data.inherits(before, self.history)
         self.discard()
+        self.check()
 
     def apply(self, update: Update) -> None:
         if update.parent.head != self.history.head:
@@ -115,7 +116,7 @@ class SimModel(ABC):
             self.weights = tuple(shard.value for shard in result)
         else:
             on = None if self.rule.local_steps else self.weights
-            self._checks.applies(self.name, update, fragment, result, on)
+            self._checks.applies(self.name, update, fragment, result, on, self.rule.staleness)
             self.weights = tuple(w - s.value for w, s in zip(self.weights, result, strict=True))
         self.history = update.history
         self._checks.extends(update)
@@ -201,6 +202,49 @@ class LargeBatchModel(SimModel):
 
     def discard(self) -> None:
         self._samples, self._unchecked = 0, {}
+
+
+class OverlappedModel(SimModel):
+    """Batches wait beside the round buffer, and move into it when a round is prepared."""
+
+    _waiting: tuple[Batch, ...] = ()
+    _staged: tuple[Batch, ...] = ()
+    _contributes = False
+
+    def _progress(self) -> tuple[tuple[int, ...], int]:
+        return (sum(batch.size for batch in self._staged + self._waiting),), 0
+
+    def _add(self, batch: Batch) -> None:
+        self._waiting += (batch,)
+
+    def _stage(self, task: PrepareRound) -> RoundMetadata:
+        self._contributes = task.contribute and not task.tip.drifted
+        if not task.contribute:
+            return RoundMetadata()
+        if task.tip.drifted:
+            self.buffers[0] = [Mean(weight) for weight in self.weights]
+            return RoundMetadata(samples=1)
+        samples = sum(batch.size for batch in self._staged)
+        for batch in self._waiting:  # on top of the buffer, which a round may have spoiled
+            held, samples = self.buffers[0][0], samples + batch.size
+            value = held.value + (batch.gradient - held.value) * batch.size / samples
+            first = samples == batch.size
+            mean = Mean(batch.gradient, (batch,)) if first else Mean(value, (*held.batches, batch))
+            self.buffers[0] = [mean]
+        self._staged, self._waiting = self._staged + self._waiting, ()
+        level = self.history.head == task.tip.head
+        return RoundMetadata(samples, probe=self._probe() if level else b"")
+
+    def commit(self) -> None:
+        if self._staged and not self._contributes:
+            self.discard()
+        self._staged = ()
+
+    def applied(self, fragment: int, receipt: object) -> None:
+        pass
+
+    def discard(self) -> None:
+        self._staged, self._waiting, self._unchecked = (), (), {}
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,12 @@ from zswarm.protocol.training.step_due import StepRule
 from zswarm.testing.sim.clock import Clock
 from zswarm.testing.sim.training.driver import SimDriver
 from zswarm.testing.sim.training.invariants import TrainingInvariants
-from zswarm.testing.sim.training.model import Checkpoint, DiLoCoModel, LargeBatchModel
+from zswarm.testing.sim.training.model import (
+    Checkpoint,
+    DiLoCoModel,
+    LargeBatchModel,
+    OverlappedModel,
+)
 from zswarm.testing.sim.training.network import SimMembership
 from zswarm.testing.sim.training.rounds import SimRounds
 from zswarm.testing.sim.training.script import SimScript
@@ -68,7 +73,8 @@ class TrainingWorld:
             probe_labels=(("the weight",),) * self.rule.fragments,
             **{"backlog_limit": 64, **settings},
         )
-        kind = DiLoCoModel if self.rule.local_steps else LargeBatchModel
+        accumulating = OverlappedModel if self.rule.staleness else LargeBatchModel
+        kind = DiLoCoModel if self.rule.local_steps else accumulating
         model = kind(name, self.rule, self.shards, rng.random(), self.checks)
         if resumes is not None:
             model.load(resumes)

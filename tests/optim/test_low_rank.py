@@ -1,0 +1,118 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.optim.kit import (
+    LOCKSTEP,
+    acquainted,
+    assert_same,
+    batch,
+    converge,
+    joined,
+    lockstep,
+    loss_of,
+    sgd,
+    train_to,
+)
+from tests.tensors.group import randn, same_bits
+from zswarm import ConfigError
+from zswarm.optim.algorithms.low_rank import expand, orthonormal
+
+OPTIONS = {"target_batch_size": 16, "low_rank": 2, "patience": LOCKSTEP}
+torch.manual_seed(0)
+MODEL = nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 2))
+
+
+def start(yard, count, **options):
+    peers = [yard.peer(copy.deepcopy(MODEL), **OPTIONS | options) for _ in range(count)]
+    acquainted(*peers)
+    return peers
+
+
+def test_unequal_peers_equal_power_iteration_on_the_whole_batch(yard):
+    peers = start(yard, 2, min_group_size=2)
+    model = copy.deepcopy(MODEL)
+    inner, matrices = sgd(model.parameters()), [model[0].weight, model[2].weight]
+    errors = [torch.zeros_like(matrix) for matrix in matrices]
+    bases = [orthonormal(torch.zeros(2, matrix.shape[1])).T for matrix in matrices]
+    for step in range(6):
+        batches = [batch(step, 4 + step), batch(100 + step, 12 - step)]
+        lockstep(peers, batches)
+        inner.zero_grad()
+        loss_of(model, joined(*batches)).backward()
+        for index, (matrix, error) in enumerate(zip(matrices, errors, strict=True)):
+            wanted = error.add_(matrix.grad).T if step % 2 else error.add_(matrix.grad)
+            factor = wanted @ bases[index]
+            sent = factor @ bases[index].T
+            matrix.grad = (sent.T if step % 2 else sent).contiguous()
+            error -= matrix.grad
+            bases[index] = torch.linalg.qr(factor).Q
+        inner.step()
+    assert peers[0].opt.local_epoch == 6
+    assert_same(peers[0].model, peers[1].model)
+    assert_same(peers[0].model, model, atol=1e-5)
+    dense = 4 * sum(p.numel() for p in model.parameters())
+    assert peers[0].opt.last_round.bytes_sent < dense / 7
+
+
+def test_a_joiner_gets_the_bases_and_no_errors_and_a_checkpoint_has_both(yard):
+    peers = start(yard, 3, patience=None, max_group_size=2)
+    train_to(5, *peers)
+    peers += start(yard, 1, patience=None, max_group_size=2)
+    assert not peers[-1].opt.state_dict()["zswarm"]["low_rank_errors"]
+    train_to(peers[-1].opt.local_epoch + 3, *peers)
+    converge(*peers)
+    assert_same(*(peer.model for peer in peers))
+
+    saved = copy.deepcopy(peers[0].opt.state_dict())
+    resumed = yard.peer(copy.deepcopy(MODEL), swarm=yard.swarm(alone=True), **OPTIONS)
+    resumed.opt.load_state_dict(saved)
+    for key in ("low_rank_bases", "low_rank_errors"):
+        assert saved["zswarm"][key]
+        torch.testing.assert_close(resumed.opt.state_dict()["zswarm"][key], saved["zswarm"][key])
+
+
+@pytest.mark.parametrize("before", [None, 3])
+def test_a_run_may_go_on_from_a_checkpoint_with_another_rank(yard, before):
+    [old] = start(yard, 1, low_rank=before)
+    old.train_to(3)
+    new = yard.peer(copy.deepcopy(MODEL), swarm=yard.swarm(alone=True), **OPTIONS)
+    new.opt.load_state_dict(old.opt.state_dict())
+    assert_same(new.model, old.model)
+    new.train_to(5)
+
+
+def test_drifted_weights_are_still_repaired(yard):
+    peers = start(yard, 2, min_group_size=2)
+    for step in range(18):
+        if step == 10:
+            peers[1].model[2].weight.data.mul_(1.0005)
+        lockstep(peers, [batch(step, 8), batch(100 + step, 8)])
+    assert_same(peers[0].model, peers[1].model)
+
+
+def test_the_arithmetic_has_the_same_bits_with_any_number_of_threads():
+    left, right, results = randn(4, 700, seed=0), randn(4, 300, seed=1), []
+    left[2], usual = left[0] * 3, torch.get_num_threads()
+    for threads in (1, 4, usual):
+        torch.set_num_threads(threads)
+        expand(basis := orthonormal(left), right, out := torch.empty(700, 300))
+        results.append(out)
+    assert same_bits(results[0], results[1])
+    torch.testing.assert_close(basis @ basis.T, torch.eye(4))
+    torch.testing.assert_close(out, basis.T @ right)
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        ({"low_rank": 0}, "low_rank"),
+        ({"compression": "int8"}, "lossy"),
+        ({"overlap": True}, "alone"),
+    ],
+)
+def test_what_cannot_work_is_refused(yard, options, hint):
+    with pytest.raises(ConfigError, match=hint):
+        start(yard, 1, **options)

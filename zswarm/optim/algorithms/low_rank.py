@@ -1,0 +1,214 @@
+"""Large-batch training that sends each gradient matrix as one thin factor, as PowerSGD does.
+
+PowerSGD approximates a matrix M by one step of power iteration: P = M Q, and then Q = M' P, with
+each factor averaged and P made orthonormal in between. Here each global step takes one half of
+that, and so needs one round and not two:
+
+    even step   average P = M Q, apply P Q', and keep P, made orthonormal, as the next basis
+    odd step    average Q = M' P, apply P Q', and keep Q likewise
+
+All peers hold the same basis, so the mean of their factors is the factor of their mean. That is why
+stages, shards and the replay of a joiner need nothing more. What a peer's factor misses of its own
+gradient is added to its next one.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zswarm.optim.algorithms.device_mean import Home
+from zswarm.optim.algorithms.large_batch import LargeBatch
+from zswarm.optim.state import checkpoint, tensor_views
+from zswarm.optim.state.flat_buffer import BufferSlot, FlatBuffer
+from zswarm.optim.state.replica import Replica
+from zswarm.protocol.training.step_due import AlternatingBatch
+from zswarm.protocol.training.tasks import Update
+from zswarm.wire.training import History, RoundMetadata
+
+_BLOCK_ELEMENTS = 1 << 16  # of a matrix that are rebuilt at a time, to stay in the cache
+
+
+@dataclass(slots=True)
+class _Matrix:
+    """One compressed parameter.
+
+    Attributes:
+        bases: Orthonormal, with a row for each rank: over its columns, and over its rows.
+        error: What has not been sent, times the samples that it stands for. Made on first use.
+        sent: This peer's factor in the round that was prepared last.
+    """
+
+    rows: int
+    columns: int
+    bases: list[Tensor]
+    error: Tensor | None = None
+    sent: Tensor | None = None
+
+    def facing(self, values: Tensor, side: int) -> Tensor:
+        """The parameter's values as a matrix whose rows have the length of that side's basis."""
+        matrix = values.view(self.rows, self.columns)
+        return matrix.T if side else matrix
+
+
+class LowRank(LargeBatch):
+    """Vectors, small matrices and the model's buffers travel whole."""
+
+    def __init__(
+        self, replica: Replica, target: int, max_grad_norm: float | None, home: Home, rank: int
+    ) -> None:
+        super().__init__(replica, target, max_grad_norm, home)
+        self.rule = AlternatingBatch(target, self.rule.drift_tolerance)
+        self._rank = rank
+        self._matrices: dict[int, _Matrix] = {}
+        sides: tuple[list[BufferSlot], ...] = ([], [])
+        for index, slot in enumerate(self._buffer.slots):
+            rows = slot.shape[0] if len(slot.shape) > 1 and not slot.buffer else 0
+            columns = slot.shape[1:].numel()
+            if 0 < rank * (rows + columns) <= rows * columns // 2:
+                bases = [
+                    orthonormal(torch.zeros(rank, n, dtype=slot.dtype)) for n in (columns, rows)
+                ]
+                self._matrices[index] = _Matrix(rows, columns, bases)
+            for slots, length in zip(sides, (rows, columns), strict=True):
+                thin = BufferSlot(slot.name, torch.Size((rank, length)), slot.dtype)
+                slots.append(thin if index in self._matrices else slot)
+        self.buffers = [*map(FlatBuffer, sides), self._buffer]
+        self._first_bases = {index: m.bases.copy() for index, m in self._matrices.items()}
+        self._side = 0
+
+    def settings(self) -> dict[str, object]:
+        return {**super().settings(), "low_rank": self._rank}
+
+    def prepare_round(
+        self, tip: History, contribute: bool, training_goes_on: bool
+    ) -> RoundMetadata:
+        own = super().prepare_round(tip, contribute, training_goes_on)
+        for matrix in self._matrices.values():
+            matrix.sent = None
+        if tip.drifted:
+            return own
+        side = self._side = self.rule.buffer(tip)
+        pairs = zip(self.buffers[side].views, self._buffer.views, strict=True)
+        for index, (out, mean) in enumerate(pairs):
+            if (matrix := self._matrices.get(index)) is None:
+                out.copy_(mean)
+            elif own.samples and self._used[index]:
+                basis = matrix.bases[side]
+                torch.mm(basis, matrix.facing(mean, side).T, out=out)
+                if matrix.error is not None:
+                    out.addmm_(basis, matrix.facing(matrix.error, side).T, alpha=1 / own.samples)
+                matrix.sent = out.clone()
+            else:
+                out.zero_()
+        return own
+
+    def commit(self) -> None:
+        for index, matrix in self._matrices.items():
+            if matrix.sent is not None:
+                mean, samples, side = self._buffer.views[index], self._samples, self._side
+                matrix.error = torch.zeros_like(mean) if matrix.error is None else matrix.error
+                error = matrix.facing(matrix.error.add_(mean, alpha=samples), side)
+                error.addmm_(matrix.sent.T, matrix.bases[side], alpha=-samples)
+                matrix.sent = None
+        super().commit()
+
+    def apply(self, update: Update, flats: list[Tensor] | None, receipt: Any) -> None:
+        if update.parent.drifted:
+            super().apply(update, flats, receipt)
+            return
+        self._settle()  # a device may still be copying into the accumulator
+        self.discard()
+        side = self.rule.buffer(update.parent)
+        pairs = zip(self.buffers[side].views_of(flats), self._buffer.views, strict=True)
+        for index, (mean, gradient) in enumerate(pairs):
+            if (matrix := self._matrices.get(index)) is None:
+                gradient.copy_(mean)
+            else:
+                left, right = (matrix.bases[1], mean) if side else (mean, matrix.bases[0])
+                expand(left, right, gradient.view(matrix.rows, matrix.columns))
+                matrix.bases[1 - side] = orthonormal(mean)
+        self._take_step(update, None)
+
+    def adopt_weights(self) -> None:
+        for matrix in self._matrices.values():
+            matrix.error = None
+
+    def save(self, for_joiner: bool) -> dict[str, Any]:
+        named = {self.replica.names[index]: matrix for index, matrix in self._matrices.items()}
+        saved: dict[str, Any] = {"low_rank_bases": {n: m.bases.copy() for n, m in named.items()}}
+        if not for_joiner:
+            saved["low_rank_errors"] = {n: m.error for n, m in named.items() if m.error is not None}
+        return saved
+
+    def check(self, saved: dict[str, Any]) -> None:
+        for index, (bases, error) in self._saved_parts(saved).items():
+            name, like = self.replica.names[index], self._buffer.slots[index]
+            for basis, own in zip(bases, self._matrices[index].bases, strict=True):
+                checkpoint.check_tensors("low-rank basis", {name: basis}, [name], [own])
+            if error is not None and (error.shape, error.dtype) != (like.shape, like.dtype):
+                raise ValueError("the shape of its error feedback")
+            if not tensor_views.all_finite([*bases] if error is None else [*bases, error]):
+                raise ValueError("its low-rank state is not finite")
+
+    def load(self, saved: dict[str, Any]) -> None:
+        parts = self._saved_parts(saved)
+        for index, matrix in self._matrices.items():
+            bases, error = parts.get(index, (self._first_bases[index], None))
+            matrix.bases = [basis.to("cpu", copy=True) for basis in bases]
+            matrix.error = None if error is None else error.to("cpu", copy=True).contiguous()
+
+    def _saved_parts(self, saved: dict[str, Any]) -> dict[int, tuple[list[Tensor], Tensor | None]]:
+        """By position, as names may differ. Nothing from a run with another rank, or with none."""
+        bases, errors = saved.get("low_rank_bases", {}), saved.get("low_rank_errors", {})
+        if not bases or any(len(pair[0]) != self._rank for pair in bases.values()):
+            return {}
+        return {
+            index: (pair, errors.get(name))
+            for index, (name, pair) in zip(self._matrices, bases.items(), strict=True)
+        }
+
+
+# The two functions below give the same bits on any hardware and with any number of threads, which
+# torch's matrix products and QR do not. They use only single IEEE operations, in a fixed order.
+
+
+def expand(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """out = left' right, for factors with a row for each rank."""
+    factors, rights, result = left.numpy(), right.numpy(), out.numpy()
+    step = max(_BLOCK_ELEMENTS // result.shape[1], 1)
+    term = np.empty_like(result[:step])
+    for start in range(0, len(result), step):
+        block, columns = result[start : start + step], factors[:, start : start + step, None]
+        np.multiply(columns[0], rights[0], out=block)
+        for column, row in zip(columns[1:], rights[1:], strict=True):
+            block += np.multiply(column, row, out=term[: len(block)])
+
+
+def orthonormal(factor: Tensor) -> Tensor:
+    """Gram-Schmidt on its rows. A row that adds no direction is replaced by a seeded random one."""
+    done: list[np.ndarray[Any, Any]] = []
+    for number, row in enumerate(factor.numpy().astype(np.float64)):
+        direction, seed = _new_direction(row, done), number
+        while direction is None:
+            noise = np.random.PCG64(seed).random_raw(len(row)) >> np.uint64(11)
+            direction, seed = _new_direction(noise / 2.0**53 - 0.5, done), seed + len(factor)
+        done.append(direction)
+    return torch.from_numpy(np.stack(done)).to(factor.dtype)
+
+
+def _new_direction(
+    row: np.ndarray[Any, Any], done: list[np.ndarray[Any, Any]]
+) -> np.ndarray[Any, Any] | None:
+    if not 0 < (peak := float(np.abs(row).max())) < math.inf:
+        return None
+    row = row / peak
+    for other in done:
+        row = row - np.cumsum(row * other)[-1] * other  # cumsum adds in order, and sum does not
+    norm = math.sqrt(np.cumsum(row * row)[-1])
+    return row / norm if norm > 1e-6 else None
