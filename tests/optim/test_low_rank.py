@@ -32,13 +32,14 @@ def start(yard, count, **options):
 
 
 def test_unequal_peers_equal_power_iteration_on_the_whole_batch(yard):
-    peers = start(yard, 2, min_group_size=2)
+    peers = [yard.peer(copy.deepcopy(MODEL), batch_size_per_step=n, **OPTIONS) for n in (4, 12)]
+    acquainted(*peers)
     model = copy.deepcopy(MODEL)
     inner, matrices = sgd(model.parameters()), [model[0].weight, model[2].weight]
     errors = [torch.zeros_like(matrix) for matrix in matrices]
     bases = [orthonormal(torch.zeros(2, matrix.shape[1])).T for matrix in matrices]
     for step in range(6):
-        batches = [batch(step, 4 + step), batch(100 + step, 12 - step)]
+        batches = [batch(step, 4), batch(100 + step, 12)]
         lockstep(peers, batches)
         inner.zero_grad()
         loss_of(model, joined(*batches)).backward()
@@ -85,12 +86,12 @@ def test_a_run_may_go_on_from_a_checkpoint_with_another_rank(yard, before):
 
 
 def test_drifted_weights_are_still_repaired(yard):
-    peers = start(yard, 2, min_group_size=2)
+    peers = start(yard, 2, batch_size_per_step=8)
     for step in range(18):
-        if step == 10:
+        if step == 16:
             peers[1].model[2].weight.data.mul_(1.0005)
         lockstep(peers, [batch(step, 8), batch(100 + step, 8)])
-    assert_same(peers[0].model, peers[1].model)
+    assert_same(peers[0].model, peers[1].model, atol=1e-6)  # their momenta still differ a little
 
 
 def test_the_arithmetic_has_the_same_bits_with_any_number_of_threads():

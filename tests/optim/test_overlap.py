@@ -77,13 +77,14 @@ def test_a_slow_batch_counts_if_it_is_one_step_old_and_not_if_two(yard, steps_mi
 
 
 def test_the_trainer_waits_once_the_next_global_batch_is_full(yard):
-    alone = yard.peer(network(), min_group_size=2, **OPTIONS)
+    options = OPTIONS | {"min_group_size": 2, "patience": 0.0}
+    alone = yard.peer(network(), **options)
     for _ in range(3):  # two fill the first global batch, whose round cannot begin
         alone.step()
     waiting = background(alone.step)
     until(lambda: "2 peers needed" in alone.waiting_for and alone.run.applies_next)
     assert not waiting.done()
-    yard.peer(network(), min_group_size=2, **OPTIONS)
+    yard.peer(network(), **options)
     waiting.result(60)
     assert alone.opt.local_epoch == 1 and alone.opt.total_samples == 8
 
@@ -91,8 +92,11 @@ def test_the_trainer_waits_once_the_next_global_batch_is_full(yard):
 def test_a_joiner_and_compression_keep_one_model(yard):
     peers = pair(yard, patience=None, compression="int2")
     train_to(5, *peers)
+    until(lambda: not any(peer.run.activity for peer in peers))
+    converge(*peers)  # a donor applies its last round only in step()
     peers.append(yard.peer(**OPTIONS | {"patience": None, "compression": "int2"}))
     train_to(peers[-1].opt.local_epoch + 5, *peers)
+    until(lambda: not any(peer.run.activity for peer in peers))
     converge(*peers)
     assert_same(*(peer.model for peer in peers))
     with pytest.raises(SchemaMismatchError, match="overlap"):

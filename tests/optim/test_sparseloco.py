@@ -80,7 +80,7 @@ def test_feedback_survives_a_failed_round_and_a_checkpoint_and_a_joiner_has_none
     owed = feedback(first)
     assert all(error.any() for error in owed.values())
     second.opt.close()
-    first.opt.timeout = 0.2
+    first.run.settings.timeout = 0.2
     with pytest.raises(NoGroupError):
         first.train_to(3)
     assert_same(feedback(first), owed)
