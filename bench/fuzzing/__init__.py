@@ -9,7 +9,7 @@ from dataclasses import dataclass
 TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
     **dict.fromkeys(("frames", "relay", "shared"), "network"),
-    **dict.fromkeys(("layouts", "chunks", "differences", "codecs"), "tensors"),
+    **dict.fromkeys(("layouts", "chunks", "differences", "codecs", "sparse"), "tensors"),
     "peer": "machines",
     **dict.fromkeys(("progress", "metadata", "configs"), "training"),
     "weights": "weights",

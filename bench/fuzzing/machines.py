@@ -32,7 +32,9 @@ from zswarm.wire.rounds import GroupRequest
 from zswarm.wire.transfer import HASH_BYTES, MIN_CHUNK_BYTES, Manifest
 
 _MODES = (Mode.NODE, Mode.NODE, Mode.CLIENT)
-_SCENES = list(itertools.product((0.0, 0.012, 0.025, 0.04, 0.06), range(len(_MODES))))
+# When the peer is taken out of its world, which one it is, and whether the round is an all-gather
+_SCENES = list(itertools.product((0.0, 0.012, 0.025, 0.04, 0.06), range(len(_MODES)), [False]))
+_SCENES += itertools.product((0.012,), range(len(_MODES)), [True])
 _CHUNKS = 4
 _STEP_TIMEOUT = 20.0
 _LONGEST_PAUSE = 15.0
@@ -44,9 +46,10 @@ _deliveries = msgspec.msgpack.Decoder(list[tuple[int, float, msgspec.Raw, bytes 
 
 def _stage(scene: int) -> tuple[World, SimPeer, list[str]]:
     """All step, and all load the state from each other. Also gives the possible senders."""
-    moment, victim = _SCENES[scene % len(_SCENES)]
+    moment, victim, sparse = _SCENES[scene % len(_SCENES)]
     world = World(0, chunks=_CHUNKS)
-    peers = world.found([Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)], GroupRequest())
+    request = GroupRequest(dense_bytes=4 * _CHUNKS * CHUNK_BYTES * sparse)
+    peers = world.found([Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)], request)
     for peer in peers:
         peer.averager.step(timeout=_STEP_TIMEOUT)
         peer.state.load(None)

@@ -16,6 +16,7 @@ from zswarm.tensors.snapshot import differences
 from zswarm.tensors.snapshot.joiner_copy import SnapshotCopy
 from zswarm.tensors.snapshot.layout import SnapshotLayout, encode_outline, unpack
 from zswarm.tensors.tensorset import TensorSet
+from zswarm.tensors.top_k import TILE, TopK
 from zswarm.wire.base import Malformed
 from zswarm.wire.transfer import MIN_CHUNK_BYTES, Manifest
 
@@ -98,6 +99,8 @@ def _difference_seeds() -> list[bytes]:
 
 
 _FORMATS = list(itertools.product(BUILT_IN.values(), (torch.float32, torch.float64), (128, 256)))
+_FORMATS.remove((BUILT_IN["int2"], torch.float64, 128))  # such tensors travel as int4
+_FORMATS.remove((BUILT_IN["int2"], torch.float64, 256))
 
 
 def _codec(data: bytes) -> bool:
@@ -120,6 +123,27 @@ def _codec_seeds() -> list[bytes]:
     ]
 
 
+def _sparse(data: bytes) -> bool:
+    """The first byte picks how many values a tile keeps. Two tiles follow."""
+    codec = _SPARSE[sum(data[:1]) % len(_SPARSE)]
+    try:
+        chunk = codec.unpack(memoryview(data)[1:], 2 * TILE)
+    except ValueError:
+        return False
+    assert (chunk.indices // TILE == np.arange(2)[:, None]).all(), "an index outside its tile"
+    assert len(np.unique(chunk.indices)) == 2 * codec.kept, "an index that repeats"
+    assert np.isfinite(chunk.levels).all()
+    return True
+
+
+def _sparse_seeds() -> list[bytes]:
+    values = torch.randn(2 * TILE, generator=torch.Generator().manual_seed(0))
+    return [bytes([number]) + bytes(codec.encode(values)) for number, codec in enumerate(_SPARSE)]
+
+
+_SPARSE = [TopK(kept) for kept in (1, 3, 64, 100, 1024)]
+
+SPARSE = Target(_sparse, _sparse_seeds)
 LAYOUTS = Target(_layout, _layout_seeds, 1)
 CHUNKS = Target(_chunk, _chunk_seeds)
 DIFFERENCES = Target(_difference, _difference_seeds)

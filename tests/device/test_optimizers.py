@@ -53,6 +53,27 @@ def test_a_peer_trains_as_on_the_cpu(yard, device, options):
     assert_alike(*peers)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sync_every": 2, "density": 1 / 64},
+        {"target_batch_size": 8, "low_rank": 1},
+        {"target_batch_size": 8, "low_rank": 1, "accumulate_on": "device"},
+        {"target_batch_size": 8, "overlap": True},
+        {"target_batch_size": 8, "overlap": True, "accumulate_on": "device"},
+    ],
+    ids=["sparseloco", "low_rank", "low_rank on device", "overlap", "overlap on device"],
+)
+def test_the_methods_for_thin_links_train_as_on_the_cpu(yard, device, options):
+    peers = twins(yard, device, **options)
+    for peer in peers:
+        for seed in range(9):
+            step(peer, seed)
+            until(lambda peer=peer: peer.run.activity is None)  # so both apply at the same batch
+    assert peers[0].opt.local_epoch == 4
+    assert_alike(*peers)
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()

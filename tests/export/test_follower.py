@@ -11,7 +11,9 @@ from zswarm.optim.driver import state_transfer
 
 BATCHES = {"target_batch_size": 4}
 each_method = pytest.mark.parametrize(
-    "method", [BATCHES, {"sync_every": 3, "fragments": 2}], ids=["optimizer", "diloco"]
+    "method",
+    [BATCHES, {"sync_every": 3, "fragments": 2}, {"sync_every": 3, "density": 1 / 64}],
+    ids=["optimizer", "diloco", "sparseloco"],
 )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import io
+import itertools
 import pathlib
 
 import pytest
@@ -119,6 +120,31 @@ def unsharded_root(swarm, site):
     return seen
 
 
+def thin_links(swarm, site, engine):
+    """The final weights under each method that sends less, or later."""
+    methods = {
+        "sparseloco": (zswarm.SparseLoCo, {"sync_every": 2}),
+        "low_rank": (zswarm.Optimizer, {"target_batch_size": 16, "low_rank": 1}),
+        "overlap": (zswarm.Optimizer, {"target_batch_size": 16, "overlap": True}),
+    }
+    seen = {}
+    for name, (kind, options) in methods.items():
+        model = distribute(network(width=16), engine)
+        options |= {"batch_size_per_step": 4, "model": model, "min_group_size": 2, "max_steps": 3}
+        try:
+            opt = kind(swarm, adam(model.parameters()), run_id=name, **options)
+        except zswarm.ConfigError as error:
+            seen[name] = str(error)
+            continue
+        with opt:
+            for step in itertools.takewhile(lambda _, opt=opt: not opt.finished, itertools.count()):
+                opt.zero_grad()
+                loss_of(model, rank_batch(site, dist.get_rank(), step)).backward()
+                opt.step()
+            seen[name] = whole(model)
+    return seen
+
+
 def two_sites(swarm, site, engine):
     """Site 0 takes two steps alone. Site 1 joins, and they take three more in lockstep."""
     seen = {}
@@ -158,6 +184,7 @@ def two_sites(swarm, site, engine):
                 opt.step(batch_size=0)
             train(opt, model, site, 6)
             seen[f"{name} resumed"] = whole(model)
+    seen["thin links"] = thin_links(swarm, site, engine)
     model = distribute(network(), engine)
     options = {"target_batch_size": 8, "min_group_size": 2, "timeout": 0.2}
     with zswarm.Optimizer(swarm, adam(model.parameters()), run_id=f"lone-{site}", **options) as opt:

@@ -20,7 +20,11 @@ from zswarm.optim.driver import checkpointer
 from zswarm.optim.state.checkpoint_folder import CheckpointFolder
 
 BATCHES = {"target_batch_size": 4}
-METHODS = [pytest.param(BATCHES, id="optimizer"), pytest.param({"sync_every": 1}, id="diloco")]
+METHODS = [
+    pytest.param(BATCHES, id="optimizer"),
+    pytest.param({"sync_every": 1}, id="diloco"),
+    pytest.param({"sync_every": 1, "density": 1 / 64}, id="sparseloco"),
+]
 
 
 def stored(folder):

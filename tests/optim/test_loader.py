@@ -51,9 +51,16 @@ def test_two_epochs_with_a_slow_peer_and_a_late_one(yard):
 
 @pytest.mark.parametrize(
     "method",
-    [{"sync_every": 4}, {"sync_every": 6, "fragments": 3, "overlap_steps": 1, "max_group_size": 2}],
+    [
+        {"sync_every": 4},
+        {"sync_every": 6, "fragments": 3, "overlap_steps": 1, "max_group_size": 2},
+        {"sync_every": 4, "density": 1 / 64},
+        {"target_batch_size": 24, "low_rank": 1},
+        {"target_batch_size": 24, "overlap": True},
+    ],
+    ids=["diloco", "fragments", "sparseloco", "low_rank", "overlap"],
 )
-def test_diloco_peers_share_the_epochs_and_end_with_one_model(yard, method):
+def test_peers_of_each_method_share_the_epochs_and_end_with_one_model(yard, method):
     peers, data = yard.peers(3, **method), torch.utils.data.TensorDataset(*batch(0, 203))
 
     def loop(peer, size):

@@ -37,25 +37,24 @@ def test_unequal_peers_equal_power_iteration_on_the_whole_batch(yard):
     model = copy.deepcopy(MODEL)
     inner, matrices = sgd(model.parameters()), [model[0].weight, model[2].weight]
     errors = [torch.zeros_like(matrix) for matrix in matrices]
-    bases = [orthonormal(torch.zeros(2, matrix.shape[1])).T for matrix in matrices]
+    bases = [[orthonormal(torch.zeros(2, n)).T for n in matrix.shape] for matrix in matrices]
     for step in range(6):
         batches = [batch(step, 4), batch(100 + step, 12)]
         lockstep(peers, batches)
         inner.zero_grad()
         loss_of(model, joined(*batches)).backward()
         for index, (matrix, error) in enumerate(zip(matrices, errors, strict=True)):
-            wanted = error.add_(matrix.grad).T if step % 2 else error.add_(matrix.grad)
-            factor = wanted @ bases[index]
-            sent = factor @ bases[index].T
-            matrix.grad = (sent.T if step % 2 else sent).contiguous()
-            error -= matrix.grad
-            bases[index] = torch.linalg.qr(factor).Q
+            (a, b), wanted = bases[index], error + matrix.grad
+            p, q = wanted @ b, wanted.T @ a
+            matrix.grad = p @ b.T + a @ (q.T - a.T @ p @ b.T)
+            error.copy_(wanted - matrix.grad)
+            bases[index] = torch.linalg.qr(p).Q, torch.linalg.qr(q).Q
         inner.step()
     assert peers[0].opt.local_epoch == 6
     assert_same(peers[0].model, peers[1].model)
     assert_same(peers[0].model, model, atol=1e-5)
     dense = 4 * sum(p.numel() for p in model.parameters())
-    assert peers[0].opt.last_round.bytes_sent < dense / 7
+    assert peers[0].opt.last_round.bytes_sent < dense / 6
 
 
 def test_a_joiner_gets_the_bases_and_no_errors_and_a_checkpoint_has_both(yard):

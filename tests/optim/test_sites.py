@@ -105,6 +105,13 @@ def test_two_sites_of_two_ranks_train_as_one_process_would(tmp_path, engine):
         assert_same(*(rank[name][1] for rank in ranks))
         assert_same(reference[4], ranks[0][name][1], atol=1e-5)
         assert_same(reference[5], *(rank[f"{name} resumed"] for rank in sites[0]), atol=1e-5)
+    for name in ("sparseloco", "low_rank", "overlap"):
+        ends = [rank["thin links"][name] for rank in ranks]
+        if (name, engine) == ("overlap", "fsdp"):
+            assert all("overlap must be False under FSDP" in end for end in ends)
+        else:
+            assert_same(*ends)
+            assert not torch.equal(ends[0]["0.weight"], network(width=16)[0].weight)
     assert all("2 peers needed, 1 ready" in rank["error"] for rank in ranks)
     assert all("gradients differ" in rank["unwrapped"] for rank in ranks)
 

@@ -42,7 +42,7 @@ class Optimizer(SwarmOptimizer):
         batch_size_per_step: The default for step()'s `batch_size`.
         max_grad_norm: Clips the global gradient. Switch a framework's own clipping off.
         accumulate_on: Where the fp32 accumulator lives: "cpu", or "device" for the model's.
-        low_rank: Send each gradient matrix as a factor of this rank, with error feedback.
+        low_rank: Send each gradient matrix as two factors of this rank, with error feedback.
         overlap: Run each round behind the next batches, whose gradients are then one global step
             stale.
         max_steps: The global step with which the run ends. See `finished`.

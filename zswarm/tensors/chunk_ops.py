@@ -17,7 +17,6 @@ from zswarm.tensors.layout import Chunks, Span
 from zswarm.tensors.memory import bytes_of, tensor_over
 from zswarm.tensors.outliers import OutlierDetector
 from zswarm.tensors.reduction import ROBUST, all_finite, running_mean, safe_mean
-from zswarm.tensors.top_k import TopK
 from zswarm.wire.base import Payload
 from zswarm.wire.schema import Schema
 
@@ -91,9 +90,7 @@ class ChunkOps:
             values = self._contribution(span)
             payload = codec.encode(values)
             if self._feedback is not None and self._own in self._counted:
-                decay = codec.error_decay if isinstance(codec, TopK) else 1.0
-                decoded = self._decode(span, codec, payload, self._own)
-                self._feedback.record_error(span, values, decoded, decay)
+                self._record_error(self._feedback, span, values, payload)
                 self._residual_spans.add(span)
             return payload
 
@@ -196,6 +193,13 @@ class ChunkOps:
                 if not all_finite(values[part.at : part.at + part.stop - part.start]):
                     return self._schema.entries[part.tensor].name
         return None
+
+    def _record_error(
+        self, feedback: ErrorFeedback, span: Span, values: Tensor, payload: Payload
+    ) -> None:
+        feedback.record_error(
+            span, values, self._decode(span, span.vector.codec, payload, self._own)
+        )
 
     def _keep(self, span: Span, payload: Payload) -> memoryview:
         view = self._kept[span] = _sized(payload, span.elements * span.vector.dtype.itemsize, None)

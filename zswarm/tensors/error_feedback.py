@@ -45,11 +45,13 @@ class ErrorFeedback:
 
     def record_error(self, span: Span, exact: Tensor, decoded: Tensor, factor: float = 1.0) -> None:
         """Set the span's next residual to `factor` times what the codec lost."""
-        error = torch.sub(
-            exact, decoded, out=self._next_residual[span.vector][span.start : span.stop]
-        )
+        error = torch.sub(exact, decoded, out=self.next_residual(span))
         if factor != 1:
             error.mul_(factor).nan_to_num_()
+
+    def next_residual(self, span: Span) -> Tensor:
+        """Where the span's next residual goes, for a caller that computes it in place."""
+        return self._next_residual[span.vector][span.start : span.stop]
 
     def commit(self, spans: Iterable[Span]) -> None:
         for vector, start, stop in spans:

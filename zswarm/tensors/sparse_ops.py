@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zswarm.tensors import exact_mean, two_bit
 from zswarm.tensors.chunk_ops import ChunkOps, as_bytes
+from zswarm.tensors.error_feedback import ErrorFeedback
 from zswarm.tensors.errors import BadPayload
 from zswarm.tensors.layout import Span
 from zswarm.tensors.top_k import SparseChunk, TopK
@@ -36,6 +37,18 @@ class SparseChunkOps(ChunkOps):
                 self._stage(span, result)
             self._staged.add(chunk)
             return result
+
+    def _record_error(
+        self, feedback: ErrorFeedback, span: Span, values: Tensor, payload: Payload
+    ) -> None:
+        if not isinstance(codec := span.vector.codec, TopK):
+            super()._record_error(feedback, span, values, payload)
+            return
+        # One pass over the values. Only the few that were sent need a second look.
+        sent, error = codec.unpack(payload, span.elements), feedback.next_residual(span)
+        torch.mul(values, codec.error_decay, out=error)
+        rest = values.numpy()[sent.indices] - two_bit.look_up(sent.levels, sent.codes)
+        error.numpy()[sent.indices] = rest * codec.error_decay
 
     def _sparse_mean(self, span: Span, codec: TopK, payloads: Sequence[Payload | None]) -> Tensor:
         chunks: list[SparseChunk] = []

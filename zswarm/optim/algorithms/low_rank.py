@@ -1,15 +1,15 @@
-"""Large-batch training that sends each gradient matrix as one thin factor, as PowerSGD does.
+"""Large-batch training that sends each gradient matrix as two thin factors, as PowerSGD does.
 
-PowerSGD approximates a matrix M by one step of power iteration: P = M Q, and then Q = M' P, with
-each factor averaged and P made orthonormal in between. Here each global step takes one half of
-that, and so needs one round and not two:
+All peers hold two orthonormal bases for a matrix M: A over its rows, and B over its columns. They
+average P = M B and Q = M' A, and apply what those two tell of the mean:
 
-    even step   average P = M Q, apply P Q', and keep P, made orthonormal, as the next basis
-    odd step    average Q = M' P, apply P Q', and keep Q likewise
+    P B' + A (Q' - A' P B')
 
-All peers hold the same basis, so the mean of their factors is the factor of their mean. That is why
-stages, shards and the replay of a joiner need nothing more. What a peer's factor misses of its own
-gradient is added to its next one.
+P and Q, made orthonormal, are the next bases, which is one step of power iteration. PowerSGD
+computes Q from the new P instead, and so needs a second round. With one round the whole step is a
+mean, so stages, shards and the replay of a joiner need nothing more.
+
+What a peer's factors miss of its own gradient is added to its next one.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from zswarm.optim.algorithms.large_batch import LargeBatch
 from zswarm.optim.state import checkpoint, tensor_views
 from zswarm.optim.state.flat_buffer import BufferSlot, FlatBuffer
 from zswarm.optim.state.replica import Replica
-from zswarm.protocol.training.step_due import AlternatingBatch
+from zswarm.protocol.training.step_due import CompressedBatch
 from zswarm.protocol.training.tasks import Update
 from zswarm.wire.training import History, RoundMetadata
 
@@ -36,24 +36,30 @@ _BLOCK_ELEMENTS = 1 << 16  # of a matrix that are rebuilt at a time, to stay in 
 
 @dataclass(slots=True)
 class _Matrix:
-    """One compressed parameter.
+    """One compressed parameter. Its bases and factors are held with a row for each rank.
 
     Attributes:
-        bases: Orthonormal, with a row for each rank: over its columns, and over its rows.
+        bases: A and B.
         error: What has not been sent, times the samples that it stands for. Made on first use.
-        sent: This peer's factor in the round that was prepared last.
+        sent: This peer's P and Q, side by side, in the round that was prepared last.
     """
 
-    rows: int
-    columns: int
+    shape: tuple[int, int]
     bases: list[Tensor]
     error: Tensor | None = None
     sent: Tensor | None = None
 
-    def facing(self, values: Tensor, side: int) -> Tensor:
-        """The parameter's values as a matrix whose rows have the length of that side's basis."""
-        matrix = values.view(self.rows, self.columns)
-        return matrix.T if side else matrix
+    def project(self, values: Tensor) -> Tensor:
+        """P and Q, side by side."""
+        (a, b), matrix = self.bases, values.view(self.shape)
+        return torch.cat([b @ matrix.T, a @ matrix], dim=1)
+
+    def product(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """The left and the right of the `expand` that rebuilds the matrix from P and Q."""
+        (a, b), (p, q) = self.bases, factors.split_with_sizes(self.shape, dim=1)
+        overlap = np.stack([np.cumsum(row * a.double().numpy(), 1)[:, -1] for row in p.numpy()])
+        expand(torch.from_numpy(overlap).to(b.dtype), b, in_both := torch.empty_like(b))
+        return torch.cat([p, a]), torch.cat([b, q - in_both])
 
 
 class LowRank(LargeBatch):
@@ -63,24 +69,19 @@ class LowRank(LargeBatch):
         self, replica: Replica, target: int, max_grad_norm: float | None, home: Home, rank: int
     ) -> None:
         super().__init__(replica, target, max_grad_norm, home)
-        self.rule = AlternatingBatch(target, self.rule.drift_tolerance)
+        self.rule = CompressedBatch(target, self.rule.drift_tolerance)
         self._rank = rank
         self._matrices: dict[int, _Matrix] = {}
-        sides: tuple[list[BufferSlot], ...] = ([], [])
-        for index, slot in enumerate(self._buffer.slots):
-            rows = slot.shape[0] if len(slot.shape) > 1 and not slot.buffer else 0
-            columns = slot.shape[1:].numel()
-            if 0 < rank * (rows + columns) <= rows * columns // 2:
-                bases = [
-                    orthonormal(torch.zeros(rank, n, dtype=slot.dtype)) for n in (columns, rows)
-                ]
-                self._matrices[index] = _Matrix(rows, columns, bases)
-            for slots, length in zip(sides, (rows, columns), strict=True):
-                thin = BufferSlot(slot.name, torch.Size((rank, length)), slot.dtype)
-                slots.append(thin if index in self._matrices else slot)
-        self.buffers = [*map(FlatBuffer, sides), self._buffer]
-        self._first_bases = {index: m.bases.copy() for index, m in self._matrices.items()}
-        self._side = 0
+        slots = list(self._buffer.slots)
+        for index, slot in enumerate(slots[: self._count]):
+            shape = (slot.shape[0], slot.shape[1:].numel()) if len(slot.shape) > 1 else (0, 0)
+            if 0 < rank * sum(shape) <= math.prod(shape) // 2:
+                bases = [orthonormal(torch.zeros(rank, n, dtype=slot.dtype)) for n in shape]
+                self._matrices[index] = _Matrix(shape, bases)
+                slots[index] = BufferSlot(slot.name, torch.Size((rank, sum(shape))), slot.dtype)
+        self._factors = FlatBuffer(slots)
+        self.buffers = [self._factors, self._buffer]
+        self._first_bases = {index: matrix.bases for index, matrix in self._matrices.items()}
 
     def settings(self) -> dict[str, object]:
         return {**super().settings(), "low_rank": self._rank}
@@ -93,17 +94,15 @@ class LowRank(LargeBatch):
             matrix.sent = None
         if tip.drifted:
             return own
-        side = self._side = self.rule.buffer(tip)
-        pairs = zip(self.buffers[side].views, self._buffer.views, strict=True)
+        pairs = zip(self._factors.views, self._buffer.views, strict=True)
         for index, (out, mean) in enumerate(pairs):
             if (matrix := self._matrices.get(index)) is None:
                 out.copy_(mean)
             elif own.samples and self._used[index]:
-                basis = matrix.bases[side]
-                torch.mm(basis, matrix.facing(mean, side).T, out=out)
+                matrix.sent = matrix.project(mean)
                 if matrix.error is not None:
-                    out.addmm_(basis, matrix.facing(matrix.error, side).T, alpha=1 / own.samples)
-                matrix.sent = out.clone()
+                    matrix.sent += matrix.project(matrix.error) / own.samples
+                out.copy_(matrix.sent)
             else:
                 out.zero_()
         return own
@@ -111,10 +110,10 @@ class LowRank(LargeBatch):
     def commit(self) -> None:
         for index, matrix in self._matrices.items():
             if matrix.sent is not None:
-                mean, samples, side = self._buffer.views[index], self._samples, self._side
+                mean, (left, right) = self._buffer.views[index], matrix.product(matrix.sent)
                 matrix.error = torch.zeros_like(mean) if matrix.error is None else matrix.error
-                error = matrix.facing(matrix.error.add_(mean, alpha=samples), side)
-                error.addmm_(matrix.sent.T, matrix.bases[side], alpha=-samples)
+                matrix.error.add_(mean, alpha=self._samples)
+                matrix.error.view(matrix.shape).addmm_(left.T, right, alpha=-self._samples)
                 matrix.sent = None
         super().commit()
 
@@ -124,15 +123,13 @@ class LowRank(LargeBatch):
             return
         self._settle()  # a device may still be copying into the accumulator
         self.discard()
-        side = self.rule.buffer(update.parent)
-        pairs = zip(self.buffers[side].views_of(flats), self._buffer.views, strict=True)
+        pairs = zip(self._factors.views_of(flats), self._buffer.views, strict=True)
         for index, (mean, gradient) in enumerate(pairs):
             if (matrix := self._matrices.get(index)) is None:
                 gradient.copy_(mean)
             else:
-                left, right = (matrix.bases[1], mean) if side else (mean, matrix.bases[0])
-                expand(left, right, gradient.view(matrix.rows, matrix.columns))
-                matrix.bases[1 - side] = orthonormal(mean)
+                expand(*matrix.product(mean), gradient.view(matrix.shape))
+                matrix.bases = list(map(orthonormal, mean.split_with_sizes(matrix.shape, dim=1)))
         self._take_step(update, None)
 
     def adopt_weights(self) -> None:

@@ -116,11 +116,11 @@ class GlobalBatch(StepRule):
         return history.extended(tip, decided.decision, decided.samples, 1, drifted)
 
 
-class AlternatingBatch(GlobalBatch):
-    """Even and odd steps each have a round buffer, and a repair of drift has a third."""
+class CompressedBatch(GlobalBatch):
+    """Its round buffer cannot hold the weights, so a repair of drift averages a second one."""
 
     def buffer(self, tip: History) -> int:
-        return 2 if tip.drifted else tip.step % 2
+        return int(tip.drifted)
 
 
 class OverlappedBatch(GlobalBatch):
