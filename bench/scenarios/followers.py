@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from bench.harness import Run, scenario
 from bench.processes import Worker, call_all, close_all
 from bench.results import Table
 
 _TRAINERS, _FOLLOWERS = 2, 8
 _PAUSE = 0.5  # between two calls of update()
-_WINDOW = 16  # global steps
+_WINDOW = 72  # global steps with followers, between two shorter ones without
 _ALONE, _FOLLOWED = "no follower", f"{_FOLLOWERS} followers"
 _LESS_CPU = f"{_FOLLOWED}, less the CPU time of following"
 
@@ -35,7 +37,7 @@ def followers(run: Run) -> Iterator[Table]:
 
 
 def _followed_run(run: Run, batch: int, device_seconds: float, niceness: int) -> Table:
-    """Windows with and without followers take turns. Without, they are not even in the swarm."""
+    """In the windows without followers, they are not even in the swarm."""
     table = Table(f"{_TRAINERS} trainers over TCP", [])
     kinds = ["FollowedTrainer"] * _TRAINERS + ["Evaluator"] * _FOLLOWERS
     workers: list[Worker] = []
@@ -52,32 +54,38 @@ def _followed_run(run: Run, batch: int, device_seconds: float, niceness: int) ->
             call_all(trainers, "start", device_seconds=device_seconds, **options)
             step = 0
 
-            def window(watchers: list[Worker]) -> list[float]:
-                """Seconds, the trainers' background CPU time, the followers', and their updates."""
+            def mark(steps: int, watchers: list[Worker]) -> np.ndarray:
+                """After more steps: the time, the trainers' background CPU time, and `totals`."""
                 nonlocal step
-                marks = []
-                for steps in (2, _WINDOW):  # the first are to settle
-                    call_all(trainers, "train", steps=(step := step + steps))
-                    now, totals = time.monotonic(), call_all(watchers, "totals")
-                    background = sum(call_all(trainers, "background_cpu"))
-                    marks.append([now, background, *(sum(t[i] for t in totals) for i in (0, 1))])
-                return [after - before for before, after in zip(*marks, strict=True)]
+                call_all(trainers, "train", steps=(step := step + steps))
+                now, background = time.monotonic(), sum(call_all(trainers, "background_cpu"))
+                totals = np.sum([(0, 0), *call_all(watchers, "totals")], axis=0)
+                return np.array([now, background, *totals])
 
-            for _ in range(run.rounds(5)):
-                alone, for_rounds, _, _ = window([])
+            def alone() -> np.ndarray:
+                began = mark(2, [])
+                return (mark(_WINDOW // 3, []) - began) / (_WINDOW // 3)
+
+            for _ in range(run.rounds(3)):
+                before = alone()
                 call_all(evaluators, "follow", address=address, pause=_PAUSE, niceness=niceness)
-                seconds, background, own, updates = window(evaluators)
+                # The window begins with an update, so it has no fewer than its share of them.
+                began = mark(1, evaluators)
+                while (latest := mark(1, evaluators))[3] == began[3]:
+                    began = latest
+                seconds, background, own, updates = (mark(_WINDOW - 1, evaluators) - began).tolist()
                 call_all(evaluators, "leave")
+                unfollowed, for_rounds, _, _ = ((before + alone()) / 2 * _WINDOW).tolist()
                 serving = background - for_rounds
-                table.add(_ALONE, [_WINDOW / alone], "steps/s")
+                table.add(_ALONE, [_WINDOW / unfollowed], "steps/s")
                 table.add(_FOLLOWED, [_WINDOW / seconds], "steps/s")
                 if not device_seconds:
                     shared = (own + serving) / len(os.sched_getaffinity(0))
                     table.add(_LESS_CPU, [_WINDOW / (seconds - shared)], "steps/s")
                 table.add(
-                    "new weights, each follower", [updates / _FOLLOWERS / seconds], "a second"
+                    "a follower's new weights come every", [seconds * _FOLLOWERS / updates], "s"
                 )
-                table.add("CPU time for serving one update", [serving / updates], "s")
+                table.add("the trainers' CPU time for one update", [serving / updates], "s")
         finally:
             close_all(workers)
     return table

@@ -7,17 +7,11 @@ from torch import nn
 import zswarm
 from tests.optim.kit import assert_same, background, network, train_to, values
 from tests.waiting import until
-from zswarm.optim.driver import state_transfer
 
 BATCHES = {"target_batch_size": 4}
 each_method = pytest.mark.parametrize(
     "method", [BATCHES, {"sync_every": 3, "fragments": 2}], ids=["optimizer", "diloco"]
 )
-
-
-@pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(state_transfer, "PAUSE_FOR_FOLLOWERS", 0.0)
 
 
 def follow(yard, model=None, run_id="run", check_frozen=True, **options):
@@ -28,7 +22,7 @@ def follow(yard, model=None, run_id="run", check_frozen=True, **options):
 
 def reaches(follower, trainer):
     """Update until the trainer's latest record has arrived. Returns the bytes that it took."""
-    before = follower.swarm.stats()["bytes_received"]
+    before, trainer.opt.follower_share = follower.swarm.stats()["bytes_received"], 1
     until(lambda: [follower.update()] and follower._reader.machine.held == trainer.history)
     return follower.swarm.stats()["bytes_received"] - before
 
@@ -114,6 +108,19 @@ def test_followers_at_different_steps_all_get_small_exact_differences(yard):
     until(lambda: snapshots(trainer.swarm) == 0)
 
 
+def test_a_trainer_pauses_between_copies_by_its_follower_share(yard):
+    trainer, follower = yard.peer(**BATCHES), follow(yard)
+    with pytest.raises(zswarm.ConfigError, match="follower_share must be"):
+        trainer.opt.follower_share = 0
+    trainer.opt.follower_share = 1e-9
+    assert follower.update()
+    trainer.train_to(1)
+    with pytest.raises(zswarm.ZswarmTimeout, match="follower_share"):
+        until(lambda: follower.update(timeout=0.3))
+    reaches(follower, trainer)
+    assert_same(follower.model, trainer.model)
+
+
 def test_a_step_that_changes_no_weight_is_no_change(yard):
     trainer = sparse_trainer(yard)
     follower = follow(yard, Sparse())
@@ -131,6 +138,8 @@ def test_no_group_waits_for_followers_and_each_update_is_one_whole_step(yard):
         lambda *_: known.update({trainers[0].opt.local_epoch + 1: values(trainers[0].model)})
     )
     train_to(1, *trainers)
+    for trainer in trainers:
+        trainer.opt.follower_share = 1
     idle, busy = follow(yard), follow(yard)
     idle.update()
     seen = {}

@@ -176,7 +176,8 @@ class RunReader:
                     raise ZswarmTimeout(
                         f"the download of the run '{self.run_id}' took over {timeout:g} s: "
                         f"{_reasons_in(error)}.\nNothing has changed. Raise the timeout, or leave "
-                        "it out to go on while bytes arrive."
+                        "it out to go on while bytes arrive. A trainer pauses between two copies "
+                        "of its weights, by its optimizer's follower_share."
                     ) from None
 
     def _fetch(

@@ -9,7 +9,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-SETTINGS = ("batch_size_per_step", "scheduler", "allow_state_sharing", "max_steps")
+SETTINGS = (
+    "batch_size_per_step",
+    "scheduler",
+    "allow_state_sharing",
+    "max_steps",
+    "follower_share",
+)
 
 
 def forward_settings(kind: type) -> None:

@@ -240,6 +240,16 @@ class SwarmOptimizer(torch.optim.Optimizer):
         self._driver.set_sharing(sharing)
 
     @property
+    def follower_share(self) -> float:
+        """The most of this peer's time that followers may take. With 1 they never have to wait."""
+        return self._options.follower_share
+
+    @follower_share.setter
+    def follower_share(self, share: float) -> None:
+        share = arguments.amount("follower_share", share, zero=False, highest=1)
+        self._options.follower_share = share
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:
         """True would get us gradients that are still scaled, whatever the wrapped optimizer says.
 

@@ -14,6 +14,7 @@ from zswarm.wire.training import MAX_TALLY
 
 MAX_RUN_ID = 128
 MAX_BATCH = 2**48
+FOLLOWER_SHARE = 0.03
 
 
 def run_id(value: Any) -> str:
@@ -58,6 +59,7 @@ class Options:
     checkpoint_every: int | None = None
     max_steps: int | None = None
     batch_size_per_step: int | None = None  # the optimizer's setter checks it
+    follower_share: float = FOLLOWER_SHARE  # and this
 
     def __post_init__(self) -> None:
         run_id(self.run_id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -30,10 +31,6 @@ if TYPE_CHECKING:
     from zswarm.swarm import Swarm
 
 Reading = tuple[tuple[int, ...], Sequence[Tensor], Any]
-
-# After a snapshot for followers, the next waits this many times as long as it took to make and to
-# send. So however many ask, and however often, they take about 3% of a trainer's time at the most.
-PAUSE_FOR_FOLLOWERS = 32.0
 
 _FLOATS = {str(dtype): dtype for dtype in model_layout.PLAIN_FLOATS}
 
@@ -143,10 +140,10 @@ class _WeightsSource(_CheckpointSource):
     def version(self) -> tuple[int, ...]:
         return version_of(self._algorithm.replica.history)  # local steps are no part of it
 
-    def pause(self) -> float:
+    def pause(self, options: Options) -> float:
         """None for the final weights, nor for shards, whose ranks must all copy the same step."""
         hurried = self._algorithm.replica.history.finished or self._shard[1] > 1
-        return 0.0 if hurried else PAUSE_FOR_FOLLOWERS
+        return 0.0 if hurried else 1 / options.follower_share - 1
 
     def _state(self) -> dict[str, Any]:
         algorithm, replica = self._algorithm, self._algorithm.replica
@@ -196,6 +193,7 @@ class StateTransfer:
         self._donor = swarm.engine.service(DonorDriver)
         self._weights = _WeightsSource(algorithm, shard, layout)
         self._weights_prefix = weights_prefix(options.run_id, shard[0])
+        self._pause = functools.partial(self._weights.pause, options)
         self._closed = False
         self.exchange = StateExchange(
             swarm.engine,
@@ -209,7 +207,7 @@ class StateTransfer:
         """Set whether joiners and followers are served. Switching it off ends their downloads."""
         if not self._closed:
             source, prefix = self._weights, self._weights_prefix
-            self._donor.share(prefix, source, sharing, differences=True, pause=source.pause)
+            self._donor.share(prefix, source, sharing, differences=True, pause=self._pause)
         self.exchange.sharing = sharing
 
     @property
