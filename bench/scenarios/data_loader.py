@@ -12,7 +12,7 @@ from bench.results import Table
 OURS, PLAIN = "zswarm.DataLoader", "torch's DataLoader"
 
 _BATCH, _TARGET = 128, 4096
-_WINDOW = 4  # global steps
+_WINDOW = 2  # global steps
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def _speed(run: Run, peers: int, workers: int) -> Table:
 
 def _ledger(run: Run) -> Table:
     """Four peers of unequal batches. The ledger's size is read after each global step."""
-    table, steps = Table("The ledger of 4 peers on a billion samples", []), 10 * run.rounds(30)
+    table, steps = Table("The ledger of 4 peers on a billion samples", []), 5 * run.rounds(30)
     with _trainers(run, 4) as trainers:
         for trainer, batch in zip(trainers, (32, 64, 128, 256), strict=True):
             options = {"length": 10**9, "batch": batch, "target": 2048, "workers": 0}

@@ -57,7 +57,7 @@ def test_whole_runs_count_each_sample_once_and_get_to_one_end():
 @pytest.mark.parametrize(
     ("mutation", "first_seed", "symptom"),
     [
-        ("trusted-leases", 250, "twice"),
+        ("trusted-leases", 0, "twice"),
         ("lost-batches", 0, "which never counted"),
         ("no-take-over", 0, "did not get to one end"),
     ],

@@ -9,6 +9,9 @@ The optimizers, the dashboard, the simulator and the fuzzer all read these defin
 | `ConfigSections` | the reply to a request on `config_topic(run_id)` | `MAX_CONFIG_BYTES` |
 | `TrainingStatus` | one record for each optimizer, under `STATUS_KEY` | `MAX_RECORD_BYTES` |
 | `MismatchNote` | one record for each refused peer, under `MISMATCH_KEY` | `MAX_RECORD_BYTES` |
+| `Ledger` | a part of each `History` | `MAX_LEDGER_RANGES` |
+| `Leases` | a part of `PeerProgress` | `MAX_LEASE_RANGES` in each set |
+| `DataReport` | a part of `RoundMetadata` | `MAX_REPORT_RANGES` |
 """
 
 from __future__ import annotations
@@ -104,6 +107,7 @@ class Leases(Struct, frozen=True, array_like=True, gc=False):
     reserved: Ranges = ()
     drawn: Ranges = ()
     counted: Ranges = ()
+    takes_over: bool = False  # `claimed` is meant to include what others have reserved
 
 
 class DataReport(Struct, frozen=True, array_like=True, gc=False):

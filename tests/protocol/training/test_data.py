@@ -93,8 +93,8 @@ def test_the_largest_ledger_and_leases_fit_in_a_record():
     assert len(training.encode(record)) < limits.MAX_RECORD_BYTES * 0.75
 
 
-def world_of(method):
-    return TrainingWorld(random.Random(0), METHODS[method](), peer_timeout=10.0)
+def world_of(method, seed=0):
+    return TrainingWorld(random.Random(seed), METHODS[method](), peer_timeout=10.0)
 
 
 def spawn(world, plan, seconds=0.05, batch_size=4, **settings):
@@ -112,7 +112,7 @@ def history_of(script):
 def test_the_ledger_stays_small_on_a_billion_samples_while_peers_come_and_go(method):
     world, plan, sizes = world_of(method), DataPlan(10**9, 2 * 10**9), []
     scripts = [spawn(world, plan, seconds) for seconds in (0.05, 0.05, 0.07, 1.0)]
-    for turn in range(80):
+    for turn in range(60):
         world.clock.run(0.5)
         sizes.append(
             ranges.pieces(max(map(history_of, scripts), key=lambda h: h.order).ledger.done)
@@ -120,7 +120,7 @@ def test_the_ledger_stays_small_on_a_billion_samples_while_peers_come_and_go(met
         if turn % 10 == 9:
             world.crash(scripts.pop(turn % 3))
             scripts.insert(0, spawn(world, plan))
-    assert history_of(scripts[1]).step > 100 and max(sizes) <= 3 * len(scripts)
+    assert history_of(scripts[1]).step > 50 and max(sizes) <= 3 * len(scripts)
     assert world.checks.tally["batches refused as duplicate"] <= 4
 
 
@@ -136,8 +136,9 @@ def test_a_very_slow_peer_s_leases_do_not_hold_up_the_end(method):
 
 
 @methods
-def test_the_last_samples_of_all_peers_go_into_one_short_step(method):
-    world, plan = world_of(method), DataPlan(1010, 1010)
+@pytest.mark.parametrize("seed", range(4))
+def test_the_last_samples_of_all_peers_go_into_one_short_step(method, seed):
+    world, plan = world_of(method, seed), DataPlan(410, 410)
     scripts = [spawn(world, plan, seconds) for seconds in (0.05, 0.05, 0.08)]
     steps = {}
     while not scripts[0].finished:

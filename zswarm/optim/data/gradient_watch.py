@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 class GradientWatch:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self._watched = [*parameters[:2], *parameters[-2:]]
+        self._watched = parameters
         self._seen: list[tuple[int, int]] = []
         self._hook: RemovableHandle | None = None
         self._passes = 0
@@ -22,6 +22,10 @@ class GradientWatch:
         seen = self._seen
         self._seen = [(id(p.grad), p.grad._version) for p in self._watched if p.grad is not None]
         return bool(self._seen) and self._seen != seen
+
+    def watch_few(self) -> None:
+        """Once the script's habits are known, a few parameters will do, and cost less."""
+        self._watched = [*self._parameters[:2], *self._parameters[-2:]]
 
     def count_passes(self) -> None:
         """This hooks every parameter, so it is for one step only."""

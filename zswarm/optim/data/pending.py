@@ -111,6 +111,7 @@ class PendingBatches:
         """step() has begun with what `peek` gave."""
         if not step.batches:
             return
+        self._watch.watch_few()
         self.per_step, drawn = step.batches, self._pop(step.batches)
         if drawn:
             self._refused_uneven = not step.positions

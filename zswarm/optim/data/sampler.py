@@ -11,9 +11,11 @@ from zswarm.protocol.training.data import ranges, sample_order
 from zswarm.protocol.training.events import DataWanted
 from zswarm.wire.training import DataPlan, Ranges
 
+_STEPS_AT_ONCE = 8
+
 
 class LeasedSampler:
-    """Draws the positions of one step() at a time, and gives this rank's indices for each batch.
+    """Draws the positions of whole steps, and gives this rank's indices for each batch.
 
     torch asks for batches long before the script does. A wait here would hold back the very batches
     that the run is waiting for, so a pass ends when no whole step is to be had. The loader then
@@ -46,7 +48,8 @@ class LeasedSampler:
 
     def wanted(self) -> DataWanted:
         per_step = self._pending.per_step
-        return DataWanted(self._batch_size, per_step * self._ranks, -(-self._ahead // per_step))
+        batches, ahead = per_step * self._ranks, -(-self._ahead // per_step)
+        return DataWanted(self._batch_size, batches, ahead, most_steps=_STEPS_AT_ONCE)
 
     def begin_with_step(self) -> bool:
         """Begin a pass with a step of any size. False if there are no positions."""
@@ -77,10 +80,11 @@ class LeasedSampler:
         drawn = self._draw(wanted)
         if not drawn:
             return False
-        each = ranges.size(drawn) // wanted.batches
-        for _ in range(wanted.batches // self._ranks):
+        batches = max(ranges.size(drawn) // wanted.size, 1) * wanted.batches
+        each = ranges.size(drawn) // batches
+        for _ in range(batches // self._ranks):
             whole = own = drawn  # if they are fewer than the batches, each gets all of them
-            if each and wanted.batches > 1:
+            if each and batches > 1:
                 whole = ranges.first(drawn, each * self._ranks)
                 own = ranges.first(ranges.after(whole, each * self._rank), each)
                 drawn = ranges.minus(drawn, whole)

@@ -183,8 +183,8 @@ class Coordinator:
         for name, peer in run.others.items():
             if peer.leases is None:
                 continue
-            if peer.leases.claimed:
-                run.data.review()  # it may be taking over our reserve, and waits only a moment
+            if peer.leases.takes_over:
+                run.data.review()  # it may want our reserve, and waits only a moment
             if peer.leases.plan != plan and name not in self._other_data and run.data.has_begun:
                 self._other_data.add(name)
                 why = difference(plan, peer.leases.plan)

@@ -37,12 +37,14 @@ class DataWanted:
         batches: Those of one step(), on all ranks together.
         ahead: The steps that the loader draws before it needs them.
         short: Whether fewer positions will do, if no more are to be had.
+        most_steps: Quick batches may get several steps' positions at once, to ask less often.
     """
 
     batch_size: int
     batches: int = 1
     ahead: int = 0
     short: bool = True
+    most_steps: int = 1
 
     @property
     def size(self) -> int:

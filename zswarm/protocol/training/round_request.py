@@ -71,7 +71,7 @@ class RoundRequest(RoundActivity):
     def _decide(self) -> None:
         run = self.run
         called = bool(run.callers())
-        spoiled = self._own.samples > 0 and run.must_drop_batches()
+        spoiled = not run.data.may_send(run.staged)
         if run.behind() or spoiled or not (called or self._still_due()):
             self.done = True
         elif not run.has_quorum():

@@ -95,6 +95,7 @@ class TreeReduce:
 
         # The round in flight
         self._round: tasks.StartRound | None = None
+        self._round_began = run.now
         self._group_name = TOP
         self._ending: RoundEnded | None = None
         self._cancel_at = -math.inf
@@ -268,7 +269,7 @@ class TreeReduce:
             # those members would wait for us in the next stage, and we for them in this one.
             regroup=not self._in_stages or self.state is AttemptState.GOING_DOWN,
         )
-        self._cancel_at = -math.inf
+        self._round_began, self._cancel_at = run.now, -math.inf
         run.start(self._round)
 
     # A round in flight
@@ -293,7 +294,7 @@ class TreeReduce:
             return members.keys() != set(started.expect)
         if self._role is not Role.CALLER and not run.callers():
             return True
-        if self._own.samples and run.must_drop_batches():
+        if not run.data.may_send(self._staged):
             return True
         # The averager stops waiting for the dead by itself, but not for those who stepped out.
         gone = [name for name in started.expect if name not in members]
@@ -348,6 +349,8 @@ class TreeReduce:
     def _round_committed(self, group: Group) -> None:
         run = self._run
         self._deadline.data_moved(run.now)
+        if len(group.parts) > 1:
+            run.data.note_round(run.now - self._round_began)
         if self._ignores_result:
             self.discarded = True  # the buffer now holds the result, and not our batches
         elif self.state is AttemptState.GOING_DOWN:

@@ -12,8 +12,9 @@ Where two overlap, both apply the same rules to the same records:
 |---|---|---|
 | anything less than counted | counted | the other |
 | claimed or reserved | drawn | the other, unless this peer knew that when it claimed |
-| reserved | claimed | the other: that is how an idle peer takes work over |
+| claimed | reserved | the other, unless this peer is idle and has claimed to take work over |
 | claimed, or reserved | the same | the lower id |
+| drawn, from the other's reserve | drawn | the other, which drew before it saw the claim |
 | drawn | drawn | whoever counts them first |
 | counted | counted | whoever has counted more; the other drops all its batches |
 
@@ -25,6 +26,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+from msgspec.structs import replace
 
 from zswarm.protocol.training import roster
 from zswarm.protocol.training.data import ledger, plans, ranges, sample_order
@@ -45,9 +48,10 @@ from zswarm.wire.training import (
 )
 
 LEASE_SECONDS = 1.0  # of this peer's work in one claim
-CLAIM_SECONDS = 0.03  # before a claim is used. It doubles with each batch that is lost to a rival.
 
-_MAX_CLAIM_SECONDS = 0.5
+# A claim is used once a rival's answer could have come. The quickest round so far bounds that time.
+_MIN_CLAIM_SECONDS, _MAX_CLAIM_SECONDS = 0.03, 0.5
+_DRAW_SECONDS = 0.1  # of work in one draw, at most, unless one step takes longer
 _CLAIM_PIECES = 16
 _SKIP_PIECES = MAX_LEASE_RANGES // 4
 _COUNTED_PIECES = MAX_LEASE_RANGES - _SKIP_PIECES
@@ -93,7 +97,9 @@ class DataLeases:
         self._skipped: Ranges = ()  # they go into the ledger with the next round
         self._retries = Retries()
         self._claim_ripe_at = math.inf
-        self._claim_seconds = CLAIM_SECONDS
+        self._claim_seconds = _MIN_CLAIM_SECONDS
+        self._quickest_round = _MAX_CLAIM_SECONDS
+        self._takes_over = False
         self._contested = True  # others may be claiming the lowest free positions right now
         # What each other peer held when this one took it over: leased, and drawn.
         self._overruled: dict[str, tuple[Ranges, Ranges]] = {}
@@ -113,7 +119,10 @@ class DataLeases:
         if self.plan is None:
             return None
         sets = self.claimed, self.reserved, self.drawn, self._offered()
-        return Leases(self.plan, *(each[: 2 * MAX_LEASE_RANGES] for each in sets))
+        claimed, reserved, drawn, counted = (each[: 2 * MAX_LEASE_RANGES] for each in sets)
+        return Leases(
+            self.plan, claimed, reserved, drawn, counted, self._takes_over and bool(claimed)
+        )
 
     def news(self) -> tuple[object, object]:
         """What the others must learn at once, and what may wait for a moment."""
@@ -138,9 +147,11 @@ class DataLeases:
         self._contested, self._reviewed = True, (None, None)
 
     def draw(self, wanted: DataWanted) -> Ranges:
-        """The positions for one step(), or none if there are too few for now."""
-        available = self._available(wanted)
-        count = min(size(available), wanted.size)
+        """The positions for whole steps, or for a short one, or none if there are too few."""
+        available, pace = self._available(wanted), self._run.timer.pace
+        plenty = size(available) // (2 * wanted.size)
+        steps = min(wanted.most_steps, plenty, int(_DRAW_SECONDS / pace) if pace else 1)
+        count = min(size(available), max(steps, 1) * wanted.size)
         # Each batch gets as many. Fewer positions than batches go into every one of them.
         even = count - count % wanted.batches or min(count, wanted.batch_size)
         drawn = first(available, even)
@@ -210,9 +221,9 @@ class DataLeases:
         if self._contested:
             before_us = sum(name < run.me for name in roster.trainers(run.willing_peers()))
             free = ranges.after(free, before_us * count) or free
-        if not self.reserved:
+        if not (self.reserved or self.drawn):
             self._overruled = {}
-        self._claim(first(free, count))
+        self._claim(first(free, count), takes_over=False)
 
     def take_over(self, wanted: DataWanted, patience: float) -> None:
         """With nothing free, claim half of a peer's reserve, or the batches of one that is late."""
@@ -235,10 +246,11 @@ class DataLeases:
             name: (common(union(peer.claimed, peer.reserved), taken), common(peer.drawn, taken))
             for name, peer in peers.items()
         }
-        self._claim(taken)
+        self._claim(taken, takes_over=True)
 
-    def _claim(self, positions: Ranges) -> None:
+    def _claim(self, positions: Ranges, takes_over: bool) -> None:
         if positions:
+            self._takes_over = takes_over
             self.claimed, self._contested = positions[: 2 * _CLAIM_PIECES], False
             alone = not roster.trainers(self._run.willing_peers())
             self._claim_ripe_at = self._run.now + (0 if alone else self._claim_seconds)
@@ -265,18 +277,20 @@ class DataLeases:
         own = self.counted.positions
         rank = size(self._offered()), run.me
         stronger = (p.counted for name, p in peers.items() if (size(p.counted), name) > rank)
-        self.counted.spoiled |= bool(minus(own, unused) or common(own, union_of(stronger)))
-        claimed, reserved, self.drawn, self._skipped = (
-            common(each, self._uncounted)
-            for each in (self.claimed, self.reserved, self.drawn, self._skipped)
+        may_count = minus(unused, union_of(stronger))
+        self.counted.spoiled |= bool(minus(own, may_count))
+        self._skipped = common(self._skipped, may_count)
+        claimed, reserved, self.drawn = (
+            common(each, self._uncounted) for each in (self.claimed, self.reserved, self.drawn)
         )
         for name, peer in peers.items():
             leased, drawn = self._overruled.get(name, ((), ()))
             in_use, their_claim = minus(peer.drawn, drawn), minus(peer.claimed, leased)
-            first_come = name < run.me
-            claimed = minus(claimed, union(in_use, their_claim if first_come else ()))
-            their_reserve = minus(peer.reserved, leased) if first_come else ()
-            reserved = minus(reserved, union(in_use, their_claim, their_reserve))
+            self.drawn = minus(self.drawn, common(in_use, leased))
+            their_reserve, lower_id = minus(peer.reserved, leased), name < run.me
+            claimed = minus(claimed, union(in_use, their_reserve, their_claim if lower_id else ()))
+            taken_over = their_claim if peer.takes_over else ()
+            reserved = minus(reserved, union(in_use, taken_over, their_reserve if lower_id else ()))
         self._contested |= claimed != self.claimed
         self.claimed, self.reserved = claimed, reserved
 
@@ -287,8 +301,7 @@ class DataLeases:
             if leases is None or leases.plan != self.plan:
                 continue
             if others[name].tip.head != self._run.tip.head:  # its record lags, so this may be gone
-                drawn = union(leases.drawn, leases.counted)
-                leases = Leases(leases.plan, leases.claimed, leases.reserved, drawn)
+                leases = replace(leases, drawn=union(leases.drawn, leases.counted), counted=())
             found[name] = leases
         return found
 
@@ -318,7 +331,6 @@ class DataLeases:
             return True
         self.review()
         if minus(positions, self.drawn):
-            self._claim_seconds = min(2 * self._claim_seconds, _MAX_CLAIM_SECONDS)
             return False
         fits = pieces(union(self.counted.positions, positions)) <= _COUNTED_PIECES
         return fits and self._fits_the_ledger() and not self.counted.spoiled
@@ -369,6 +381,18 @@ class DataLeases:
         return Staged(
             fragment, newest, skipped, report if report != DataReport(self.plan) else None
         )
+
+    def may_send(self, staged: Staged) -> bool:
+        """False once another peer has proved to have a better right to some of these positions."""
+        if staged.report is None:
+            return True
+        spoiled = self.must_drop(level=False) and staged.newest is not None
+        return not (spoiled or minus(staged.skipped, self._skipped))
+
+    def note_round(self, seconds: float) -> None:
+        """A round with other peers has taken this long."""
+        self._quickest_round = min(self._quickest_round, seconds)
+        self._claim_seconds = max(self._quickest_round, _MIN_CLAIM_SECONDS)
 
     def committed(self, staged: Staged, decided: DataReport | None) -> None:
         self._skipped = minus(self._skipped, staged.skipped)

@@ -63,7 +63,7 @@ class DataInvariants:
         if ledger is not None and fragments == 1 and ledger.skipped != (done & ~whole).bit_count():
             raise Violation(f"the ledger of {who} reports {ledger.skipped} skipped samples")
         by_steps = 0 < update.metadata.max_steps <= history.step
-        by_data = ledger is not None and done + 1 == 1 << ledger.plan.total
+        by_data = ledger is not None and done.bit_count() == ledger.plan.total
         if history.finished != (by_steps or by_data):
             raise Violation(f"{who} has finished={history.finished} at step {history.step}")
 

@@ -60,10 +60,12 @@ class LoaderScript(SimScript):
             self._after_the_end()
             return
         while len(self._drawn) <= self.ahead:
-            driver.handle(events.DataWanted(self._size, ahead=self.ahead, short=not self._drawn))
-            if not driver.drawn.positions:
+            driver.handle(events.DataWanted(self._size, 1, self.ahead, not self._drawn, 8))
+            if not (drawn := driver.drawn.positions):
                 break
-            self._drawn.append(driver.drawn.positions)
+            while drawn:
+                self._drawn.append(ranges.first(drawn, self._size))
+                drawn = ranges.after(drawn, self._size)
         if self._drawn:
             self._train_on(self._drawn.popleft())
         elif driver.drawn.claiming:
