@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.protocol.transfer.rig import PREFIX, Rig, manifest_of
-from zswarm.protocol.transfer.donor import FOLLOWER_TTL, MAX_SNAPSHOTS
+from zswarm.protocol.transfer.donor import FOLLOWER_TTL, MAX_SNAPSHOTS, WORK_PER_COPY
 from zswarm.protocol.transfer.events import CancelLoad, Loaded
 from zswarm.wire.base import Malformed
 from zswarm.wire.transfer import Borrow, Pull
@@ -89,7 +89,7 @@ def test_eager_followers_take_a_bounded_share_of_the_donors_time(rig):
                 assert isinstance(follower.outcome, Loaded)
                 loads += 1
                 follower.load(follows=True, donors=frozenset("d"))
-    assert 0.025 < (donor.made + loads) * donor.copy_time / rig.now < 0.033
+    assert 0.025 < WORK_PER_COPY * (donor.made + loads) * donor.copy_time / rig.now < 0.036
     assert loads > 7 * donor.made
 
 

@@ -58,6 +58,9 @@ from zswarm.wire.transfer import (
 MAX_SNAPSHOTS = 2  # under lease, for each prefix
 FOLLOWER_TTL = 900.0
 LONGEST_PAUSE = 120.0
+# Only the copy under the lock is timed. Making a whole snapshot, with its hashes and differences,
+# takes about this many times as much CPU time, and so does sending one over TCP.
+WORK_PER_COPY = 2.5
 
 
 @dataclass(slots=True, eq=False)
@@ -230,8 +233,7 @@ class Donor(StateMachine):
         """Have the snapshot made that leases wait for, once the pause after the last is over."""
         if not shared.snapshots or (snapshot := shared.snapshots[-1]).begun:
             return
-        # Sending a snapshot takes about as much work as making it.
-        work = shared.locked_for * (1 + shared.copies_sent)
+        work = WORK_PER_COPY * shared.locked_for * (1 + shared.copies_sent)
         pause = shared.share.pause() * work if shared.share.pause else 0.0
         if self.ctx.due(shared.made_at + min(pause, LONGEST_PAUSE)):
             snapshot.begun = True
