@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import zswarm
+from tests.optim.test_script_checks import MISTAKES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,13 +29,14 @@ def is_program(code):
 
 
 @each_page
-def test_programs_run_and_fragments_parse(page, tmp_path, monkeypatch):
+def test_programs_run_and_fragments_parse(page, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     for code in blocks(page, "python"):
         compile(code, page.name, "exec")
         if is_program(code):
             Path("example.py").write_text(code)
             runpy.run_path("example.py", run_name="__main__")
+    assert not re.search("|".join(MISTAKES), caplog.text)
 
 
 @each_page

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import logging
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -15,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, GPT
 
 import zswarm.integrations.lightning
 import zswarm.integrations.transformers  # noqa: F401
+from tests.optim.test_script_checks import MISTAKES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -46,7 +49,12 @@ class Script:
     @staticmethod
     def _captured(work):
         with contextlib.redirect_stdout(io.StringIO()) as output:
+            logging.getLogger("zswarm.optim").addHandler(
+                logging.StreamHandler(log := io.StringIO())
+            )
             try:
-                return work(), output.getvalue()
+                result = work()
+                assert not re.search("|".join(MISTAKES), log.getvalue()), log.getvalue()
+                return result, output.getvalue()
             except SystemExit:
                 raise RuntimeError(traceback.format_exc() + output.getvalue()) from None

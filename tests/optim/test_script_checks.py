@@ -12,14 +12,14 @@ from torch import nn
 
 from tests.optim.kit import adam, batch, loss_of, network, together
 
-RATE, CLIPPED, ENDED = "learning rate moves", "arrive clipped", "ended inside global step"
+MISTAKES = RATE, CLIPPED, ENDED = "rate moves", "arrive clipped", "ended inside global step"
 
 
 @pytest.fixture
 def warned(caplog):
     def kinds():
         lines = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
-        return [next((k for k in (RATE, CLIPPED, ENDED) if k in line), line) for line in lines]
+        return [next((k for k in MISTAKES if k in line), line) for line in lines]
 
     return kinds
 
@@ -97,7 +97,7 @@ def test_a_correct_script_gets_no_warning(yard, warned, rate, dtype):
 
     together(*(lambda peer=peer: script(peer) for peer in peers))
     yard.close()
-    assert not {RATE, CLIPPED, ENDED} & set(warned())
+    assert not set(MISTAKES) & set(warned())
 
 
 def test_one_gradient_that_is_repeated_does_not_look_clipped(yard, warned):

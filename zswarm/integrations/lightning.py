@@ -182,7 +182,7 @@ class SwarmCallback(Callback):
             module.log("step", float(self._step), batch_size=1, sync_dist=False)
 
 
-def _require_whole_epochs(trainer: Trainer) -> None:
+def _require_whole_epochs(trainer: Any) -> None:
     limit = trainer.limit_train_batches
     limited = isinstance(limit, int) or limit != 1.0
     if limited or trainer.overfit_batches or trainer.reload_dataloaders_every_n_epochs:
