@@ -1,6 +1,7 @@
 """The warnings for a first port's mistakes, and their absence from correct scripts."""
 
 import contextlib
+import itertools
 import logging
 import math
 import subprocess
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from tests.optim.kit import adam, batch, loss_of, network, together
+from tests.optim.tally import loader_of, tally_peer, train
 
 MISTAKES = RATE, CLIPPED, ENDED = "rate moves", "arrive clipped", "ended inside global step"
 
@@ -120,6 +122,13 @@ def test_diloco_may_schedule_and_clip_its_local_steps(yard, warned, batches, exp
 def test_a_peer_may_leave_a_run_that_has_an_end(yard, warned):
     peer = yard.peer(target_batch_size=20, max_steps=10)
     peer.step()
+    peer.opt.close()
+    assert warned() == []
+
+
+def test_a_peer_with_a_loader_may_leave_before_the_first_global_step(yard, warned):
+    peer = tally_peer(yard, 100)
+    assert len(train(peer, itertools.islice(loader_of(peer), 2))) == 16
     peer.opt.close()
     assert warned() == []
 

@@ -174,7 +174,7 @@ class RunDriver:
     def call(self, called: object, signals: DeferredSignals) -> None:
         """A collective call: returns on all ranks, or raises on all."""
         if isinstance(called, events.StepCalled) and called.usable:
-            self._script_checks.before_batch(self.runner.gradients)
+            self._script_checks.before_batch(self.runner.gradients, bool(called.positions))
         if self.dispatcher is None:
             end = follow_rank_0(self._group, self.runner, signals)
         else:

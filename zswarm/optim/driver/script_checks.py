@@ -34,10 +34,10 @@ class ScriptChecks:
         self._batches = self._rate_moves = 0
         self._rates: list[Any] = []
         self._batch_step: int | None = None  # `local_epoch` as the latest batch came
-        self._in_call = False
+        self._in_call = self._has_loader = False
         self._trainer = threading.current_thread()
 
-    def before_batch(self, gradients: list[Tensor | None]) -> None:
+    def before_batch(self, gradients: list[Tensor | None], from_loader: bool) -> None:
         """At the start of a step() that has a batch to count."""
         step = self._replica.history.step
         if self._accumulates and self._rate_moves < _MOVES_TO_WARN:
@@ -45,6 +45,7 @@ class ScriptChecks:
         if self._clipping is not None:
             self._clipping.note(gradients)
         self._batches += 1
+        self._has_loader |= from_loader
         self._batch_step, self._in_call, self._trainer = step, True, threading.current_thread()
 
     def after_call(self) -> None:
@@ -64,7 +65,7 @@ class ScriptChecks:
         """A run that has an end takes care of it, and any peer may leave that run at any time."""
         history = self._replica.history
         step = history.step
-        has_end = self._options.max_steps or history.finished or history.ledger
+        has_end = self._options.max_steps or history.finished or self._has_loader
         if self._batch_step == step and not has_end and not self._leaves_early():
             self._warn(
                 f"the script has ended inside global step {step + 1}, after {self._batches} "
