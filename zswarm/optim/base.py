@@ -289,8 +289,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 loss = closure()
         driver, before = self._driver, self.local_epoch
         driver.batch_spent, driver.refusal = False, "error"
-        pending = self.feed.pending
-        drawn = pending.peek()
+        drawn = self.feed.pending.peek()
         try:
             self._take_part(lambda: self._read_batch(batch_size, drawn))
         except BaseException:
@@ -298,13 +297,16 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 self._spent = [(weakref.ref(grad), grad._version) for grad in self._grads()]
             raise
         finally:
-            padding = drawn.batches and not drawn.positions and driver.refusal == "empty"
-            self._last_step.ended(
-                "padding" if padding else driver.refusal, before, self.local_epoch
-            )
-            pending.outdated |= driver.refusal == "duplicate"
+            self._note_outcome(drawn, before)
         self._spent = []
         return loss
+
+    def _note_outcome(self, drawn: StepBatches, epoch_before: int) -> None:
+        refusal = self._driver.refusal
+        if refusal == "empty" and drawn.batches and not drawn.positions:
+            refusal = "padding"
+        self.feed.pending.outdated |= refusal == "duplicate"
+        self._last_step.ended(refusal, epoch_before, self.local_epoch)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _await_data(self, wanted: DataWanted) -> None:

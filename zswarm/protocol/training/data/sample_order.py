@@ -44,7 +44,8 @@ def _shuffled(length: int, seed: int, epoch: int, block: int) -> list[int]:
     while len(beyond):
         values[beyond] = _feistel(values[beyond], keys, half_bits)
         beyond = beyond[values[beyond] >= np.uint64(length)]
-    return values.tolist()  # type: ignore[no-any-return]
+    order: list[int] = values.tolist()
+    return order
 
 
 def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:
@@ -54,4 +55,5 @@ def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray
         mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
         mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
         left, right = right, left ^ (mixed >> top)
-    return (left << shift) | right
+    permuted: np.ndarray = (left << shift) | right
+    return permuted
