@@ -15,6 +15,7 @@ from torch.distributed import fsdp
 
 import zswarm
 from tests.optim.kit import LOCKSTEP, adam, assert_same, batch, lockstep, network, values
+from tests.torchrun import run_job
 from tests.waiting import until
 from zswarm.optim.driver import checkpointer
 from zswarm.optim.state.checkpoint_folder import CheckpointFolder
@@ -278,18 +279,9 @@ def test_wrong_arguments_are_named(yard, options, message):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
-def test_ddp_and_fsdp_resume_from_the_newest_step_that_all_ranks_have(tmp_path, pytestconfig):
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *("-m", "tests.optim.checkpoint_ranks_script", tmp_path),
-    ]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    job = subprocess.run(
-        command, cwd=pytestconfig.rootpath, env=env, capture_output=True, text=True, timeout=150
-    )
-    assert job.returncode == 0, job.stderr
-    assert ("No space left on device" in job.stderr) == hasattr(fsdp, "fully_shard")
+def test_ddp_and_fsdp_resume_from_the_newest_step_that_all_ranks_have(tmp_path):
+    errors = run_job("tests.optim.checkpoint_ranks_script", tmp_path)
+    assert ("No space left on device" in errors) == hasattr(fsdp, "fully_shard")
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,0 +1,19 @@
+"""Runs a script of the tests as a job of two ranks on loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run_job(module, *arguments):
+    """Fails unless both ranks succeed. Returns their standard error."""
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("-m", module, *arguments),
+    ]
+    root, env = Path(__file__).parents[1], {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    job = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, timeout=150)
+    assert job.returncode == 0, job.stderr
+    return job.stderr
