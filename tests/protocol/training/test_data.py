@@ -36,7 +36,7 @@ def test_ranges_behave_as_sets(one, other, count):
     assert ranges.size(a) == len(one)
 
 
-@pytest.mark.parametrize("length", [1, 2, 3, 17, 4096, 4097, 20_001])
+@pytest.mark.parametrize("length", [1, 2, 3, 17, 16_384, 16_385, 40_001])
 def test_each_epoch_is_a_permutation(length):
     order = sample_order.indices(DataPlan(length, seed=3), (0, 2 * length))
     assert sorted(order[:length]) == sorted(order[length:]) == list(range(length))

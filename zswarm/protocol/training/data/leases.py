@@ -274,7 +274,13 @@ class DataLeases:
         self._retries.forget(run.tip.ledger.done if run.tip.ledger else ())
         self._peers = peers = self._leases_in_force()
         self._uncounted = minus(unused, union_of(peer.counted for peer in peers.values()))
-        own = self.counted.positions
+        own = union(self.claimed, self.reserved, self.drawn, self.counted.positions, self._skipped)
+        leased = (each for p in peers.values() for each in (p.claimed, p.reserved, p.drawn))
+        if minus(own, self._uncounted) or any(minus(own, each) != own for each in leased):
+            self._yield_overlaps(unused)
+
+    def _yield_overlaps(self, unused: Ranges) -> None:
+        run, peers, own = self._run, self._peers, self.counted.positions
         rank = size(self._offered()), run.me
         stronger = (p.counted for name, p in peers.items() if (size(p.counted), name) > rank)
         may_count = minus(unused, union_of(stronger))

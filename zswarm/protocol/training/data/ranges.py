@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
 from zswarm.wire.training import Ranges
@@ -24,24 +25,19 @@ def union(*sets: Ranges) -> Ranges:
 
 
 def union_of(sets: Iterable[Ranges]) -> Ranges:
-    filled = [each for each in sets if each]
-    if len(filled) < 2:
-        return filled[0] if filled else ()
-    bounds: list[int] = []
-    for start, stop in sorted(pair for each in filled for pair in pairs(each)):
-        if not bounds or start > bounds[-1]:
-            bounds += start, stop
-        elif stop > bounds[-1]:
-            bounds[-1] = stop
-    return tuple(bounds)
+    result: Ranges = ()
+    for each in sets:
+        if each:
+            result = _spliced(result, each, inside=True) if result else each
+    return result
 
 
 def minus(ranges: Ranges, other: Ranges) -> Ranges:
-    return ranges if _apart(ranges, other) else _where(ranges, other, in_other=False)
+    return _spliced(ranges, other, inside=False) if ranges and other else ranges
 
 
 def common(ranges: Ranges, other: Ranges) -> Ranges:
-    return () if _apart(ranges, other) else _where(ranges, other, in_other=True)
+    return minus(ranges, minus(ranges, other)) if ranges and other else ()
 
 
 def first(ranges: Ranges, count: int) -> Ranges:
@@ -60,17 +56,13 @@ def after(ranges: Ranges, count: int) -> Ranges:
     return minus(ranges, first(ranges, count))
 
 
-def _apart(one: Ranges, other: Ranges) -> bool:
-    return not one or not other or one[-1] <= other[0] or other[-1] <= one[0]
-
-
-def _where(ranges: Ranges, other: Ranges, in_other: bool) -> Ranges:
-    ours, theirs = set(ranges), set(other)
-    bounds: list[int] = []
-    in_ours = in_theirs = False
-    for point in sorted(ours | theirs):
-        in_ours ^= point in ours
-        in_theirs ^= point in theirs
-        if (in_ours and in_theirs == in_other) != len(bounds) % 2:
-            bounds.append(point)
-    return tuple(bounds)
+def _spliced(ranges: Ranges, other: Ranges, inside: bool) -> Ranges:
+    """Put the positions of `other` in the set, or take them out."""
+    for index in range(0, len(other), 2):
+        start, stop = other[index], other[index + 1]
+        low, high = bisect_left(ranges, start), bisect_right(ranges, stop)
+        # An odd index lies within a run. A new bound is needed where membership changes.
+        opening = (start,) if low % 2 != inside else ()
+        closing = (stop,) if high % 2 != inside else ()
+        ranges = ranges[:low] + opening + closing + ranges[high:]
+    return ranges

@@ -13,8 +13,9 @@ import numpy as np
 from zswarm.protocol.training.data import ranges
 from zswarm.wire.training import DataPlan, Ranges
 
-_BLOCK = 4096  # positions that are computed at once
+_BLOCK = 16384  # positions that are computed at once
 _ROUNDS = 8
+_ODD, _OTHER_ODD, _FOLD = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 29))
 
 
 def indices(plan: DataPlan, positions: Ranges) -> list[int]:
@@ -33,7 +34,7 @@ def indices(plan: DataPlan, positions: Ranges) -> list[int]:
     return found
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=4)
 def _shuffled(length: int, seed: int, epoch: int, block: int) -> list[int]:
     """A Feistel network permutes a power of four. Values beyond `length` go through it again."""
     digest = hashlib.blake2b(f"{seed} {epoch}".encode(), digest_size=8 * _ROUNDS).digest()
@@ -52,8 +53,8 @@ def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray
     shift, top = np.uint64(half_bits), np.uint64(64 - half_bits)
     left, right = values >> shift, values & np.uint64((1 << half_bits) - 1)
     for key in keys:
-        mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (right + key) * _ODD
+        mixed = (mixed ^ (mixed >> _FOLD)) * _OTHER_ODD
         left, right = right, left ^ (mixed >> top)
     permuted: np.ndarray = (left << shift) | right
     return permuted
