@@ -1,6 +1,7 @@
 """The warnings for a first port's mistakes, and their absence from correct scripts."""
 
 import contextlib
+import itertools
 import logging
 import math
 import subprocess
@@ -11,15 +12,16 @@ import torch
 from torch import nn
 
 from tests.optim.kit import adam, batch, loss_of, network, together
+from tests.optim.tally import loader_of, tally_peer, train
 
-RATE, CLIPPED, ENDED = "learning rate moves", "arrive clipped", "ended inside global step"
+MISTAKES = RATE, CLIPPED, ENDED = "rate moves", "arrive clipped", "ended inside global step"
 
 
 @pytest.fixture
 def warned(caplog):
     def kinds():
         lines = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
-        return [next((k for k in (RATE, CLIPPED, ENDED) if k in line), line) for line in lines]
+        return [next((k for k in MISTAKES if k in line), line) for line in lines]
 
     return kinds
 
@@ -97,7 +99,7 @@ def test_a_correct_script_gets_no_warning(yard, warned, rate, dtype):
 
     together(*(lambda peer=peer: script(peer) for peer in peers))
     yard.close()
-    assert not {RATE, CLIPPED, ENDED} & set(warned())
+    assert not set(MISTAKES) & set(warned())
 
 
 def test_one_gradient_that_is_repeated_does_not_look_clipped(yard, warned):
@@ -120,6 +122,13 @@ def test_diloco_may_schedule_and_clip_its_local_steps(yard, warned, batches, exp
 def test_a_peer_may_leave_a_run_that_has_an_end(yard, warned):
     peer = yard.peer(target_batch_size=20, max_steps=10)
     peer.step()
+    peer.opt.close()
+    assert warned() == []
+
+
+def test_a_peer_with_a_loader_may_leave_before_the_first_global_step(yard, warned):
+    peer = tally_peer(yard, 100)
+    assert len(train(peer, itertools.islice(loader_of(peer), 2))) == 16
     peer.opt.close()
     assert warned() == []
 
