@@ -1,3 +1,4 @@
+import errno
 import random
 
 import pytest
@@ -156,3 +157,13 @@ def test_buffers_are_reused_but_never_while_held_and_freed_when_idle(start, monk
     until(lambda: 1 <= len(buffers._pool._spare[2**20]) <= 3)
     b.transport.stay_warm(0)
     until(lambda: not buffers._pool._spare)
+
+
+def test_a_failed_write_breaks_a_stream_whose_connection_lives_on(start, monkeypatch):
+    def refuse(sock, pieces):
+        raise OSError(errno.ENOBUFS, "No buffer space available")
+
+    a, b = connected(start)
+    monkeypatch.setattr(system, "send_pieces", refuse)
+    a.send(b, 0, bytes(10**5), Lane.BULK)
+    assert a.expect(LinkDown).lane is b.expect(LinkDown).lane is Lane.BULK

@@ -140,6 +140,8 @@ class StreamConnection:
                 return
             except OSError:  # what arrived before is still read, and then the end is reported
                 self._writable = False
+                with contextlib.suppress(OSError):  # after ENOBUFS, say, it would not end by itself
+                    self.socket.shutdown(socket.SHUT_WR)
                 return
             writer.sent(count)
             owner.on_written(count)
