@@ -1,5 +1,6 @@
 import errno
 import random
+import time
 
 import pytest
 
@@ -10,8 +11,10 @@ from zswarm.net.secret import generate_key
 from zswarm.net.stream import handover
 from zswarm.net.stream import stream as stream_module
 from zswarm.wire import limits
+from zswarm.wire.frames import Shape
 from zswarm.wire.greeting import Proof
-from zswarm.wire.link import Connect, Lane, LinkDown, LinkUp, Received
+from zswarm.wire.link import Connect, Lane, LinkDown, LinkUp, Received, Send
+from zswarm.wire.rpc import Credit
 from zswarm.wire.scattered import Scattered
 
 SECRETS = pytest.mark.parametrize("secret", [None, generate_key()], ids=["open", "secret"])
@@ -167,3 +170,42 @@ def test_a_failed_write_breaks_a_stream_whose_connection_lives_on(start, monkeyp
     monkeypatch.setattr(system, "send_pieces", refuse)
     a.send(b, 0, bytes(10**5), Lane.BULK)
     assert a.expect(LinkDown).lane is b.expect(LinkDown).lane is Lane.BULK
+
+
+def test_a_stream_that_waits_for_a_message_that_never_comes_breaks(start, monkeypatch):
+    a, b = connected(start)
+    monkeypatch.setattr(limits, "MAX_REASSEMBLY_BYTES", 10**4)
+    monkeypatch.setattr(limits, "MAX_GREETING_SECONDS", 0.2)
+    stream = stream_of(a, b)
+
+    def skip_a_message_and_hang_up():
+        stream.connections[0].socket.send(Shape(1, 1, 10**5, 4096).head(0))
+        stream.fail("a connection that held the first message has ended")
+
+    a.run(skip_a_message_and_hang_up)
+    assert b.expect(LinkDown).lane is Lane.BULK
+    assert own_sockets(b) == 0
+
+
+def test_a_stream_that_waits_for_a_slower_connection_goes_on(
+    long_link_without_bbr, start, monkeypatch
+):
+    a, b = connected(start)
+    stream = spread(a, b, 2)
+    monkeypatch.setattr(limits, "MAX_REASSEMBLY_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_GREETING_SECONDS", 0.1)
+    receiving = stream_of(b, a)
+
+    def hold_back_two_messages():
+        for number in range(2):
+            a.transport.perform(Send(b.id, Credit(number, 0), None, Lane.BULK))
+        return [head + body[0] for head, body, _ in stream.outbox.take(10**4)]
+
+    first, second = a.run(hold_back_two_messages)
+    stream.connections[1].socket.send(second)
+    until(lambda: any(connection.paused for connection in receiving.connections))
+    time.sleep(0.2)
+    stream.connections[0].socket.send(first)
+    assert b.numbers(2) == [0, 1]
+    time.sleep(0.2)
+    assert receiving.open

@@ -32,6 +32,7 @@ class Owner(Protocol):
     shared: bool  # several connections take frames from `outbox`
 
     def deliver(self) -> None: ...
+    def on_paused(self) -> None: ...
     def on_written(self, count: int) -> None: ...
     def on_ended(self, reason: str) -> None: ...
 
@@ -52,6 +53,11 @@ class StreamConnection:
         self.socket = sock
         self.sends = True
         self.has_bbr = system.use_bbr(sock)
+
+    @property
+    def paused(self) -> bool:
+        """It reads nothing, not even its own end, until the `Reassembler` has room."""
+        return self._reader.paused
 
     def wake(self) -> None:
         """The outbox has something new. It is written in the reactor's next turn."""
@@ -95,6 +101,8 @@ class StreamConnection:
         self._reactor.wait_for(
             self._source, (0 if reader.paused else READ) | (WRITE if self._full else 0)
         )
+        if reader.paused:
+            self._owner.on_paused()
         # On a slow link each packet would wake this thread, and take the GIL from the trainer.
         wakes_from = min(reader.needed - reader.needed % _WAKE_STEP, _WAKE_BYTES) or 1
         if wakes_from != self._wakes_from:

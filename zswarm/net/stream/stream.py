@@ -30,6 +30,7 @@ _LONG_ROUND_TRIP = 0.005  # below it, TCP recovers from a loss too quickly to ne
 # frames that the others could have carried long ago.
 _SHARE_SECONDS = 0.02
 _FIRST_UNSENT = 128 * limits.KIB
+_MESSAGE_MISSING = "a message never came, although later ones did"
 _QUEUE_FACTOR, _QUEUE_SECONDS = 1.25, 0.005  # a round trip this far above the least shows a queue
 
 
@@ -61,6 +62,7 @@ class Stream(Link):
         self.messages = Reassembler(context.buffers.for_payload)
         self.shared = False
         self._lingering: Timer | None = None
+        self._stalled: Timer | None = None  # runs while all connections are paused
         sock = handover.take()
         self.descriptor = Descriptor.of(sock.fileno())
         self.connections = [StreamConnection(self, sock, session)]
@@ -72,6 +74,7 @@ class Stream(Link):
             self._share_out()
 
     def add_connection(self, sock: socket.socket, session: Session) -> None:
+        self._end_stall()
         self.connections.append(StreamConnection(self, sock, session))
         if self._count is not None:
             self._count.on_connected(len(self.connections))
@@ -125,11 +128,19 @@ class Stream(Link):
 
     def deliver(self) -> None:
         while (message := self.messages.pop()) is not None:
+            self._end_stall()
             if self.open:
                 self.on_message(self, *message)
             del message  # so that its buffer can take the next
             for connection in self.connections[:]:
                 connection.resume()
+
+    def on_paused(self) -> None:
+        """If all are paused, only a connection that is still joining can bring the next message."""
+        if self._stalled is None and all(connection.paused for connection in self.connections):
+            self._stalled = self.context.reactor.call_later(
+                limits.MAX_GREETING_SECONDS, lambda: self.on_ended(_MESSAGE_MISSING)
+            )
 
     def on_written(self, count: int) -> None:
         counter = self._count
@@ -162,7 +173,13 @@ class Stream(Link):
                 unsent = max(4 * share, 4 * SMALLEST_PIECE) if share else _FIRST_UNSENT
                 system.limit_unsent(connection.socket, unsent)
 
+    def _end_stall(self) -> None:
+        if self._stalled is not None:
+            self._stalled.cancel()
+            self._stalled = None
+
     def _close_connections(self) -> None:
+        self._end_stall()
         if self._lingering is not None:
             self._lingering.cancel()
         while self.connections:
