@@ -307,6 +307,8 @@ def wake_from(sock: socket.socket, nbytes: int) -> None:
 
 def send_pieces(sock: socket.socket, pieces: list[memoryview]) -> int:
     """One `send` of the pieces laid end to end. Returns the bytes that it took."""
+    if sys.platform == "linux":  # a script may have made SIGPIPE fatal; on macOS ZeroMQ sees to it
+        return sock.sendmsg(pieces[:_MOST_PIECES], (), socket.MSG_NOSIGNAL)
     if sys.platform != "win32":
         return sock.sendmsg(pieces[:_MOST_PIECES])
     # No sendmsg. A long piece goes by itself, and short ones are copied together.

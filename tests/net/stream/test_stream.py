@@ -1,5 +1,8 @@
 import errno
 import random
+import signal
+import socket
+import sys
 import time
 
 import pytest
@@ -209,3 +212,17 @@ def test_a_stream_that_waits_for_a_slower_connection_goes_on(
     assert b.numbers(2) == [0, 1]
     time.sleep(0.2)
     assert receiving.open
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere ZeroMQ sets an option on the socket")
+def test_writing_to_an_ended_connection_raises_no_signal():
+    signals = []
+    before = signal.signal(signal.SIGPIPE, lambda *_: signals.append("SIGPIPE"))
+    try:
+        ours, theirs = socket.socketpair()
+        theirs.close()
+        with ours, pytest.raises(BrokenPipeError):
+            system.send_pieces(ours, [memoryview(b"late")])
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals

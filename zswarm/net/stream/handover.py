@@ -22,6 +22,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
+from zswarm import system
 from zswarm.net.context import TransportContext
 from zswarm.net.descriptors import Descriptor
 from zswarm.net.reactor import Source
@@ -58,7 +59,7 @@ class Handover:
         """A few bytes always fit. If the connection has ended, the next read tells."""
         assert self._socket is not None
         with contextlib.suppress(OSError):
-            self._socket.send(data)
+            system.send_pieces(self._socket, [memoryview(data)])
 
     def read_ticket(self, done: Callable[[bytes | None], None]) -> None:
         """Call `done` with the ticket, or with None if the connection ends first."""
