@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from zswarm.system import fault_in, map_anonymous
 
 SMALL_BYTES = 64 * 1024  # malloc serves smaller buffers without page faults
+_SLACK = 4096  # on top of each power of two, so that a chunk with its tag does not take the next
 
 Bytes = NDArray[np.uint8]
 
@@ -40,7 +41,7 @@ class BufferPool:
 
         Wrap it in a memoryview or a tensor before slicing it: numpy's own slices would not keep it.
         """
-        size = max(SMALL_BYTES, 1 << (nbytes - 1).bit_length())
+        size = max(SMALL_BYTES, 1 << max(nbytes - _SLACK - 1, 0).bit_length()) + _SLACK
         try:
             slab = self._spare[size].pop()
         except IndexError:

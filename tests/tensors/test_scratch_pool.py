@@ -14,4 +14,4 @@ def test_scratch_is_reused_after_chunks_have_changed_their_size(monkeypatch):
     )
     for _ in range(10):
         scratch.take(2**22, torch.uint8)
-    assert mapped == [2**22]
+    assert len(mapped) == 1

@@ -160,7 +160,7 @@ def test_buffers_are_reused_but_never_while_held_and_freed_when_idle(start, monk
         a.send(b, number, bytes(2**20), Lane.BULK)
         b.expect(Received)
     assert kept == b"k" * 2**20
-    until(lambda: 1 <= len(buffers._pool._spare[2**20]) <= 3)
+    until(lambda: 1 <= sum(map(len, buffers._pool._spare.copy().values())) <= 3)
     b.transport.stay_warm(0)
     until(lambda: not buffers._pool._spare)
 

@@ -29,7 +29,7 @@ class Owner(Protocol):
     peer: str
     outbox: Outbox
     messages: Reassembler
-    shared: bool  # several connections take frames from `outbox`
+    takes_turns: bool  # several connections take frames from `outbox`
 
     def deliver(self) -> None: ...
     def on_paused(self) -> None: ...
@@ -153,4 +153,4 @@ class StreamConnection:
                 return
             writer.sent(count)
             owner.on_written(count)
-            left = 0 if owner.shared else left - count
+            left = 0 if owner.takes_turns else left - count

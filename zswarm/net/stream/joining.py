@@ -26,7 +26,8 @@ _DESCRIPTORS_LEFT = 4 * descriptor_budget.TO_DIAL  # for links, which matter mor
 class StreamJoiner:
     """Dials further connections, and puts those that the `Listener` has accepted in their stream.
 
-    A dial that fails is not reported: the stream goes on with what it has.
+    A dial that fails before its greeting has ended is not reported: the stream goes on with what
+    it has. Later than that it is one of the stream's connections, whose end breaks the stream.
     """
 
     def __init__(self, context: TransportContext, pool: ConnectionPool) -> None:

@@ -60,7 +60,7 @@ class Stream(Link):
         self._largest_piece = _SEALED_PIECE if context.secret else limits.MAX_PAYLOAD_BYTES
         self.outbox = Outbox(self._largest_piece)
         self.messages = Reassembler(context.buffers.for_payload)
-        self.shared = False
+        self.takes_turns = False
         self._lingering: Timer | None = None
         self._stalled: Timer | None = None  # runs while all connections are paused
         sock = handover.take()
@@ -161,7 +161,7 @@ class Stream(Link):
     def _share_out(self) -> None:
         """Choose the connections that send, and how much each takes at a time."""
         sending = min(self._count.wanted if self._count else 1, len(self.connections))
-        self.shared = sending > 1
+        self.takes_turns = sending > 1
         for index, connection in enumerate(self.connections):
             connection.sends = index < sending
             connection.wake()
