@@ -5,8 +5,8 @@ import sys
 import pytest
 
 
-def run_example(root, name):
-    command = [sys.executable, root / "examples" / name]
+def run_example(root, name, *arguments):
+    command = [sys.executable, root / "examples" / name, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
