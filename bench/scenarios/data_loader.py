@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 from collections.abc import Iterator
 
 from bench.harness import Run, scenario
 from bench.processes import Worker, call_all, close_all
-from bench.results import Table
+from bench.results import Table, Target
 
 OURS, PLAIN = "zswarm.DataLoader", "torch's DataLoader"
 
@@ -48,7 +49,10 @@ def _speed(run: Run, peers: int, workers: int) -> Table:
                 ends = call_all(trainers, "train", name=name, step=(turn + 1) * _WINDOW)
                 if turn:
                     table.add(name, [min(end["rate"] for end in ends)], "samples/s")
-    table.ratio(OURS, PLAIN, at_least=0.95)
+    # A machine's speed drifts by more than the difference, so each window goes by its neighbour.
+    ours, plain = (figure.samples for figure in map(table.find, (OURS, PLAIN)) if figure)
+    ratio = statistics.median(a / b for a, b in zip(ours, plain, strict=True))
+    table.targets.append(Target(f"{OURS} / {PLAIN}, turn by turn", ratio, at_least=0.95))
     return table
 
 
