@@ -13,9 +13,18 @@ from zswarm.tensors.codecs import BUILT_IN
 from zswarm.tensors.errors import BadPayload, NonFinite, Superseded
 from zswarm.tensors.fence import Fence
 from zswarm.tensors.workspace import Workspace
+from zswarm.wire.scattered import Scattered
 from zswarm.wire.schema import Schema, TensorSpec
 
-TOLERANCE = {"none": 0, "lz4": 0, "fp16": 0.005, "bf16": 0.04, "int8": 0.04, "int4": 0.7}
+TOLERANCE = {
+    "none": 0,
+    "lz4": 0,
+    "fp16": 0.005,
+    "bf16": 0.04,
+    "int8": 0.04,
+    "int4": 0.7,
+    "int2": 3.5,
+}
 
 
 def zoo(seed, device="cpu"):
@@ -212,11 +221,12 @@ def test_payloads_stay_intact_for_as_long_as_they_are_held(compression):
     attempt = workspace([randn(5000, seed=s) for s in range(40)], compression).begin(CHUNK, [1], 0)
     chunks = range(len(attempt.sizes))
     copies = [bytes(attempt.encode(chunk)) for chunk in chunks]
-    held = [memoryview(attempt.encode(chunk))[1:] for chunk in chunks]
+    payloads = map(attempt.encode, chunks)
+    held = [p if isinstance(p, Scattered) else memoryview(p)[:] for p in payloads]
     gc.collect(0)
     for chunk in chunks:
         attempt.reduce(chunk, [None])
-    assert [bytes(view) for view in held] == [copy[1:] for copy in copies]
+    assert [bytes(view) for view in held] == copies
 
 
 def test_tensors_are_untouched_until_the_commit_and_by_an_incomplete_one():

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from zswarm.protocol.training.run_state import RunState
 from zswarm.testing import Violation, simulate
 from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS, WHOLE_RUN_MUTATIONS
 
@@ -68,6 +69,19 @@ def test_a_planted_bug_in_the_sharing_of_data_is_caught(mutation, first_seed, sy
     headline, *_, replay = str(caught.value).splitlines()
     assert symptom in headline and replay.endswith("--whole-run")
     simulate(int(headline.split()[1].rstrip(":")), whole_run=True)
+
+
+def test_overlapped_rounds_count_each_batch_once_and_at_most_one_step_late():
+    tally = Counter()
+    for seed in range(100):
+        tally.update(simulate(seed, overlap=True, whole_run=seed % 2 == 0).tally)
+    assert tally["stale batches applied"] > 100 and tally["batches refused as stale"] > 5
+
+
+def test_a_batch_that_is_two_steps_late_is_caught(monkeypatch):
+    monkeypatch.setattr(RunState, "_is_fresh", lambda *_: True)
+    with pytest.raises(Violation, match=r"(?s)weights that it did not see.*--overlap"):
+        any(simulate(seed, overlap=True) is None for seed in range(300))
 
 
 def test_one_seed_gives_one_history_in_any_process():

@@ -36,7 +36,8 @@ def quantize(blocks: Floats) -> tuple[Codes, Magnitudes]:
         [small_sums / np.maximum(length - counts, 1), large_sums / np.maximum(counts, 1)], axis=1
     )
     magnitudes = np.minimum(means, 1).astype(np.float32) * peaks
-    bits = (magnitudes.view(np.uint32) >> 16).astype(np.uint16)  # rounded down, so never infinite
+    nearest = (magnitudes.view(np.uint32) + np.uint32(0x8000)) >> 16
+    bits = np.minimum(nearest, _INFINITY_BITS - 1).astype(np.uint16)
     bits[bits < _SMALLEST_BITS] = 0
     return large.view(np.uint8) | np.signbit(blocks).view(np.uint8) << 1, bits
 

@@ -23,8 +23,15 @@ _MUTATIONS = {**MUTATIONS, **TRAINING_MUTATIONS, **WHOLE_RUN_MUTATIONS}
 @click.option("--mutation", type=click.Choice(list(_MUTATIONS)), help="Put a known bug back.")
 @click.option("--training", is_flag=True, help="Attack the optimizers, and not the Averager.")
 @click.option("--whole-run", is_flag=True, help="The optimizers with loaders, up to a run's end.")
+@click.option("--overlap", is_flag=True, help="Only Optimizer(overlap=True).")
 def main(
-    seed: int, count: int, peers: int | None, mutation: str | None, training: bool, whole_run: bool
+    seed: int,
+    count: int,
+    peers: int | None,
+    mutation: str | None,
+    training: bool,
+    whole_run: bool,
+    overlap: bool,
 ) -> None:
     """Run the real protocols under seeded faults. One schedule prints its timeline."""
     training = training or mutation in TRAINING_MUTATIONS
@@ -33,7 +40,9 @@ def main(
     with _MUTATIONS[mutation]() if mutation else contextlib.nullcontext():
         for number in range(seed, seed + count):
             try:
-                report = simulate(number, peers=peers, training=training, whole_run=whole_run)
+                report = simulate(
+                    number, peers=peers, training=training, whole_run=whole_run, overlap=overlap
+                )
             except Violation as violation:
                 click.echo(f"{violation}{f' --mutation {mutation}' if mutation else ''}")
                 sys.exit(1)

@@ -44,7 +44,12 @@ class Report:
 
 
 def simulate(
-    seed: int, *, peers: int | None = None, training: bool = False, whole_run: bool = False
+    seed: int,
+    *,
+    peers: int | None = None,
+    training: bool = False,
+    whole_run: bool = False,
+    overlap: bool = False,
 ) -> Report:
     """Run the real protocols through one schedule of faults.
 
@@ -53,6 +58,7 @@ def simulate(
         peers: The size of the swarm. By default the seed picks 2 to 16, or 2 to 8 in training.
         training: Attack the machines of `Optimizer` and `DiLoCo`, and not those of `Averager`.
         whole_run: Attack those with loaders, and up to the end of the run.
+        overlap: Attack only those of `Optimizer(overlap=True)`, with `whole_run` or without.
 
     Returns:
         What happened.
@@ -61,13 +67,15 @@ def simulate(
         Violation: A promise was broken. The message has the timeline and the command to replay it.
     """
     trainers = WholeRunSchedule if whole_run else TrainingSchedule
-    schedule = trainers(seed, peers) if training or whole_run else Schedule(seed, peers)
+    training = training or whole_run or overlap
+    schedule = trainers(seed, peers, overlap) if training else Schedule(seed, peers)
     try:
         tally = schedule.run()
     except Exception as error:
         kind = "" if isinstance(error, Violation) else f"{type(error).__name__}: "
         flags = "" if peers is None else f" --peers {peers}"
         flags += " --whole-run" if whole_run else " --training" * training
+        flags += " --overlap" * overlap
         raise Violation(
             f"seed {seed}: {kind}{error}\n{format_timeline(schedule.timeline()[:_LINES])}\n"
             f"Replay with: python -m zswarm.testing --seed {seed}{flags}"

@@ -22,12 +22,12 @@ class TrainingSchedule:
 
     _script_kind = SimScript
 
-    def __init__(self, seed: int, size: int | None) -> None:
+    def __init__(self, seed: int, size: int | None, overlap: bool = False) -> None:
         rng = self._rng = random.Random(seed)
         drawn = rng.choices(list(_SIZES), list(_SIZES.values()))[0]
         self.size = size or drawn
-        shards = rng.choice((1, 1, 1, 2))
-        self.world = world = TrainingWorld(rng, self._rule(seed, shards), shards=shards)
+        shards = 1 if overlap else rng.choice((1, 1, 1, 2))
+        self.world = world = TrainingWorld(rng, self._rule(shards, overlap), shards=shards)
         world.rounds.data_seconds = rng.choice((0.01, 0.1, 0.6))
         self._max_group_size = rng.choice((2, 3, 32)) if self.size > 2 else rng.choice((2, 32))
         self._min_group_size = rng.choice((1, 1, 1, 2))
@@ -38,7 +38,6 @@ class TrainingSchedule:
         self.tally[
             "schedules of DiLoCo" if world.rule.local_steps else "schedules of Optimizer"
         ] += 1
-        self.tally["schedules with stale batches"] += world.rule.staleness
         self.tally["schedules with shards"] += shards > 1
         self.tally["schedules in stages"] += self.size > self._max_group_size
 
@@ -49,14 +48,14 @@ class TrainingSchedule:
     def timeline(self) -> list[tuple[float, str]]:
         return self.world.clock.timeline
 
-    def _rule(self, seed: int, shards: int) -> StepRule:
+    def _rule(self, shards: int, overlap: bool) -> StepRule:
         rng = self._rng
-        if rng.random() < 0.5:
-            kind = OverlappedBatch if shards == 1 and seed % 3 == 1 else GlobalBatch
+        if overlap or rng.random() < 0.5:
+            kind = OverlappedBatch if overlap else GlobalBatch
             return kind(4 * self.size * rng.choice((1, 1, 2)), drift_tolerance=1e-4)
         fragments, interval = rng.choice((1, 1, 2)), rng.choice((1, 2, 2, 3))
-        overlap = 0 if shards > 1 else rng.choice((0, 0, 1, interval))
-        return LocalSteps(fragments * interval, fragments, overlap)
+        overlap_steps = 0 if shards > 1 else rng.choice((0, 0, 1, interval))
+        return LocalSteps(fragments * interval, fragments, overlap_steps)
 
     def _spawn(self, resumes: Checkpoint | None = None) -> SimScript:
         rng = self._rng

@@ -23,8 +23,8 @@ class WholeRunSchedule(TrainingSchedule):
 
     _script_kind = LoaderScript
 
-    def __init__(self, seed: int, size: int | None) -> None:
-        super().__init__(seed, size)
+    def __init__(self, seed: int, size: int | None, overlap: bool = False) -> None:
+        super().__init__(seed, size, overlap)
         rng, world = self._rng, self.world
         epochs, rule = rng.choice((1, 2, 2)), world.rule
         step = 4 * self.size * rule.sync_every if isinstance(rule, LocalSteps) else rule.target or 0
