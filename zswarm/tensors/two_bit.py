@@ -27,11 +27,13 @@ def quantize(blocks: Floats) -> tuple[Codes, Magnitudes]:
     # The root mean square is close to the best split for bell-shaped values. In a block with many
     # zeros, such as padding or unused rows, the small magnitude is spent on keeping them zero.
     split = np.sqrt(np.einsum("ij,ij->i", sizes, sizes) / np.float32(length))
-    split[4 * np.count_nonzero(sizes, axis=1) <= 3 * length] = 0
+    sums, nonzero = sizes.sum(axis=1), np.count_nonzero(sizes, axis=1)
+    keeps_zeros = 4 * nonzero <= 3 * length
+    split[keeps_zeros] = (sums / np.maximum(2 * nonzero, 1))[keeps_zeros]
     large = sizes > split[:, None]
     counts = np.count_nonzero(large, axis=1)
     large_sums = np.einsum("ij,ij->i", sizes, large, dtype=np.float32)
-    small_sums = np.where(split > 0, np.maximum(sizes.sum(axis=1) - large_sums, 0), 0)
+    small_sums = np.where(keeps_zeros, 0, np.maximum(sums - large_sums, 0))
     means = np.stack(
         [small_sums / np.maximum(length - counts, 1), large_sums / np.maximum(counts, 1)], axis=1
     )
