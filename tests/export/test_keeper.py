@@ -1,5 +1,6 @@
 import copy
 import errno
+import weakref
 
 import pytest
 import torch
@@ -86,6 +87,31 @@ def test_its_disk_and_its_traffic_are_bounded(yard, keep, tmp_path):
         kept(eager, trainer)
     assert rare.local_epoch == 1
     assert [path.name.split(".")[1] for path in files(tmp_path / "eager")] == ["step-4", "step-5"]
+
+
+def test_it_lets_go_of_its_first_state_whose_deleted_file_would_stay_on_the_disk(yard, keep):
+    keeper, trainer = keep(), yard.peer(**BATCHES)
+    train(trainer, 1)
+    kept(keeper, trainer)
+    first = weakref.ref(keeper._state)
+    train(trainer, 2)
+    kept(keeper, trainer)
+    until(lambda: first() is None)
+
+
+def test_it_deletes_a_greater_state_only_if_it_has_itself_gone_back_from_that(yard, keep, tmp_path):
+    keeper, trainer, states = keep(), yard.peer(**BATCHES), []
+    for step in (1, 2, 3):
+        train(trainer, step)
+        kept(keeper, trainer)
+        states.append(keeper._state)
+    keeper.close()
+    other = kept_state.KeptFiles(tmp_path, "run")  # it has not read those, or has failed to
+    other.write(states[0])
+    assert [path.name.split(".")[1] for path in files(tmp_path)] == ["step-1", "step-2", "step-3"]
+    assert other.newest().history.step == 3
+    other.write(states[0])
+    assert other.newest().history.step == 1
 
 
 def test_a_state_over_the_limit_is_refused_with_a_warning(yard, keep, tmp_path, caplog):

@@ -180,13 +180,17 @@ class Keeper:
                 for prefix, whole in ((state_prefix, True), (weights_prefix, False)):
                     if (name := prefix(run_id, shard)) not in self._shared:
                         self._shared.add(name)
-                        source = _KeptSource(lambda: self._state or state, shard, whole)
+                        source = _KeptSource(self._served, shard, whole)
                         self._donor.share(name, source, True, differences=not whole)
             sections = training.encode(facts.sections)
             swarm.on(training.config_topic(run_id), lambda sender, value: sections)
             self._reader.machine.adopted(state.history, protects=facts.protects)
             about = len(state.shards), facts.config, facts.frozen, facts.protects
             self._reader.publish(keeping_progress(swarm.peer_id, state.history, *about))
+
+    def _served(self) -> KeptState:
+        assert self._state is not None
+        return self._state
 
     def _report(self, error: Exception) -> None:
         if isinstance(error, NoDonorError) and self._reader.machine.wanted() is None:

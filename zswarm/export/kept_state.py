@@ -54,6 +54,7 @@ class KeptFiles:
 
     def __init__(self, path: str | os.PathLike[str], run_id: str) -> None:
         self.folder, self._run_id = CheckpointFolder(path, run_id, SUFFIX), run_id
+        self._held: Version | None = None  # the latest that was read or written
 
     def newest(self) -> KeptState | None:
         """The newest state whose files are all whole.
@@ -77,7 +78,7 @@ class KeptFiles:
         """
         version, count = Version.of(state.history), len(state.shards)
         own = {"run_id": self._run_id, "keeper": msgspec.to_builtins(state.facts)}
-        written = []
+        before, written = self._held or version, []
         try:
             for index, shard in enumerate(state.shards):
                 save = functools.partial(_save, {**shard, "zswarm": {**shard["zswarm"], **own}})
@@ -88,11 +89,12 @@ class KeptFiles:
             for file in written:
                 file.path.unlink(missing_ok=True)
             raise
-        # A greater version is of a history that the run has refused. A restart must not revive it.
+        # Going back means that the run has refused our history, so a restart must not revive it.
+        # A still greater one may be the run's best: another keeper's, or one we could not read.
         for file in self.folder.files():
-            if file.version > version:
+            if version < file.version <= before:
                 file.path.unlink(missing_ok=True)
-        self.folder.prune(VERSIONS)
+        self.folder.prune(VERSIONS, spare=[version])
         return stored
 
     def _read(self, version: Version) -> KeptState | None:
@@ -112,7 +114,7 @@ class KeptFiles:
                     f"format {FORMAT}: upgrade zswarm"
                 )
             history = history_of([shard["zswarm"] for shard in shards])
-            return KeptState(history, msgspec.convert(facts, RunFacts), shards)
+            state = KeptState(history, msgspec.convert(facts, RunFacts), shards)
         except ConfigError:
             raise
         except _UNREADABLE as error:
@@ -121,6 +123,8 @@ class KeptFiles:
                 *(version.step, self.folder, printable(repr(error), 200)),
             )
             return None
+        self._held = version
+        return state
 
 
 def _save(state: dict[str, Any], file: BinaryIO) -> None:
