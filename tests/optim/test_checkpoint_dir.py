@@ -1,6 +1,7 @@
 """`checkpoint_dir` on real peers: what is saved when, and what a new start finds."""
 
 import contextlib
+import copy
 import logging
 import os
 import resource
@@ -234,6 +235,23 @@ def test_weights_that_the_script_put_in_are_not_saved_as_the_runs(yard, tmp_path
     peer.opt.close()
     assert steps(tmp_path) == [2]
     assert "other weights than the run's" in caplog.text
+
+
+def test_a_run_that_goes_back_is_still_saved_and_is_told_what_a_restart_would_load(
+    yard, tmp_path, caplog
+):
+    peer = alone(yard, tmp_path, checkpoint_every=2, **BATCHES)
+    train(peer, 1)
+    early = copy.deepcopy(peer.opt.state_dict())
+    train(peer, 10)
+    peer.opt.load_state_dict(early)
+    train(peer, 2)
+    assert steps(tmp_path) == [10, 8, 6, 2]
+    train(peer, 3)
+    peer.opt.close()
+    assert steps(tmp_path) == [10, 8, 6, 3]
+    (warning,) = warnings_in(caplog)
+    assert "has gone back from step 10 to step 2" in warning
 
 
 def test_a_half_updated_model_is_not_saved(yard, tmp_path, caplog):

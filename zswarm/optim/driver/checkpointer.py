@@ -135,6 +135,8 @@ class Checkpointer:
         history = self._replica.history
         if self._folder is None or history == self._seen or history.rounds == 0:
             return
+        if history.samples < self._seen.samples:
+            self._note_going_back(history)
         self._seen, last = history, history.finished
         if last:
             self._wait_for_writer()
@@ -168,6 +170,17 @@ class Checkpointer:
                 self._write(*copy, by_time=False)
         finally:
             DeferredSignals.in_user_code.discard(threading.get_ident())
+
+    def _note_going_back(self, history: History) -> None:
+        """As after the script has loaded an older checkpoint."""
+        self._saved_step = min(self._saved_step, history.step - 1)
+        newest = max(filter(None, (self._attempted, *self._known)), default=None)
+        if newest is not None and newest > Version.of(history) and self._group.rank == 0:
+            logger.warning(
+                "'%s' has gone back from step %d to step %d. Until it passes the later checkpoints "
+                "in %s, a restart resumes from those: move them away if they are unwanted.",
+                *(self._options.run_id, self._seen.step, history.step, self._folder),
+            )
 
     def _is_due(self, history: History) -> bool:
         if every := self._options.checkpoint_every:
@@ -231,7 +244,7 @@ class Checkpointer:
                 logger.info("'%s' saved step %d in %s", self._options.run_id, history.step, folder)
                 # Shards on the disks of several machines look incomplete in each folder.
                 common = self._on_all_ranks if self._group.sharded else None
-                folder.prune(spare=[] if common is None else [common])
+                folder.prune(spare=[Version.of(history), *filter(None, [common])])
             self._known = set(folder.complete_versions())
         except Exception as error:
             self._report(history, error)
