@@ -175,6 +175,20 @@ def test_the_trainers_max_steps_counts_global_steps(yard, tmp_path, max_epochs):
     assert (module.opt.finished, module.batches, trainer.max_steps) == (True, 12, 4)
 
 
+def test_min_epochs_does_not_keep_a_finished_run_in_its_loop(yard, tmp_path):
+    class Bounded(Module):
+        passes = 0
+
+        def on_train_epoch_start(self):
+            self.passes += 1
+            assert self.passes < 10
+
+    module = Bounded(yard.swarm())
+    _, trainer = fit_epochs(None, tmp_path, module=module, max_steps=1, min_epochs=3, min_steps=50)
+    assert (module.opt.finished, module.batches) == (True, 3)
+    assert (trainer.min_epochs, trainer.min_steps) == (3, 50)
+
+
 def test_a_limit_on_an_epochs_batches_is_refused(yard, tmp_path):
     with pytest.raises(zswarm.ConfigError, match="leave out limit_train_batches"):
         fit_epochs(yard.swarm(), tmp_path, limit_train_batches=2)

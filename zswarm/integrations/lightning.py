@@ -68,6 +68,7 @@ class SwarmCallback(Callback):
         self._ended = False
         self._passes: EpochPasses | None = None  # the data, if the peers share its epochs
         self._trainers_max_steps = -1  # taken from it for the time of fit()
+        self._trainers_minima: tuple[int | None, int | None] | None = None  # epochs and steps, too
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizer = _optimizer_of(trainer)
@@ -114,7 +115,10 @@ class SwarmCallback(Callback):
         vars(trainer.fit_loop._data_source).pop("dataloader", None)
         if self._trainers_max_steps != -1:
             trainer.fit_loop.epoch_loop.max_steps = self._trainers_max_steps
-        self._passes, self._trainers_max_steps = None, -1
+        if self._trainers_minima is not None:
+            loop = trainer.fit_loop
+            loop.min_epochs, loop.epoch_loop.min_steps = self._trainers_minima
+        self._passes, self._trainers_max_steps, self._trainers_minima = None, -1, None
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -124,7 +128,15 @@ class SwarmCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizer = _optimizer_of(trainer)
         self._step, self._ended = optimizer.local_epoch, optimizer.finished
+        self._stop_if_ended(trainer)
+
+    def _stop_if_ended(self, trainer: Trainer) -> None:
+        """Lightning would go on until its `min_epochs` and `min_steps`, which may never come."""
         trainer.should_stop |= self._ended
+        if self._ended and self._trainers_minima is None:
+            loop = trainer.fit_loop
+            self._trainers_minima = loop.min_epochs, loop.epoch_loop.min_steps
+            loop.min_epochs = loop.epoch_loop.min_steps = None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -165,7 +177,7 @@ class SwarmCallback(Callback):
         before, self._step = self._step, optimizer.local_epoch
         ends, self._ended = optimizer.finished and not self._ended, optimizer.finished
         self._log_step(trainer.lightning_module)
-        trainer.should_stop |= self._ended
+        self._stop_if_ended(trainer)
         if ends:
             self._adopt_epoch(trainer)
         # A peer that catches up passes several steps at once, and any of them may be due.
