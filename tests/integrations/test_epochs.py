@@ -60,6 +60,11 @@ class Stream(data.IterableDataset):
         return iter(range(8))
 
 
+class Weighted(data.DistributedSampler):
+    def __iter__(self):
+        return iter([0, 0, 0, 1])
+
+
 ROWS = torch.arange(8)
 
 
@@ -72,6 +77,9 @@ ROWS = torch.arange(8)
         (data.DataLoader(ROWS, batch_sampler=[[0, 1]]), "in a way of its own"),
         (data.DataLoader(ROWS, 4, sampler=data.SubsetRandomSampler([1])), "SubsetRandomSampler"),
         (data.DataLoader(ROWS, 4, sampler=data.RandomSampler(ROWS, True)), "RandomSampler"),
+        (data.DataLoader(ROWS, 4, sampler=data.SequentialSampler(ROWS[:4])), "SequentialSampler"),
+        (data.DataLoader(ROWS, 4, sampler=Weighted(ROWS, 1, 0)), "Weighted"),
+        (data.DataLoader(ROWS, 4, sampler=data.DistributedSampler(ROWS[:4], 1, 0)), "Distributed"),
         (data.DataLoader(ROWS, 2), "batch_size_per_step is 4"),
     ],
 )

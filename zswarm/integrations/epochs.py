@@ -70,9 +70,10 @@ def shared_loader(
 
 
 def _shuffles(sampler: Any, length: int) -> bool:
-    if isinstance(sampler, data.DistributedSampler):
-        return sampler.shuffle
-    if isinstance(sampler, data.SequentialSampler):
+    draws = getattr(type(sampler), "__iter__", None)  # a subclass may weigh or group
+    if draws is data.DistributedSampler.__iter__ and len(sampler.dataset) == length:
+        return bool(sampler.shuffle)
+    if draws is data.SequentialSampler.__iter__ and len(sampler) == length:
         return False
     if (
         isinstance(sampler, data.RandomSampler)
