@@ -120,7 +120,9 @@ def in_groups(batches, size):
 @pytest.mark.parametrize("length", [96, 97, 107, 5])
 @pytest.mark.parametrize("each", [1, 3])
 @pytest.mark.parametrize("fetching", ["plain", "ahead", "in groups", "workers"])
-def test_accumulation_and_fetching_ahead_keep_every_weight_exact(yard, length, each, fetching):
+def test_accumulation_and_fetching_ahead_keep_every_weight_exact(
+    yard, caplog, length, each, fetching
+):
     peer = tally_peer(yard, length)
     loader = loader_of(peer, 4, num_workers=int(fetching == "workers"))
     wrap = {"ahead": looking_ahead, "in groups": lambda batches: in_groups(batches, each)}
@@ -131,6 +133,7 @@ def test_accumulation_and_fetching_ahead_keep_every_weight_exact(yard, length, e
             peer.model.zero_grad()
     assert counts_of(peer) == [1] * length and peer.opt.total_samples == length
     assert (loader.lookahead, loader.batches_per_step) == (fetching == "ahead", each)
+    assert caplog.text.count("Set loader.lookahead") == (fetching == "ahead")
 
 
 @pytest.mark.parametrize("each", [1, 2])

@@ -297,7 +297,7 @@ class Int2(Codec):
         split = len(out) // _BLOCK * 4
         table = two_bit.levels(np.frombuffer(payload[:split], np.uint16).reshape(-1, 2))
         codes = np.frombuffer(payload[split:], np.uint8) >> np.array([[0], [2], [4], [6]], np.uint8)
-        out.numpy()[:] = two_bit.look_up(table, (codes & 3).reshape(-1, _BLOCK)).ravel()
+        out.numpy()[:] = two_bit.look_up(table, (codes & np.uint8(3)).reshape(-1, _BLOCK)).ravel()
 
 
 RAW = Raw()

@@ -90,8 +90,8 @@ class LowRank(LargeBatch):
         self, tip: History, contribute: bool, training_goes_on: bool
     ) -> RoundMetadata:
         own = super().prepare_round(tip, contribute, training_goes_on)
-        for matrix in self._matrices.values():
-            matrix.sent = None
+        for earlier in self._matrices.values():
+            earlier.sent = None
         if tip.drifted:
             return own
         pairs = zip(self._factors.views, self._buffer.views, strict=True)

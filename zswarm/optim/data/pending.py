@@ -10,6 +10,7 @@ They are those that were yielded since the last step(), but for two kinds:
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from zswarm.optim.data.gradient_watch import GradientWatch
 from zswarm.protocol.training.data import ranges
 from zswarm.protocol.training.events import DataReturned
 from zswarm.wire.training import Ranges
+
+logger = logging.getLogger("zswarm.optim")
 
 
 class StepBatches(NamedTuple):
@@ -127,6 +130,15 @@ class PendingBatches:
         passes = self._watch.stop_counting()
         if self.lookahead is None:
             self.lookahead = max(len(self.batches) - passes, 0) if passes else 0
+            if self.lookahead:  # a loop that has passed over a batch looks just the same
+                logger.warning(
+                    "the first step() came after %d batches and %d backward passes, so the loader "
+                    "takes it that the script fetches %d ahead. If the script has passed over a "
+                    "batch instead, the wrong samples will count. Set loader.lookahead to be sure.",
+                    len(self.batches),
+                    passes,
+                    self.lookahead,
+                )
 
     def _throw_away(self, count: int) -> None:
         self._tell(DataReturned(self._pop(count), failed=True))
