@@ -14,8 +14,8 @@ def test_the_blocked_share_leaves_out_warm_up_and_the_wrapped_optimizer():
 
 
 def test_samples_are_each_peers_batches_unless_the_system_counts_them():
-    assert training._samples_until([log(0, 1, 1, 2), log(0, 0, 2)], 1) == 5 * training._BATCH
-    assert training._samples_until([log(0, 1, samples=7), log(0, 1, samples=7)], 1) == 7
+    assert training._samples_until([log(0, 1, 1, 2), log(0, 0, 2)], 1, batch=8) == 5 * 8
+    assert training._samples_until([log(0, 1, samples=7), log(0, 1, samples=7)], 1, batch=8) == 7
 
 
 def test_only_a_step_that_moved_no_global_step_counts_as_accumulating():
