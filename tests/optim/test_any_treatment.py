@@ -139,7 +139,8 @@ def test_public_attributes_are_forwarded_and_those_of_grad_scaler_are_not(yard):
     opt = yard.peer(inner=inner, target_batch_size=4).opt
     opt.trust += 1
     assert opt.wrapped.trust == 2
-    assert not any(hasattr(opt, n) for n in ("_step_supports_amp_scaling", "optimizer", "eval"))
+    assert opt.wrapped._step_supports_amp_scaling and not opt._step_supports_amp_scaling
+    assert not any(hasattr(opt, name) for name in ("optimizer", "eval"))
 
 
 def halving(optimizer):

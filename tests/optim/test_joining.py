@@ -347,7 +347,8 @@ def test_frozen_parameters_are_never_sent_or_saved(yard):
     peers = [yard.peer(adapter(0), **options) for _ in range(2)]
     acquainted(*peers)
     lockstep(peers)
-    assert peers[1].opt.load_state_from_peers().bytes_by_donor[peers[0].id] < 4000
+    # They take 260,000 bytes. A state has only a sample of each, by which followers check theirs.
+    assert peers[1].opt.load_state_from_peers().bytes_by_donor[peers[0].id] < 13_000
     assert peers[0].opt.last_round.bytes_sent < 1000
     assert all(name.startswith("2.") for name in peers[0].opt.state_dict()["zswarm"]["parameters"])
     assert_same(*(peer.model for peer in peers))

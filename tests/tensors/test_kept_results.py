@@ -28,7 +28,7 @@ def exchange_keeping(spaces, kept, chunk_elements=CHUNK):
     rooms = []
     for chunk, size in enumerate(passes[0].sizes):
         reducer, room = passes[chunk % 3], np.full(size, 255, np.uint8)
-        payloads = [None if member is reducer else member.encode(chunk) for member in passes]
+        payloads = [None if member is reducer else bytes(member.encode(chunk)) for member in passes]
         result = reducer.reduce(chunk, payloads, room.data if kept(chunk) else None)
         for member in passes:
             if member is not reducer:
