@@ -336,6 +336,8 @@ class Averager:
             )
         self._require_wait(wait)
         self._note_streams()
+        if self._workspace is not None:
+            self._workspace.undo_warm_up()  # the download needs the room
         future = self._state.load(timeout=timeout, progress=progress)
         return wait_interruptibly(future) if wait else future
 

@@ -10,7 +10,16 @@ from torch import nn
 
 import zswarm
 from tests.device.kit import backward, peer_on, step, train_to, weights
-from tests.optim.kit import LOCKSTEP, acquainted, adam, assert_same, network, sgd, together
+from tests.optim.kit import (
+    LOCKSTEP,
+    acquainted,
+    adam,
+    assert_same,
+    network,
+    rounds_held_back,
+    sgd,
+    together,
+)
 from tests.waiting import until
 from zswarm.tensors import buckets, devices
 
@@ -68,8 +77,10 @@ def test_the_methods_for_thin_links_train_as_on_the_cpu(yard, device, options):
     peers = twins(yard, device, **options)
     for peer in peers:
         for seed in range(9):
-            step(peer, seed)
-            until(lambda peer=peer: peer.run.activity is None)  # so both apply at the same batch
+            # So that both apply an overlapped round at the same batch.
+            with rounds_held_back(*[peer] * ("overlap" in options)):
+                step(peer, seed)
+            until(lambda peer=peer: peer.run.activity is None)
     assert peers[0].opt.local_epoch == 4
     assert_alike(*peers)
 

@@ -1,7 +1,9 @@
 """Small models, their data, and peers that train them on real swarms in this process."""
 
 import concurrent.futures
+import contextlib
 import copy
+import functools
 import threading
 
 import torch
@@ -185,6 +187,24 @@ def finish_the_data(peer, dataset, epochs):
         peer.opt.zero_grad()
         loss_of(peer.model.net, list(rows.values() if isinstance(rows, dict) else rows)).backward()
         peer.opt.step()
+
+
+@contextlib.contextmanager
+def rounds_held_back(*peers):
+    """The end of a round that starts in this block is told only after it, however quick it is."""
+    released, usual = threading.Event(), [peer.runner.on_event for peer in peers]
+
+    def later(tell, event):
+        background(lambda: released.wait(60) and tell(event))
+
+    for peer, tell in zip(peers, usual, strict=True):
+        peer.runner.on_event = functools.partial(later, tell)
+    try:
+        yield
+    finally:
+        for peer, tell in zip(peers, usual, strict=True):
+            peer.runner.on_event = tell
+        released.set()
 
 
 def stepped_out(peer):

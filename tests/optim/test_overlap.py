@@ -15,6 +15,7 @@ from tests.optim.kit import (
     lockstep,
     loss_of,
     network,
+    rounds_held_back,
     sgd,
     train_to,
 )
@@ -41,7 +42,8 @@ def test_each_step_applies_the_gradient_of_the_weights_one_step_earlier(yard):
     inner, waiting = sgd(model.parameters()), None
     for step in range(6):
         batches = [batch(step, 4), batch(100 + step, 4)]
-        lockstep(peers, batches)
+        with rounds_held_back(*peers):
+            lockstep(peers, batches)
         assert all(peer.opt.local_epoch == step and peer.opt.last_step.accepted for peer in peers)
         until(lambda: all(peer.run.backlog for peer in peers))  # the round ran with no step()
         acquainted(*peers)
@@ -63,13 +65,15 @@ def test_a_slow_batch_counts_if_it_is_one_step_old_and_not_if_two(yard, steps_mi
     fast, slow = pair(yard, patience=0.0)
     backward(slow, batch(0, 3))
     for step in range(1, steps_missed + 1):
-        fast.step(batch(step, 8))
+        with rounds_held_back(fast):
+            fast.step(batch(step, 8))
         until(lambda step=step: fast.run.tip.step == slow.run.tip.step == step)
         until(lambda: slow.run.activity is None)
     slow.opt.step(batch_size=3)
     assert slow.opt.last_step.accepted is accepted
     acquainted(fast, slow)
-    fast.step(batch(9, 8))
+    with rounds_held_back(fast):
+        fast.step(batch(9, 8))
     until(lambda: fast.run.backlog and slow.run.backlog)
     converge(fast, slow)
     assert fast.opt.total_samples == 8 * (steps_missed + 1) + 3 * accepted

@@ -51,5 +51,7 @@ def test_warming_up_prepares_the_staging_once_and_not_after_a_release():
     for space in (warm, released):
         space.warm_up()
     assert warm._buffers.staging and not released._buffers.staging
+    warm.undo_warm_up()
+    assert not warm._buffers.staging
     run_round([warm, released])
     assert all(tensor.eq(2).all() for tensor in tensors)

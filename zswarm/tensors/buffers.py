@@ -28,12 +28,16 @@ class Buffers:
     def release(self) -> None:
         """Drop all memory. A payload that the network still holds keeps its own part alive."""
         self.scratch = ScratchPool()
+        self._copier: HostCopier | None = None
+        self.free_staging()
+
+    def free_staging(self) -> None:
+        """Only before a commit: the copier plans its writes once, for one staging."""
         self._pages: dict[FlatVector, Pages] = {}
         self.staging: dict[FlatVector, Tensor] = {}
         self._staging_bytes: dict[FlatVector, memoryview] = {}
         self.lent_slots: dict[Span, memoryview] = {}
         self._slots: dict[Span, Tensor] = {}
-        self._copier: HostCopier | None = None
 
     def allocate_staging(self) -> None:
         if not self.staging:

@@ -91,6 +91,13 @@ class Workspace:
                     self._buffers.slot(Span(vector, start, stop))
                 time.sleep(0)  # it held the GIL and the lock
 
+    def undo_warm_up(self) -> None:
+        """Free what `warm_up` has got, unless a round has begun since."""
+        with self._lock:
+            if self._untouched:
+                self._untouched = False
+                self._buffers.free_staging()
+
     def check(self) -> None:
         """Call this at the start of a step, on the thread whose stream fills the tensors.
 
