@@ -145,7 +145,10 @@ class RoundExecutor:
 
     def _do_in_pool(self, current: ChunkOps, work: Work) -> None:
         if work.round == self.round:
-            self._engine.post(self._do(current, work))
+            # Handed over, and not shared: this thread may not run again before the round ends,
+            # and would keep the payload's buffer from being reused until then.
+            events = [self._do(current, work)]
+            self._engine.reactor.call(lambda: self._engine.dispatch(events.pop()))
 
     def _do(self, current: ChunkOps, work: Work) -> Encoded | Reduced | Staged | WorkFailed:
         transport = self._engine.transport
