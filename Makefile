@@ -18,9 +18,10 @@ lint: .venv-dev/installed-check
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
+# Finding a planted bug takes hundreds of schedules, and tests only the simulator.
 test-quick: .venv-dev/installed-check
 	.venv-dev/bin/pytest --quiet --numprocesses 2 --dist worksteal -m 'not slow and not netns' \
-		$(QUICK_TESTS) $(ARGS)
+		-k 'not planted' $(QUICK_TESTS) $(ARGS)
 
 test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
