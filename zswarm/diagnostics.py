@@ -28,6 +28,7 @@ __all__ = [
     "own_info",
     "resolve",
     "was_lost",
+    "why_no_port_mapping",
     "why_unreachable",
 ]
 
@@ -87,6 +88,12 @@ def was_lost(swarm: Swarm, peer_id: str) -> bool:
     """Whether a peer counts as dead although it has not said that it leaves."""
     dead = swarm.engine.query(lambda peer: peer.view.dead.get(peer_id))
     return dead is not None and not dead.death.left
+
+
+def why_no_port_mapping(swarm: Swarm) -> str:
+    """Return why the router forwards no port although it was asked to, or an empty string."""
+    mapping = swarm.engine.transport.port_mapping
+    return "" if mapping is None else mapping.problem
 
 
 def why_unreachable(swarm: Swarm) -> str:

@@ -82,6 +82,8 @@ class Swarm:
         listen: Where to listen. By default a free port: on loopback, or on all interfaces if an
             initial peer is on another machine.
         announce: The address that others should dial, behind a port forward.
+        port_mapping: Ask the router to forward a port, over UPnP, and announce that. It needs
+            `zswarm[upnp]`. If the router does not, a warning says why.
         client_mode: Never listen. Such a peer, a client, contributes to rounds but does not reduce.
         name: How errors and the dashboard call this peer. By default host name and process id.
         secret: A key from `zswarm keygen`, a passphrase, or the `pathlib.Path` of a key file.
@@ -109,6 +111,7 @@ class Swarm:
         *,
         listen: str | int | None = None,
         announce: str | None = None,
+        port_mapping: bool = False,
         client_mode: bool = False,
         name: str | None = None,
         secret: str | bytes | os.PathLike[str] | None = None,
@@ -136,13 +139,17 @@ class Swarm:
         key = None if secret is None else Secret(secret)
         self._remote_allowed = arguments.flag("insecure", insecure) or key is not None
         client = arguments.flag("client_mode", client_mode)
-        binding = choose_bind_config(peers, listen, announce, client, self._remote_allowed)
+        port_mapping = arguments.flag("port_mapping", port_mapping)
+        binding = choose_bind_config(
+            peers, listen, announce, client, self._remote_allowed, port_mapping
+        )
 
         self.engine = Engine(
             name=self.name,
             role=role,
             listen=binding.listen,
             announce=binding.announce,
+            port_mapping=port_mapping,
             secret=key,
             shared_memory=shared_memory,
             peer_timeout=self.peer_timeout,

@@ -78,7 +78,10 @@ def seconds(flag: str, default: float, help: str) -> Callable[[F], F]:
 
 
 def listen_flags(command: F) -> F:
-    """Add --listen and --announce to a command."""
+    """Add --listen, --announce and --port-mapping to a command."""
+    command = option(
+        "--port-mapping", is_flag=True, help="Ask the router to forward a port, over UPnP."
+    )(command)
     command = option(
         "--announce", metavar="ADDR", help="The address that others dial, behind a port forward."
     )(command)

@@ -33,6 +33,7 @@ class InterfaceWatcher:
         self._context, self._pool, self._interval = context, pool, interval
         self.addresses: tuple[str, ...] = ()
         self._follows: Address | None = None  # the listener's, if `addresses` can change
+        self._mapped: Address | None = None  # the router's, if it forwards our port
         self._hosts = interface_hosts()
         self._lost_hosts: set[str] = set()
         self._used: dict[str, str] = {}  # a local IP address -> one remote that it has talked to
@@ -48,10 +49,18 @@ class InterfaceWatcher:
             self._follows = bound
             self._set_addresses(self._listening_hosts(bound), bound.port)
 
+    def set_mapped(self, mapped: Address | None) -> bool:
+        """Put first the address that a router forwards. Returns whether `addresses` changed."""
+        assert self._follows is not None
+        before, self._mapped = self.addresses, mapped
+        self._set_addresses(self._listening_hosts(self._follows), self._follows.port)
+        return self.addresses != before
+
     def _listening_hosts(self, bound: Address) -> list[str]:
+        hosts = [] if self._mapped is None else [self._mapped.host]
         if not bound.is_wildcard:
-            return [] if bound.host in self._lost_hosts else [bound.host]
-        hosts = [host for host in self._hosts if ":" in bound.host or ":" not in host]
+            return [] if bound.host in self._lost_hosts else [*hosts, bound.host]
+        hosts += [host for host in self._hosts if ":" in bound.host or ":" not in host]
         return hosts[: limits.MAX_DIAL_ADDRESSES - 1] or ["127.0.0.1"]
 
     def _set_addresses(self, hosts: list[str], port: int) -> None:

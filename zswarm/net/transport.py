@@ -22,6 +22,7 @@ from zswarm.net.idle_timer import IdleTimer
 from zswarm.net.interfaces import InterfaceWatcher
 from zswarm.net.link import Link
 from zswarm.net.listener import Listener
+from zswarm.net.port_mapping import PortMapping
 from zswarm.net.reactor import Reactor
 from zswarm.net.relay import Relay
 from zswarm.net.resolve import Resolver
@@ -36,6 +37,7 @@ from zswarm.wire.base import Malformed, Message, Payload
 from zswarm.wire.codec import decode, encode
 from zswarm.wire.frames import NO_PAYLOAD
 from zswarm.wire.link import (
+    AddressesChanged,
     Connect,
     Disconnect,
     FirstDialled,
@@ -77,10 +79,12 @@ class Transport:
         card: Callable[[], Member],
         directory: Callable[[str], Member | None],
         deliver: Callable[[NetworkEvent], None],
+        port_mapping: bool = False,
     ) -> None:
         self._awaits_first_dial = announce is None
         self._reactor = reactor
         self._listener: Listener | None = None
+        self.port_mapping: PortMapping | None = None
         self._flush_until = 0.0
         zmq_context = zmq.Context()
         zmq_context.set(zmq.MAX_SOCKETS, min(int(zmq_context.get(zmq.SOCKET_LIMIT)), 16384))
@@ -123,6 +127,8 @@ class Transport:
         if listen is not None:
             try:
                 self._listen(listen, announce)
+                if port_mapping:
+                    self._map_port()
             except BaseException as error:
                 reactor.stop()
                 if isinstance(error, zmq.ZMQError):
@@ -194,6 +200,8 @@ class Transport:
             while not reactor.wait(_WAIT_SECONDS):
                 pass
         reactor.stop()
+        if self.port_mapping is not None:
+            self.port_mapping.wait_until_removed()
 
     def _send(self, action: Send) -> None:
         peer, lane, header, payload = (
@@ -226,6 +234,20 @@ class Transport:
         self._interfaces.listen(bound, announce)
         if announce is None and not bound.is_loopback:
             self._dial_back.port = bound.port
+
+    def _map_port(self) -> None:
+        """Wait for the router's answer, so that the first card has the mapped address."""
+        assert self._listener is not None
+        self.port_mapping = mapping = PortMapping(
+            self._listener.bound, lambda at: self._reactor.call(lambda: self._on_mapped(at))
+        )
+        self._reactor.at_exit(mapping.stop)
+        mapping.start()
+        self._interfaces.set_mapped(mapping.address)
+
+    def _on_mapped(self, address: Address | None) -> None:
+        if self._interfaces.set_mapped(address):
+            self._context.emit(AddressesChanged(self.addresses, moved=False))
 
     def _on_accepted(self, link: Link) -> None:
         if self._awaits_first_dial and not Address(link.host, 0).is_loopback:

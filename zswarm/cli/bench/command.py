@@ -57,6 +57,7 @@ def bench(
     join_options: JoinOptions,
     listen: str | None,
     announce: str | None,
+    port_mapping: bool,
     machines: int,
     megabytes: float,
     rounds: int,
@@ -90,7 +91,11 @@ def bench(
 
             swarm = stack.enter_context(
                 join_options.join(
-                    listen=listen, announce=announce, shared_memory=False, join_timeout=timeout
+                    listen=listen,
+                    announce=announce,
+                    port_mapping=port_mapping,
+                    shared_memory=False,
+                    join_timeout=timeout,
                 )
             )
             way = f" The others may use --peers {swarm.address}" if swarm.address else ""

@@ -12,7 +12,14 @@ from zswarm.cli.exits import Exit
 from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions
 from zswarm.cli.terminal import duration, number
 from zswarm.dashboard.parse import read_report
-from zswarm.diagnostics import LinkSpeed, fetch_report, is_local, measure_link, why_unreachable
+from zswarm.diagnostics import (
+    LinkSpeed,
+    fetch_report,
+    is_local,
+    measure_link,
+    why_no_port_mapping,
+    why_unreachable,
+)
 from zswarm.errors import AuthError, ConfigError, JoinError, ZswarmError
 from zswarm.swarm import Swarm
 from zswarm.text import printable
@@ -178,18 +185,26 @@ def check_loss(subject: str, link: LinkSpeed, other: str) -> list[Check]:
     return [_ok_or_warn(subject, "packet loss", detail, limited, allow + _MEND_LINK)]
 
 
-def check_dial_back(join_options: JoinOptions, listen: str | None, announce: str | None) -> Check:
+def check_dial_back(
+    join_options: JoinOptions, listen: str | None, announce: str | None, port_mapping: bool
+) -> Check:
     """Listen as a script would, and have the swarm try that address."""
     subject, name = "this machine", "dial-back"
-    intended = bool(listen or announce)
+    intended = bool(listen or announce or port_mapping)
     bound = parse_address(listen, argument="--listen", listening=True)
-    if not announce and all(map(is_local, (bound, *join_options.peers))):
+    if not (announce or port_mapping) and all(map(is_local, (bound, *join_options.peers))):
         return Check(subject, name, "skip", "not needed within one machine")
     try:
         with join_options.observe(
-            client_mode=False, listen=listen, announce=announce, join_timeout=OBSERVER_JOIN_SECONDS
+            client_mode=False,
+            listen=listen,
+            announce=announce,
+            port_mapping=port_mapping,
+            join_timeout=OBSERVER_JOIN_SECONDS,
         ) as swarm:
             address, problem = swarm.address, why_unreachable(swarm)
+            if refusal := why_no_port_mapping(swarm):
+                problem = f"no port mapping: {refusal}"
     except JoinError as error:
         return unreachable(subject, name, printable(str(error)))
     if address is not None:
@@ -199,6 +214,8 @@ def check_dial_back(join_options: JoinOptions, listen: str | None, announce: str
         "A client trains, but does not reduce. To change that, open or forward a TCP port, and "
         "pass it as --listen :PORT and --announce HOST:PORT."
     )
+    if not intended:
+        remedy += " Or have the router forward one, with --port-mapping."
     if intended:
         return Check(subject, name, "FAIL", detail, remedy, Exit.FAILED)
     return Check(subject, name, "warn", detail, remedy)

@@ -17,13 +17,17 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 @listen_flags
 @option("--json", "as_json", is_flag=True, help="Print the checks as one line of JSON.")
 def doctor(
-    join_options: JoinOptions, listen: str | None, announce: str | None, as_json: bool
+    join_options: JoinOptions,
+    listen: str | None,
+    announce: str | None,
+    port_mapping: bool,
+    as_json: bool,
 ) -> None:
     """Check the way from this machine into a swarm.
 
     For each address: the name, the port, the secret, the version, round trip and bandwidth. Then
-    whether the swarm can dial this machine back, and whether its peers are well. Give --listen and
-    --announce as your script would. The exit code is 0 if no check fails.
+    whether the swarm can dial this machine back, and whether its peers are well. Give --listen,
+    --announce and --port-mapping as your script would. The exit code is 0 if no check fails.
 
     \b
     Examples:
@@ -35,7 +39,7 @@ def doctor(
     logger = logging.getLogger("zswarm")
     if logger.level == logging.WARNING:  # the checks say the same
         logger.setLevel(logging.ERROR)
-    checks = run_checks(join_options, listen, announce)
+    checks = run_checks(join_options, listen, announce, port_mapping)
     if as_json:
         terminal.echo_json(checks)
     else:

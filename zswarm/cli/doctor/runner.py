@@ -26,7 +26,9 @@ _MOST_ADDRESSES = 32
 _NAME_SECONDS = 3.0
 
 
-def run_checks(join_options: JoinOptions, listen: str | None, announce: str | None) -> list[Check]:
+def run_checks(
+    join_options: JoinOptions, listen: str | None, announce: str | None, port_mapping: bool
+) -> list[Check]:
     """Return the checks of each address in order, then those of this machine and of the swarm."""
     if len(join_options.peers) > _MOST_ADDRESSES:
         raise ConfigError(f"--peers: the doctor checks at most {_MOST_ADDRESSES} addresses at once")
@@ -34,7 +36,7 @@ def run_checks(join_options: JoinOptions, listen: str | None, announce: str | No
     if announce:
         parse_address(announce, argument="--announce")
     with contextlib.ExitStack() as stack:
-        runner = _CheckRunner(join_options, listen, announce, stack)
+        runner = _CheckRunner(join_options, listen, announce, port_mapping, stack)
         by_address = [_start(lambda at=at: runner.check_address(at)) for at in join_options.peers]  # type: ignore[misc]
         found = [check for future in by_address for check in _checks_of(future)]
         return found + [check for part in runner.swarm_checks for check in _checks_of(part)]
@@ -53,6 +55,7 @@ class _CheckRunner:
         join_options: JoinOptions,
         listen: str | None,
         announce: str | None,
+        port_mapping: bool,
         stack: contextlib.ExitStack,
     ) -> None:
         self._join_options, self._listen, self._announce, self._stack = (
@@ -61,6 +64,7 @@ class _CheckRunner:
             announce,
             stack,
         )
+        self._port_mapping = port_mapping
         self._lock, self._link_measured = threading.Lock(), threading.Lock()
         self.swarm_checks: list[
             Future[list[Check]]
@@ -88,7 +92,11 @@ class _CheckRunner:
             self._stack.enter_context(swarm)
             if not self.swarm_checks:
                 dial_back = _start(
-                    lambda: [checks.check_dial_back(join_options, self._listen, self._announce)]
+                    lambda: [
+                        checks.check_dial_back(
+                            join_options, self._listen, self._announce, self._port_mapping
+                        )
+                    ]
                 )
                 self.swarm_checks = [dial_back, _start(lambda: _check_swarm(swarm))]
         subject = str(address)
