@@ -38,6 +38,12 @@ def pytest_runtest_setup(item):
             pytest.skip("FSDP2 needs torch 2.6")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_dir(tmp_path_factory):
+    """Keeps lists of members out of the user's own folder."""
+    os.environ["ZSWARM_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def stack():
     with contextlib.ExitStack() as stack:

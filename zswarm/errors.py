@@ -14,7 +14,7 @@ class JoinError(ZswarmError):
 
 
 class AuthError(JoinError):
-    """This peer was not admitted: the secret is wrong, or only one side has one."""
+    """This peer was not admitted: the secret is wrong or revoked, or only one side has one."""
 
 
 class NoGroupError(ZswarmError):

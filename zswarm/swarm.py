@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from zswarm import arguments
 from zswarm.errors import ConfigError, JoinError, RemoteError, ZswarmError, ZswarmTimeout
 from zswarm.net import descriptor_budget
-from zswarm.net.secret import Secret, read_key_file
+from zswarm.net.invitation import member_name
+from zswarm.net.secret import Secret
 from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.digest import fingerprint
 from zswarm.protocol.membership import StoreRecord
@@ -24,6 +25,7 @@ from zswarm.runtime.bind_config import check_remote_allowed, choose_bind_config
 from zswarm.runtime.engine import Engine
 from zswarm.runtime.link_probe import LinkProbe
 from zswarm.runtime.membership_watcher import MembershipWatcher
+from zswarm.runtime.revocations import RevocationService
 from zswarm.runtime.rpc import OWN_TOPICS, Handler, RpcService
 from zswarm.runtime.signal_safety import Closer
 from zswarm.runtime.status_report import StatusReporter
@@ -54,6 +56,8 @@ class PeerInfo:
         role: "peer", "node" for a meeting point, or "observer".
         round_trip: In seconds, if we have talked to it.
         offers: Its averagers, each with `prefix`, `schema`, `auxiliary` and `helper`.
+        member: In a swarm with an owner, the invited name, which nobody else can claim. `name`
+            then starts with it and a slash.
     """
 
     peer_id: str
@@ -62,6 +66,7 @@ class PeerInfo:
     role: Role = "peer"
     round_trip: float | None = None
     offers: tuple[AveragerInfo, ...] = ()
+    member: str | None = None
 
     @property
     def client_mode(self) -> bool:
@@ -77,8 +82,8 @@ class Swarm:
     need the swarm raise `ZswarmError`.
 
     Args:
-        initial_peers: Addresses of any peers, as a list or one string. With none, this peer founds
-            a swarm.
+        initial_peers: Addresses of any peers, as a list or one string. With none, this peer takes
+            those of its invitation, or else founds a swarm.
         listen: Where to listen. By default a free port: on loopback, or on all interfaces if an
             initial peer is on another machine.
         announce: The address that others should dial, behind a port forward.
@@ -86,7 +91,8 @@ class Swarm:
             `zswarm[upnp]`. If the router does not, a warning says why.
         client_mode: Never listen. Such a peer, a client, contributes to rounds but does not reduce.
         name: How errors and the dashboard call this peer. By default host name and process id.
-        secret: A key from `zswarm keygen`, a passphrase, or the `pathlib.Path` of a key file.
+        secret: A key from `zswarm keygen`, an invitation, a passphrase, or the `pathlib.Path` of a
+            file that holds one.
         insecure: Allow going beyond loopback without a secret.
         shared_memory: False forces TCP between peers of one machine.
         peer_timeout: The seconds of silence after which a peer counts as dead.
@@ -96,13 +102,15 @@ class Swarm:
     Attributes:
         peer_id: This peer's id. It is new for each `Swarm`.
         seed: A number derived from the id, to give each peer other data and noise.
+        member: In a swarm with an owner, the invited name of this peer. Otherwise None.
 
     Raises:
         ConfigError: An argument is wrong, or an address is beyond this machine and there is neither
             a `secret` nor `insecure=True`.
         JoinError: This peer cannot listen, the process has too few file descriptors left, or no
             initial peer answered in time.
-        AuthError: The secret is wrong, or only one side has one.
+        AuthError: The secret is wrong or revoked, or only one side has one. If it is revoked later,
+            the swarm stops, and every call raises this.
     """
 
     def __init__(
@@ -134,9 +142,12 @@ class Swarm:
         shared_memory = arguments.flag("shared_memory", shared_memory)
         if shortage := descriptor_budget.shortage(descriptor_budget.TO_START):
             raise JoinError(f"cannot start a peer: {shortage}.")
-        if isinstance(secret, os.PathLike):
-            secret = read_key_file(secret)
-        key = None if secret is None else Secret(secret)
+        self._secret = key = None if secret is None else Secret(secret)
+        invitation = None if key is None else key.invitation
+        self.member = None if invitation is None else invitation.name
+        if invitation is not None:
+            self.name = f"{invitation.name}/{self.name}"[: limits.MAX_NAME]
+            peers = peers or parse_addresses(invitation.peers, argument="the invitation")
         self._remote_allowed = arguments.flag("insecure", insecure) or key is not None
         client = arguments.flag("client_mode", client_mode)
         port_mapping = arguments.flag("port_mapping", port_mapping)
@@ -163,6 +174,8 @@ class Swarm:
         self._rpc = self.engine.service(RpcService)
         self._status = self.engine.service(StatusReporter)
         self.engine.service(LinkProbe)  # answers other peers' probes
+        if invitation is not None:
+            self.engine.service(RevocationService).load(invitation.owner)
         # The services above have their handlers in place before the first message arrives.
         _open_swarms.add(self)
         try:
@@ -203,7 +216,9 @@ class Swarm:
         def collect(peer: Peer) -> list[PeerInfo]:
             view = peer.view
             return [
-                PeerInfo(m.id, m.name, m.address, m.role, view.round_trip.get(m.id), m.offers)
+                PeerInfo(
+                    m.id, m.name, m.address, m.role, view.round_trip.get(m.id), m.offers, m.member
+                )
                 for m in view.live.values()
                 if m.id != self.peer_id
             ]
@@ -256,6 +271,30 @@ class Swarm:
         check_remote_allowed(peers, self._remote_allowed)
         self.engine.check()
         self.engine.post(JoinSwarm(tuple(map(str, peers))))
+
+    def revoke(self, member: str, timeout: float = 30.0) -> None:
+        """Remove a member for good. Only a peer with the owner's key can.
+
+        It returns once another peer has the news, or at once if there is none.
+
+        Args:
+            member: The invited name, as in `PeerInfo.member`.
+            timeout: In seconds.
+
+        Raises:
+            ConfigError: This peer's key is not the owner's, or the name is invalid.
+            ZswarmTimeout: No other peer confirmed it in time. It holds all the same.
+        """
+        if self._secret is None:
+            raise ConfigError("a swarm without a secret has no members to revoke.")
+        revocation = self._secret.require_owner("revoke").revoke(member_name(member))
+        timeout = arguments.seconds("timeout", timeout, zero=False)
+        self.engine.check_may_block("revoke()")
+        self.engine.service(RevocationService).revoke(revocation, timeout)
+
+    def revoked(self) -> list[str]:
+        """Return the names that the swarm's owner has revoked, in order. This sends nothing."""
+        return self.engine.query(lambda peer: sorted(peer.view.revoked))
 
     def store(self, key: str, value: Any, ttl: float = 60.0, subkey: str | None = None) -> None:
         """Set a small record, which then spreads to all peers. The latest write wins.

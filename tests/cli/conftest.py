@@ -9,9 +9,10 @@ from zswarm.cli import main
 
 
 @pytest.fixture(autouse=True)
-def no_twins(monkeypatch):
+def no_twins(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("ZSWARM_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("ZSWARM_STATE_DIR", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture

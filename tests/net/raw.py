@@ -12,8 +12,8 @@ from zswarm.wire.member import Member
 
 
 class Raw:
-    def __init__(self, context, peer, *, secret=None, client_keys=None, **options):
-        self.identity = Identity()
+    def __init__(self, context, peer, *, secret=None, client_keys=None, identity=None, **options):
+        self.identity = identity or Identity()
         self.id = self.identity.peer_id
         self.card = self.identity.sign(Member(self.id))
         self.address = peer.address

@@ -46,7 +46,7 @@ def test_different_secrets_give_different_keys():
         (KEY[:-1], "truncated"),
         (KEY[:-8], "truncated"),
         (KEY[:30] + ("a" if KEY[30] != "a" else "b") + KEY[31:], "mistyped"),
-        (KEY.replace("v1:", "v2:"), "newer format"),
+        (KEY.replace("v1:", "v3:"), "newer format"),
         (f"# the lab's key\n{KEY}", "other text"),
         (7, "not int"),
     ],

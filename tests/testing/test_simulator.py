@@ -9,6 +9,7 @@ from zswarm.protocol.transfer import Donor
 from zswarm.testing import Violation, simulate
 from zswarm.testing.sim.mutations import MUTATIONS
 from zswarm.testing.sim.scale import measure_growth, measure_mixing
+from zswarm.wire.member import Member
 
 
 @pytest.mark.parametrize("first", [0, 200])
@@ -18,6 +19,7 @@ def test_fault_schedules_keep_every_promise(first):
         tally.update(simulate(seed).tally)
     for seen in ("steps that regrouped", "steps unknown", "states loaded", "fault partition"):
         assert tally[seen] > 5
+    assert tally["fault revoke"] > 5
 
 
 def test_sixteen_peers_keep_every_promise():
@@ -48,6 +50,12 @@ def test_a_lease_that_outlives_its_joiner_is_caught(monkeypatch):
     monkeypatch.setattr(Donor, "peer_lost", lambda self, peer, reason: None)
     with pytest.raises(Violation, match=r"still lends|snapshot was left"):
         any(simulate(seed) is None for seed in range(3000))
+
+
+def test_a_revoked_member_that_gets_back_in_is_caught(monkeypatch):
+    monkeypatch.setattr(Member, "member", None)
+    with pytest.raises(Violation, match="revoked member back in"):
+        any(simulate(seed) is None for seed in range(1, 3000, 5))
 
 
 def test_one_seed_gives_one_history_in_any_process():

@@ -124,14 +124,15 @@ def join_flags(*, peers_required: bool) -> Callable[[Callable[..., None]], Calla
         @option(
             "--peers",
             multiple=True,
-            required=peers_required,
             metavar="ADDRS",
-            help="Addresses of any peers of the swarm, as host:port with commas between.",
+            help="Addresses of any peers of the swarm, as host:port with commas between. "
+            "By default those in the invitation.",
         )
         @option(
             "--secret-file",
             metavar="FILE",
-            help="The swarm's key or passphrase. Without it, ZSWARM_SECRET may hold the text.",
+            help="The swarm's key or passphrase, or an invitation. Without it, ZSWARM_SECRET may "
+            "hold the text.",
         )
         @option("--insecure", is_flag=True, help="Go beyond this machine without a secret.")
         @option(
@@ -148,15 +149,18 @@ def join_flags(*, peers_required: bool) -> Callable[[Callable[..., None]], Calla
             log_level: str,
             **rest: Any,
         ) -> None:
+            from zswarm.keys import describe_key
             from zswarm.wire.address import parse_addresses
 
             _start_logging(log_level)
-            addresses = parse_addresses(peers, argument="--peers")
+            addresses, secret = parse_addresses(peers, argument="--peers"), _secret(secret_file)
+            if secret is not None and not addresses:
+                addresses = parse_addresses(describe_key(secret).peers, argument="the invitation")
             if peers_required and not addresses:
+                if not peers:
+                    raise click.MissingParameter(param_hint="'--peers'", param_type="option")
                 raise ConfigError("--peers is empty: give the address of any peer, as host:port")
-            command(
-                JoinOptions(addresses, _secret(secret_file), secret_file or None, insecure), **rest
-            )
+            command(JoinOptions(addresses, secret, secret_file or None, insecure), **rest)
 
         return run
 

@@ -13,6 +13,7 @@ from zswarm.cli.demo.command import demo
 from zswarm.cli.doctor.command import doctor
 from zswarm.cli.exits import Exit, exit_code
 from zswarm.cli.keygen import keygen
+from zswarm.cli.members import invite, members, revoke
 from zswarm.cli.node import node
 from zswarm.cli.pull import pull
 from zswarm.cli.status import status
@@ -38,7 +39,7 @@ class _Program(click.Group):
 @click.group(
     "zswarm",
     cls=_Program,
-    commands=[bench, demo, doctor, keygen, node, pull, status],
+    commands=[bench, demo, doctor, invite, keygen, members, node, pull, revoke, status],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="zswarm %(version)s")
@@ -57,6 +58,6 @@ def main() -> None:
     \b
     Exit codes:
       0  done                        3  cannot listen, or no peer answered
-      1  failed, or found a problem  4  wrong or missing secret
+      1  failed, or found a problem  4  wrong, revoked or missing secret
       2  bad flag or value           130  interrupted
     """

@@ -30,11 +30,12 @@ from zswarm.wire.greeting import (
     OtherVersion,
     Proof,
     Reject,
+    Revoked,
     Welcome,
     decode_link_message,
     encode_link_message,
 )
-from zswarm.wire.link import Lane
+from zswarm.wire.link import Lane, RevocationFound
 
 _DIAGNOSE_AFTER = 0.5
 
@@ -64,6 +65,11 @@ _ONLY_HERE = ConnectFailure(
 _WRONG_SECRET = ConnectFailure(
     "wrong secret: that swarm uses another one; copy its key file again, or check that no "
     "passphrase has kept its quotes",
+    denied=True,
+)
+_OTHER_SWARM = ConnectFailure(
+    "wrong secret: this key belongs to another swarm than the one there; check the address, or "
+    "ask that swarm's owner for an invitation",
     denied=True,
 )
 
@@ -178,6 +184,10 @@ class ConnectAttempt:
             if isinstance(message, Reject):
                 self._fail(ConnectFailure(printable(message.reason), refused=message.other_peer))
                 return
+            if isinstance(message, Revoked):
+                self._context.emit(RevocationFound(message.revocation))
+                self._fail(ConnectFailure("it says that this peer's invitation is revoked"))
+                return
             if not isinstance(message, Welcome) or self._expected not in (None, message.card.id):
                 raise Malformed("an unexpected answer")
             identity = self._context.identity
@@ -192,6 +202,9 @@ class ConnectAttempt:
             bad = ConnectFailure(f"its greeting is invalid: {printable(str(error))}")
             self._fail(bad if header.startswith(MAGIC) else _NOT_ZSWARM)
         else:
+            if self._context.revocation_of(message.card.certificate) is not None:
+                self._fail(ConnectFailure("the member that listens there is revoked; use another"))
+                return
             self.member = message.card
             self._stop_diagnosis()
             if self._lane is Lane.BULK:
@@ -246,8 +259,10 @@ class ConnectAttempt:
             self._fail(_ONLY_THERE if ours == "NULL" else _ONLY_HERE)
         elif finding == HUNG_UP or self._link.speaks_zmtp or not self._link.connected:
             self._fail_if_repeated(_HUNG_UP)
+        elif (secret := self._context.secret) is None:
+            self._fail_if_repeated(_NOT_ZSWARM)
         else:
-            self._fail_if_repeated(_NOT_ZSWARM if ours == "NULL" else _WRONG_SECRET)
+            self._fail_if_repeated(_WRONG_SECRET if secret.invitation is None else _OTHER_SWARM)
 
     def _fail_if_repeated(self, failure: ConnectFailure) -> None:
         """Try once more first: a peer that is starting or ending fails the same way, but once."""

@@ -18,20 +18,21 @@ from typing import TypeVar
 from zswarm.net.connect import ConnectAttempt
 from zswarm.net.context import TransportContext
 from zswarm.net.dial import Dial, Failures, describe, dialable
-from zswarm.net.link import CLOSED, Link
+from zswarm.net.link import CLOSED, Link, ignore_break
 from zswarm.net.reactor import Timer
 from zswarm.net.stream.stream import Stream
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed, Payload
-from zswarm.wire.greeting import DialRequest, Idle, IdleAnswer
+from zswarm.wire.greeting import DialRequest, Idle, IdleAnswer, Revoked
 from zswarm.wire.link import Lane, LinkDown, LinkUp
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 
 IDLE_SECONDS = 60.0
 _SWEEPS = 4  # checks for idle links within IDLE_SECONDS
 _CROSSING_SECONDS = limits.MAX_GREETING_SECONDS
 _REQUEST_DIAL_AFTER = 0.5  # a dial that takes this long may be hitting a firewall
+_FAREWELL_SECONDS = 1.0  # for a revoked peer to read why its link ends
 _V = TypeVar("_V")
 
 
@@ -128,6 +129,10 @@ class ConnectionPool:
     def adopt(self, link: Link) -> None:
         """Take over a link that has just been greeted."""
         link.on_message, link.on_broken = self._on_message, self._broken
+        # It may have been revoked during its greeting.
+        if (revocation := self._context.revocation_of(link.member.certificate)) is not None:
+            _send_off(link, revocation)
+            return
         self._drop_links_from_before_move(link.member)
         already_closed, old = not link.open, self.chosen[link.lane].get(link.peer)
         # Two peers may dial each other at once, and then both links are good. If ours is much
@@ -151,6 +156,14 @@ class ConnectionPool:
         for link in list(self.links.get(peer, ())):
             link.close()
             self._remove(link)
+
+    def expel(self, revocation: Revocation) -> None:
+        """End all links to a member, those of its peers that the view does not list included."""
+        for link in self.all_links():
+            if link.member.member == revocation.member:
+                _send_off(link, revocation)
+                self._end_pending(link.peer, link.lane)
+                self._remove(link)
 
     def start_over(self, replaced_hosts: dict[str, str]) -> None:
         """This machine has moved: break every link, and begin every dial again."""
@@ -402,6 +415,15 @@ class ConnectionPool:
             del self.chosen[link.lane][link.peer]
             self.pending[link.lane][link.peer] = PendingMessages(link=link)
         link.send_link_message(Idle(link.received))
+
+
+def _send_off(link: Link, revocation: Revocation) -> None:
+    if link.lane is Lane.BULK:
+        link.close()
+    else:
+        link.on_broken = ignore_break
+        link.send_link_message(Revoked(revocation))
+        link.close(_FAREWELL_SECONDS)
 
 
 def _remember(table: dict[str, _V], peer: str, value: _V) -> None:

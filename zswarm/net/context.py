@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from zswarm.net import descriptor_budget
@@ -18,7 +18,7 @@ from zswarm.net.secret import Secret
 from zswarm.net.sockets import Context
 from zswarm.text import printable
 from zswarm.wire.link import NetworkEvent
-from zswarm.wire.member import Member
+from zswarm.wire.member import Certificate, Member, Revocation
 
 logger = logging.getLogger("zswarm.net")
 
@@ -54,6 +54,7 @@ class TransportContext:
     dial_timeout: float
     card: Callable[[], Member]
     deliver: Callable[[NetworkEvent], None]
+    revoked: Callable[[], Mapping[str, Revocation]] = dict  # by member
     counters: Counters = field(default_factory=Counters)
     events: deque[NetworkEvent] = field(default_factory=deque)
     buffers: PayloadBuffers = field(default_factory=PayloadBuffers)
@@ -84,6 +85,9 @@ class TransportContext:
     def _flush(self) -> None:
         self._flush_due = False
         self.flush_events()
+
+    def revocation_of(self, certificate: Certificate | None) -> Revocation | None:
+        return None if certificate is None else self.revoked().get(certificate.member)
 
     def close_socket(self, sock: socket.socket) -> None:
         self.own_sockets.discard(sock)

@@ -35,7 +35,15 @@ from zswarm.net.zmq_link import ZmqLink
 from zswarm.wire import limits
 from zswarm.wire.address import Address
 from zswarm.wire.base import Malformed
-from zswarm.wire.greeting import Hello, OtherVersion, Proof, Reject, Welcome, decode_link_message
+from zswarm.wire.greeting import (
+    Hello,
+    OtherVersion,
+    Proof,
+    Reject,
+    Revoked,
+    Welcome,
+    decode_link_message,
+)
 from zswarm.wire.link import Lane
 
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -306,6 +314,9 @@ class Listener:
         context = self.context
         if hello.expected not in (None, context.identity.peer_id):
             link.send_link_message(Reject("another peer listens there now", other_peer=True))
+        elif (revocation := context.revocation_of(hello.card.certificate)) is not None:
+            context.counters.denied += 1
+            link.send_link_message(Revoked(revocation))
         elif not self._greetings.allows():
             context.counters.throttled += 1
             link.send_link_message(Reject("the peer gets too many greetings; try again shortly"))

@@ -77,6 +77,9 @@ class Relay:
     def send(self, peer: str, lane: Lane, header: bytes, payload: Payload) -> None:
         """Send through one of the peer's relays, or emit `LinkDown` if none can be reached."""
         card = self._pool.card(peer)
+        if card is not None and self._context.revocation_of(card.certificate) is not None:
+            self._context.emit(LinkDown(peer, lane, "it is revoked"))
+            return
         received_via = self._received_via[lane].get(peer) or self._received_via[1 - lane].get(peer)
         relays = [*(card.relays if card else ()), *(received_via[:1] if received_via else ())]
         key = card.key if card else received_via[1] if received_via else b""
@@ -126,14 +129,19 @@ class Relay:
             flow.held += cost
             self._held += cost
             self._context.counters.relayed_bytes += cost - _OVERHEAD
-            header = encode_link_message(Forwarded(link.member.key, message.number, message.sealed))
-            pool.send(target, lane, header, payload, _size(payload))
+            sender = link.member
+            forwarded = Forwarded(sender.key, message.number, message.sealed, sender.certificate)
+            pool.send(target, lane, encode_link_message(forwarded), payload, _size(payload))
 
-    def on_forwarded(self, link: Link, message: Forwarded, payload: Payload) -> Received:
+    def on_forwarded(self, link: Link, message: Forwarded, payload: Payload) -> Received | None:
         taken = self._unacknowledged.get(link, 0) + _cost(message.sealed, payload)
         self._unacknowledged[link] = taken if taken < _ACKNOWLEDGE_BYTES else 0
         if taken >= _ACKNOWLEDGE_BYTES:
             link.send_link_message(Taken(taken))
+        if not self._context.identity.accepts_certificate(message.certificate, message.key):
+            raise Malformed("a relayed message from a peer that no invitation backs")
+        if self._context.revocation_of(message.certificate) is not None:
+            return None  # the relay has yet to hear of that
         envelopes = self._envelopes.get(message.key) or self._new_envelopes(message.key)
         header, payload = envelopes.open(message.number, link.lane, message.sealed, payload)
         inner = decode(header)

@@ -1,4 +1,4 @@
-"""A swarm's secret: a generated key or a passphrase, and the file that holds it."""
+"""A swarm's secret: a passphrase, a shared key, an owner's key or an invitation, and its file."""
 
 from __future__ import annotations
 
@@ -12,31 +12,45 @@ import re
 import secrets
 import unicodedata
 
+import msgspec
 import zmq
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from zmq.utils import z85
 
 from zswarm import system
 from zswarm.errors import ConfigError
+from zswarm.net.invitation import OWNER, Invitation, OwnerKey, is_certified
 from zswarm.text import is_quoted, printable, unquoted
+from zswarm.wire.base import DECODE_ERRORS
 
 logger = logging.getLogger("zswarm.net")
 
 _FAMILY = "zswarm-key-"
-_PREFIX = _FAMILY + "v1:"
+_SHARED = _FAMILY + "v1:"
+_OWNER = _FAMILY + "v2:owner:"
+_INVITATION = _FAMILY + "v2:member:"
 _KEY_BYTES = 32
+_CHECKSUM_BYTES = 3
+# What a mail program may put into a long line: marks of a reply, and soft line breaks.
+_MAIL_MARKS = re.compile(r"[>=\xad\u200b]")
 _MAX_FILE_BYTES = 64 * 1024
 _BLANK = re.compile(r"\A[\s\ufeff\u200b]+|[\s\ufeff\u200b]+\Z")
 
 
 class Secret:
-    """The CURVE keys of a swarm, which `Swarm` derives from a generated key or a passphrase.
+    """What `Swarm` derives from a key, a passphrase, or the path of a file that holds one.
 
-    Every member derives the same four keys, and keeps even the two "public" ones to itself. The
-    constructor raises `ConfigError` for a value that is empty or a damaged key.
+    Every member derives the same four CURVE keys, and keeps even the two "public" ones to itself.
+    The constructor raises `ConfigError` for a value that is empty or a damaged key.
+
+    Attributes:
+        invitation: In a swarm with an owner, the member that this peer runs as.
+        owner_key: Set if that member is the owner.
     """
 
-    def __init__(self, value: str | bytes) -> None:
+    def __init__(self, value: str | bytes | os.PathLike[str]) -> None:
+        if isinstance(value, os.PathLike):
+            value = read_key_file(value)
         if not isinstance(value, str | bytes):
             raise ConfigError(f"secret must be a str or bytes, not {type(value).__name__}.")
         if _names_key_file(value):
@@ -44,7 +58,11 @@ class Secret:
                 "secret is the name of a key file, which would make a weak passphrase. "
                 "Pass it as a pathlib.Path, or to a command as --secret-file."
             )
-        root = _root(value)
+        key = _key_of(value)
+        self.owner_key = key if isinstance(key, OwnerKey) else None
+        member = key.invite(OWNER) if isinstance(key, OwnerKey) else key
+        self.invitation = member if isinstance(member, Invitation) else None
+        root = member.root if isinstance(member, Invitation) else member
         self.server_public, self.server_private = _key_pair(root, b"server")
         self.client_public, self.client_private = _key_pair(root, b"client")
 
@@ -55,18 +73,41 @@ class Secret:
         """Whether a dialler's CURVE key shows that it knows the secret."""
         return secrets.compare_digest(client_key, z85.decode(self.client_public))
 
+    def require_owner(self, verb: str) -> OwnerKey:
+        """The owner's key, or a `ConfigError` that says who may `verb`."""
+        if self.owner_key is not None:
+            return self.owner_key
+        if self.invitation is not None:
+            raise ConfigError(
+                f"only the swarm's owner can {verb}, and this key is the invitation of "
+                f"'{self.invitation.name}'. Use the key from `zswarm keygen --owner`."
+            )
+        raise ConfigError(
+            f"a shared secret cannot {verb} anyone. Start a swarm with an owner: "
+            "`zswarm keygen --owner owner.key`."
+        )
+
 
 def generate_key() -> str:
-    key = secrets.token_bytes(_KEY_BYTES)
-    return _PREFIX + base64.b32encode(key + _checksum(key)).decode().lower()
+    """Return a new key for all peers of a swarm to share."""
+    return _encode(_SHARED, secrets.token_bytes(_KEY_BYTES))
 
 
-def write_key_file(path: str | os.PathLike[str]) -> None:
-    """Write a new key to a new file that only its owner can read."""
+def generate_owner_key() -> str:
+    """Return the key of a new swarm's owner, who invites and revokes its members."""
+    return _encode(_OWNER, secrets.token_bytes(_KEY_BYTES))
+
+
+def invitation_text(invitation: Invitation) -> str:
+    return _encode(_INVITATION, msgspec.msgpack.encode(invitation))
+
+
+def write_key_file(path: str | os.PathLike[str], key: str | None = None) -> None:
+    """Write a key, by default a new shared one, to a new file that only this user can read."""
     try:
         fd = system.create_private_file(os.path.expanduser(path))
-        with open(fd, "w", encoding="ascii") as file:
-            file.write(generate_key() + "\n")
+        with open(fd, "w", encoding="utf-8") as file:
+            file.write((key or generate_key()) + "\n")
     except FileExistsError:
         raise ConfigError(
             f"{_shown(path)} exists already, and may be a swarm's only key. "
@@ -125,8 +166,8 @@ def _tidy(text: str) -> str:
     return "\n".join(line for line in lines if line)
 
 
-def _root(value: str | bytes) -> bytes:
-    """The 32 bytes that all CURVE keys derive from."""
+def _key_of(value: str | bytes) -> bytes | OwnerKey | Invitation:
+    """For a shared key or a passphrase, the 32 bytes that all CURVE keys derive from."""
     if isinstance(value, bytes):
         text = _text(value)
         if text is None:
@@ -144,8 +185,8 @@ def _root(value: str | bytes) -> bytes:
     return _stretch(text.encode(errors="surrogatepass"))
 
 
-def _parse(text: str, what: str) -> bytes | None:
-    """The bytes of a generated key, or None for a passphrase. Errors never quote the text."""
+def _parse(text: str, what: str) -> bytes | OwnerKey | Invitation | None:
+    """What a generated key holds, or None for a passphrase. Errors never quote the text."""
     if not text:
         raise ConfigError(f"{what} is empty. Give a passphrase, or a key from `zswarm keygen`.")
     if not unquoted(text):
@@ -156,23 +197,41 @@ def _parse(text: str, what: str) -> bytes | None:
     key = "".join(unquoted(text).split()).strip("'\"").lower()
     if _FAMILY not in key:
         return None
+    key = _MAIL_MARKS.sub("", key)
     if not key.startswith(_FAMILY) or key.count(_FAMILY) > 1:
         raise ConfigError(f"{what} holds other text beside a zswarm key. Keep one key alone.")
-    if re.match(_FAMILY + r"v(?!1:)[0-9]+:", key):
+    if re.match(_FAMILY + r"v(?![12]:)[0-9]+:", key):
         raise ConfigError(f"{what} is a key in a newer format. Upgrade zswarm.")
+    kind, _, letters = key.rpartition(":")
     try:
-        data = base64.b32decode(key.removeprefix(_PREFIX), casefold=True)
-    except ValueError:
-        data = b""
-    if data[_KEY_BYTES:] != _checksum(data[:_KEY_BYTES]):
+        data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
+        return _decode(kind + ":", data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:])
+    except (ValueError, *DECODE_ERRORS):
+        noun = "invitation" if key.startswith(_INVITATION) else "key"
         raise ConfigError(
-            f"{what} is a zswarm key that was truncated or mistyped. Copy it again, whole."
-        )
-    return data[:_KEY_BYTES]
+            f"{what} is a zswarm {noun} that was truncated or mistyped. Copy it again, whole."
+        ) from None
 
 
-def _checksum(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()[:3]
+def _encode(prefix: str, body: bytes) -> str:
+    return prefix + base64.b32encode(body + _checksum(prefix, body)).decode().lower().rstrip("=")
+
+
+def _decode(prefix: str, body: bytes, checksum: bytes) -> bytes | OwnerKey | Invitation:
+    if checksum != _checksum(prefix, body):
+        raise ValueError("a wrong checksum")
+    if prefix == _INVITATION:
+        invitation = msgspec.msgpack.decode(body, type=Invitation)
+        if is_certified(invitation.owner, invitation.certify(b""), b""):
+            return invitation
+    elif prefix in (_SHARED, _OWNER) and len(body) == _KEY_BYTES:
+        return body if prefix == _SHARED else OwnerKey(body)
+    raise ValueError("no key of its kind")
+
+
+def _checksum(prefix: str, body: bytes) -> bytes:
+    covered = body if prefix == _SHARED else prefix.encode() + body
+    return hashlib.sha256(covered).digest()[:_CHECKSUM_BYTES]
 
 
 @functools.lru_cache(maxsize=16)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from zswarm.net.identity import Identity, verify
+from zswarm.net.identity import Identity
 from zswarm.net.payload_buffers import bytes_buffer
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.frames import NO_PAYLOAD
@@ -40,8 +40,8 @@ class Session:
     def __init__(
         self, identity: Identity, other: Member, hello: bytes, nonce: bytes, *, dialling: bool
     ) -> None:
-        if not verify(other):
-            raise Malformed("a card that its peer did not sign")
+        if not identity.accepts_card(other):
+            raise Malformed("a card that its peer did not sign, or that no invitation backs")
         listener = other.key if dialling else identity.key
         key = _derive(identity.agree(other.key), b"link" + listener + _derive(nonce, hello))
         ours, theirs = (b"dialler", b"listener") if dialling else (b"listener", b"dialler")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import zmq
@@ -40,16 +40,18 @@ from zswarm.wire.link import (
     AddressesChanged,
     Connect,
     Disconnect,
+    Expel,
     FirstDialled,
     Lane,
     LinkDown,
     NetworkAction,
     NetworkEvent,
     Received,
+    RevocationFound,
     Send,
     TcpReport,
 )
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 from zswarm.wire.scattered import Scattered
 
 DIAL_SECONDS = 5.0
@@ -62,8 +64,8 @@ class Transport:
     """One peer's whole network. `Engine` makes it before the reactor starts; it binds at once.
 
     Its methods are for the I/O thread unless they say otherwise. It calls back on that thread:
-    `card` for our own card, `directory` for another peer's, and `deliver` with each event. The
-    constructor raises `JoinError` if it cannot listen.
+    `card` for our own card, `directory` for another peer's, `revoked` for the revoked members, and
+    `deliver` with each event. The constructor raises `JoinError` if it cannot listen.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Transport:
         directory: Callable[[str], Member | None],
         deliver: Callable[[NetworkEvent], None],
         port_mapping: bool = False,
+        revoked: Callable[[], Mapping[str, Revocation]] = dict,
     ) -> None:
         self._awaits_first_dial = announce is None
         self._reactor = reactor
@@ -90,7 +93,15 @@ class Transport:
         zmq_context.set(zmq.MAX_SOCKETS, min(int(zmq_context.get(zmq.SOCKET_LIMIT)), 16384))
         timeout = min(peer_timeout, DIAL_SECONDS)
         self._context = context = TransportContext(
-            reactor, zmq_context, Resolver(reactor), identity, secret, timeout, card, deliver
+            reactor,
+            zmq_context,
+            Resolver(reactor),
+            identity,
+            secret,
+            timeout,
+            card,
+            deliver,
+            revoked,
         )
         self._pool = pool = ConnectionPool(context, directory, self._on_message)
         self._chosen = pool.chosen
@@ -104,6 +115,7 @@ class Transport:
         buffers = context.buffers
         buffers.on_use = IdleTimer(context, IDLE_BUFFER_SECONDS, buffers.release).touch
         self._link_handlers: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
+            greeting.Revoked: self._on_revoked,
             greeting.DialRequest: pool.on_dial_request,
             greeting.Idle: pool.on_idle,
             greeting.IdleAnswer: pool.on_idle_answer,
@@ -148,6 +160,8 @@ class Transport:
             self._pool.reach(action.peer, action.lane, clients=False)
         elif isinstance(action, Disconnect):
             self._disconnect(action.peer)
+        elif isinstance(action, Expel):
+            self._pool.expel(action.revocation)
         else:
             assert not isinstance(action, Send)
             self._dial_back.greet(action)
@@ -256,6 +270,9 @@ class Transport:
                     self._awaits_first_dial = False
                     self._context.emit(FirstDialled(str(address)))
         self._pool.adopt(link)
+
+    def _on_revoked(self, link: Link, message: greeting.Revoked, payload: Payload) -> None:
+        self._context.emit(RevocationFound(message.revocation))
 
     def _on_message(self, link: Link, header: bytes, payload: memoryview | None) -> None:
         context = self._context

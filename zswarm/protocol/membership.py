@@ -1,4 +1,4 @@
-"""Gossip: spreads cards, deaths and records, and repairs what a peer has missed.
+"""Gossip: spreads cards, deaths, records and revocations, and repairs what a peer has missed.
 
 In our view, another peer is in one of these states:
 
@@ -6,6 +6,10 @@ In our view, another peer is in one of these states:
     live       The failure detector declares it dead -> dead. It says goodbye -> left.
     dead       A message from it, or a newer card -> live. After an hour -> unknown.
     left       As dead, but only a newer card brings it back.
+    revoked    Its member is revoked. As left, but nothing brings it back.
+
+The owner signs each revocation by itself, and a peer keeps all that it has seen. So they may arrive
+in any order, and an old message takes none back.
 
 A peer that hears of its own death refutes it with a newer card. News is sent once and may be lost.
 The repair is `Sync`: a peer whose digests differ from another's asks for the buckets that differ.
@@ -28,15 +32,16 @@ from zswarm.protocol.view import DeadPeer
 from zswarm.wire import limits
 from zswarm.wire.base import Malformed, Payload
 from zswarm.wire.gossip import Death, Gossip, Record, Sync
-from zswarm.wire.link import Disconnect
-from zswarm.wire.member import Member
+from zswarm.wire.link import Disconnect, Expel, RevocationFound
+from zswarm.wire.member import Member, Revocation
 
-News = Member | Death | Record
+News = Member | Death | Record | Revocation
 
 _BATCH_SECONDS = 0.1  # how long a large swarm gathers news before passing it on
 _DEATH_JITTER = 0.03  # many notice one death at once; the first to tell spares the rest
 _REMEMBER_DEAD_SECONDS = 3600.0
 _MAX_DEAD = 1024
+_REVOKED = "it was revoked"
 _BATCH_BYTES = limits.MAX_HEADER_BYTES // 2
 
 
@@ -53,6 +58,13 @@ class StoreRefused:
     key: str
 
 
+@dataclass(slots=True)
+class MemberRevoked:
+    """Action: this revocation is new here. If it names our own member, this peer should stop."""
+
+    revocation: Revocation
+
+
 class Membership(StateMachine):
     def __init__(
         self,
@@ -60,11 +72,13 @@ class Membership(StateMachine):
         records: Records,
         sign: Callable[[Member], Member],
         verify: Callable[[Member], bool],
+        verify_revocation: Callable[[Revocation], bool],
     ) -> None:
         super().__init__(ctx)
         self._records = records
         self._sign = sign
         self._verify = verify
+        self._verify_revocation = verify_revocation
         self._news: list[News] = []
         self._flush_at = math.inf
         self._synced: dict[str, float] = {}  # when we last sent each peer a `Sync`
@@ -73,7 +87,10 @@ class Membership(StateMachine):
         self.on_death_report: Callable[[Death, bool], None] = lambda death, old_news: None
         self.repaired: Callable[[str], None] = lambda peer: None  # it has answered a `Sync`
         self.messages = {Gossip: self._on_gossip, Sync: self._on_sync}
-        self.commands = {StoreRecord: self._on_store}
+        self.commands = {
+            StoreRecord: self._on_store,
+            RevocationFound: lambda found: self._learn_revocation(found.revocation),
+        }
 
     @property
     def published(self) -> bool:
@@ -89,7 +106,7 @@ class Membership(StateMachine):
     def learn(self, member: Member) -> bool:
         """Keep a card if it is newer than ours. Returns whether it was, or raises `Malformed`."""
         view = self.ctx.view
-        if member.id == self.ctx.me or member.incarnation == 0:
+        if member.id == self.ctx.me or member.incarnation == 0 or member.member in view.revoked:
             return False
         known = view.card(member.id)
         if known is not None and known.incarnation >= member.incarnation:
@@ -176,6 +193,25 @@ class Membership(StateMachine):
             goodbye = Death(self.ctx.me, self.ctx.view.me.incarnation, "it left", left=True)
             self._send_news(overlay.neighbours(self.ctx.view), [*self._news, goodbye])
 
+    def _learn_revocation(self, revocation: Revocation) -> None:
+        ctx, view, name = self.ctx, self.ctx.view, revocation.member
+        if name in view.revoked:
+            return
+        if not self._verify_revocation(revocation):
+            raise Malformed("a revocation that the swarm's owner did not sign")
+        view.revoke(revocation)
+        ctx.emit(MemberRevoked(revocation))
+        if name == view.me.member:
+            return
+        ctx.emit(Expel(revocation))  # before `Disconnect`, which would leave its peers untold
+        for peer in [peer for peer, card in view.live.items() if card.member == name]:
+            self.declare_dead(peer, _REVOKED, certain=True, witness=False)
+        for dead in view.dead.values():
+            if dead.member.member == name:
+                dead.death = replace(dead.death, reason=_REVOKED, left=True)
+        # Each peer passes it on, in a small swarm too: its sender may be gone in a moment.
+        self._spread(revocation)
+
     def _on_store(self, store: StoreRecord) -> None:
         record = self._records.write(store.key, store.subkey, store.value, store.ttl)
         if record is None:
@@ -196,6 +232,7 @@ class Membership(StateMachine):
         buckets = view.digest.differing(sync.members)
         news: list[News] = []
         if buckets:
+            news += [revoked for name, revoked in view.revoked.items() if bucket(name) in buckets]
             news += [m for m in view.live.values() if m.incarnation and bucket(m.id) in buckets]
             news += [dead.death for peer, dead in view.dead.items() if bucket(peer) in buckets]
         if stale := self._records.digest.differing(sync.records):
@@ -206,6 +243,8 @@ class Membership(StateMachine):
 
     def _on_gossip(self, sender: str, gossip: Gossip, _: Payload) -> None:
         view = self.ctx.view
+        for revocation in gossip.revocations:
+            self._learn_revocation(revocation)
         strangers: list[Member] = []
         for member in gossip.members:
             stranger = member.id not in view.live
@@ -287,6 +326,7 @@ class Membership(StateMachine):
                 tuple(item for item in batch if isinstance(item, Record)),
                 repair,
                 repair and last and batch is batches[-1],
+                tuple(item for item in batch if isinstance(item, Revocation)),
             )
             for batch in batches
         ]

@@ -27,7 +27,7 @@ from zswarm.protocol.transfer import Donor, Joiner
 from zswarm.protocol.view import View
 from zswarm.wire.base import Malformed, Message, Payload
 from zswarm.wire.link import Lane, LinkDown, LinkUp, Received
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 
 
 @dataclass(slots=True)
@@ -48,7 +48,8 @@ class ViewChanged:
 class Peer:
     """One peer's protocols. Not thread-safe: the I/O thread or the simulator drives it.
 
-    `card` describes this peer. `sign` and `verify` apply to cards, and by default do nothing.
+    `card` describes this peer. `sign` and `verify` apply to cards. They and `verify_revocation` by
+    default do nothing.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Peer:
         now: float,
         sign: Callable[[Member], Member] = lambda card: card,
         verify: Callable[[Member], bool] = lambda card: True,
+        verify_revocation: Callable[[Revocation], bool] = lambda revocation: True,
     ) -> None:
         self.view = View(sign(card))
         ctx = self.ctx = Context(self.view, peer_timeout, rng)
@@ -68,7 +70,7 @@ class Peer:
         ctx.real, ctx.now = now, now - self._offset
         ctx.wake_at = ctx.now
         self.records = Records(ctx)
-        self.membership = Membership(ctx, self.records, sign, verify)
+        self.membership = Membership(ctx, self.records, sign, verify, verify_revocation)
         self.detector = FailureDetector(ctx, self.membership, self.records, self._on_disconnect)
         self.joining = Bootstrap(ctx, self.membership)
         roll_calls = RollCalls(ctx, self.membership)
@@ -164,6 +166,8 @@ class Peer:
             raise Malformed("a message in our own name")
         # Before the message is handled, so that its handler sees a live sender.
         if sender in view.dead:
+            if view.dead[sender].member.member in view.revoked:
+                return
             self.membership.revive(sender)
         view.heard[sender] = self.ctx.now
         self._dispatch(sender, event.message, event.payload)

@@ -1,4 +1,4 @@
-"""This peer's list of the swarm's members: who is alive, dead or unreachable."""
+"""This peer's list of the swarm's members: who is alive, dead, unreachable or revoked."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from zswarm.protocol.digest import Digest, fingerprint
 from zswarm.text import printable
 from zswarm.wire.gossip import Death
-from zswarm.wire.member import AveragerInfo, Member
+from zswarm.wire.member import AveragerInfo, Member, Revocation
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class View:
         # Live peers that answer others but not us. The digest leaves this out: it is local.
         self.unreachable: set[str] = set()
         self.dead: dict[str, DeadPeer] = {}
+        self.revoked: dict[str, Revocation] = {}  # by member; it only grows
         self.listeners: list[str] = []  # sorted
         self.clients: dict[str, Member] = {}
         self.offers: dict[str, dict[str, AveragerInfo]] = {}  # prefix -> peer -> offer
@@ -65,6 +66,12 @@ class View:
         else:
             self.unreachable.add(peer)
         self.version += 1
+
+    def revoke(self, revocation: Revocation) -> None:
+        """Add a new revocation. It is in the digest, so a peer that lacks it is soon repaired."""
+        self.revoked[revocation.member] = revocation
+        self.version += 1
+        self.digest.toggle(revocation.member, fingerprint(f"{revocation.member}:revoked"))
 
     def put(self, member: Member) -> None:
         """Add or replace a live member's card."""

@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from zswarm.errors import ZswarmError, ZswarmTimeout
-from zswarm.net.identity import Identity, verify
+from zswarm.errors import AuthError, ZswarmError, ZswarmTimeout
+from zswarm.net.identity import Identity
 from zswarm.net.reactor import Reactor, Timer
 from zswarm.net.secret import Secret
 from zswarm.net.transport import Transport
@@ -23,7 +23,7 @@ from zswarm.protocol.peer import LeaveSwarm, Peer, Tick
 from zswarm.runtime import signal_safety
 from zswarm.runtime.thread_pool import Task, ThreadPool
 from zswarm.wire.address import Address
-from zswarm.wire.link import Connect, Disconnect, Greet, Send
+from zswarm.wire.link import Connect, Disconnect, Expel, Greet, Send
 from zswarm.wire.member import Member, Role
 
 logger = logging.getLogger("zswarm")
@@ -61,7 +61,7 @@ class Engine:
     Work that must not hold up the I/O thread goes to one of three pools: `submit` for arithmetic,
     `spawn` for zswarm's own blocking work, and `serve` for users' handlers. An exception that
     escapes a task or an action's handler is a bug: it stops the swarm, and every waiting caller
-    gets it.
+    gets it. An `AuthError` does the same, but is how a revoked peer is meant to stop.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Engine:
         shared_memory: bool,
         peer_timeout: float,
     ) -> None:
-        identity = Identity()
+        identity = Identity(secret and secret.invitation)
         self.peer_id = identity.peer_id
         self.peer_timeout = peer_timeout
         self.shared_memory = shared_memory
@@ -106,6 +106,7 @@ class Engine:
             card=lambda: self.peer.view.me,
             directory=lambda peer: self.peer.view.card(peer),
             deliver=self.dispatch,
+            revoked=lambda: self.peer.view.revoked,
         )
         address, *alternates = self.transport.addresses or (None,)
         card = Member(self.peer_id, identity.key, name, address, 0, role, tuple(alternates[:8]))
@@ -115,10 +116,11 @@ class Engine:
             rng=random.Random(),
             now=self.reactor.now(),
             sign=identity.sign,
-            verify=verify,
+            verify=identity.accepts_card,
+            verify_revocation=identity.accepts_revocation,
         )
         self._handlers: dict[type, Callable[[Any], object]] = dict.fromkeys(
-            (Send, Connect, Disconnect, Greet), self.transport.perform
+            (Send, Connect, Disconnect, Expel, Greet), self.transport.perform
         )
         self.on(BecameClient, _warn_of_client_mode)
 
@@ -191,7 +193,7 @@ class Engine:
         if self.reactor.forked:
             raise ZswarmError("a swarm cannot be used in a forked child: make a new Swarm there")
         if self._error is not None:
-            raise ZswarmError(*self._error.args) from self._error.__cause__
+            raise type(self._error)(*self._error.args) from self._error.__cause__
 
     def check_may_block(self, call: str) -> None:
         """Raise on the I/O thread, where the blocking `call` would wait for itself."""
@@ -246,6 +248,10 @@ class Engine:
         self.reactor.call(crash)
 
     def _on_crash(self, cause: BaseException) -> None:
+        if isinstance(cause, AuthError):
+            logger.error("%s", cause)
+            self._stop(cause)
+            return
         logger.error("the swarm stopped after an internal error", exc_info=cause)
         error = ZswarmError(
             f"this swarm stopped after an internal error: {cause!r}. "

@@ -30,7 +30,8 @@ logger = logging.getLogger("zswarm")
 Handler = Callable[[str, Any], Any]
 SCHEMA_TOPIC = "zswarm/schema"  # a digest -> that schema, encoded
 REPORT_TOPIC = "zswarm/report"  # -> what this peer is doing
-OWN_TOPICS = (SCHEMA_TOPIC, REPORT_TOPIC)
+REVOKED_TOPIC = "zswarm/revoked"  # a member's name -> whether this peer has its revocation
+OWN_TOPICS = (SCHEMA_TOPIC, REPORT_TOPIC, REVOKED_TOPIC)
 _BACKLOG_BYTES = 64 * limits.MIB  # for one peer; beyond it send() waits
 _OVERHEAD_BYTES = (
     4 * limits.KIB

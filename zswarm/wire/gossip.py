@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from zswarm.wire import limits
 from zswarm.wire.base import Count, Message, Name, Part, PeerId, Seconds, Text
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 
 _Batch = Meta(max_length=limits.MAX_GOSSIP_ITEMS)
 
@@ -60,13 +60,14 @@ class IndirectPong(Message, frozen=True):
 
 
 class Gossip(Message, frozen=True):
-    """New cards, deaths and records: to a peer's neighbours as they occur, or to answer `Sync`."""
+    """Cards, deaths, records and revocations: to neighbours as they occur, or to answer `Sync`."""
 
     members: Annotated[tuple[Member, ...], _Batch] = ()
     deaths: Annotated[tuple[Death, ...], _Batch] = ()
     records: Annotated[tuple[Record, ...], _Batch] = ()
     repair: bool = False  # an answer to `Sync`: its deaths may be old news
     last: bool = False  # the end of that answer
+    revocations: Annotated[tuple[Revocation, ...], _Batch] = ()
 
 
 class Sync(Message, frozen=True):

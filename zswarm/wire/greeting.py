@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 from zswarm.wire import limits
 from zswarm.wire.base import DECODE_ERRORS, Count, Endpoint, Malformed, PeerId, Text
 from zswarm.wire.link import Lane
-from zswarm.wire.member import Member
+from zswarm.wire.member import Certificate, Member, Revocation
 
 MAGIC = b"zswarm"
 PREAMBLE = MAGIC + limits.PROTOCOL_VERSION.to_bytes(2, "big")
@@ -78,6 +78,12 @@ class Reject(LinkMessage, frozen=True):
     other_peer: bool = False  # the listener is not the peer that was expected
 
 
+class Revoked(LinkMessage, frozen=True):
+    """To a revoked member's peer, in place of `Welcome` or as the last message on a link."""
+
+    revocation: Revocation
+
+
 class Idle(LinkMessage, frozen=True):
     """From the dialler, to close an unused connection. It sends no more until it has the answer."""
 
@@ -133,6 +139,7 @@ class Forwarded(LinkMessage, frozen=True):
     key: Annotated[bytes, Meta(min_length=64, max_length=64)]  # the sender's, and so its id
     number: Count
     sealed: bytes
+    certificate: Certificate | None = None  # the sender's, as its card may not have arrived
 
 
 class Taken(LinkMessage, frozen=True):
@@ -194,7 +201,8 @@ class Released(LinkMessage, frozen=True):
 
 
 LINK_MESSAGES = (
-    *(Hello, Welcome, Proof, Reject, Idle, IdleAnswer, DialRequest, DialBack, DialledBack),
+    *(Hello, Welcome, Proof, Reject, Revoked, Idle, IdleAnswer, DialRequest),
+    *(DialBack, DialledBack),
     *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp, AddConnections),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )

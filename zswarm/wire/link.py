@@ -10,7 +10,7 @@ import enum
 from dataclasses import dataclass
 
 from zswarm.wire.base import Count, Message, Part, Payload
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 
 
 class Lane(enum.IntEnum):
@@ -56,6 +56,16 @@ class Disconnect:
     """Action: close the peer's connections and drop what is queued. No `LinkDown` follows."""
 
     peer: str
+
+
+@dataclass(slots=True)
+class Expel:
+    """Action: tell a member's peers that it is revoked, and close every link to them.
+
+    The network also asks the view before it admits a link or a relayed message.
+    """
+
+    revocation: Revocation
 
 
 @dataclass(slots=True)
@@ -128,7 +138,21 @@ class AddressesChanged:
     moved: bool  # our connections used a lost one, so a `LinkDown` follows for all of them
 
 
-NetworkAction = Send | Connect | Disconnect | Greet
+@dataclass(slots=True)
+class RevocationFound:
+    """Event: a revocation has come by another way than gossip. Its signature is unchecked."""
+
+    revocation: Revocation
+
+
+NetworkAction = Send | Connect | Disconnect | Expel | Greet
 NetworkEvent = (
-    Received | LinkUp | LinkDown | Greeted | GreetFailed | FirstDialled | AddressesChanged
+    Received
+    | LinkUp
+    | LinkDown
+    | Greeted
+    | GreetFailed
+    | FirstDialled
+    | AddressesChanged
+    | RevocationFound
 )

@@ -15,6 +15,10 @@ MAX_ALTERNATES = 8
 # A node is a meeting point that trains nothing. An observer only looks.
 Role = Literal["peer", "node", "observer"]
 
+MemberName = Annotated[str, Meta(min_length=1, max_length=limits.MAX_MEMBER_NAME)]
+PublicKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Signature = Annotated[bytes, Meta(min_length=64, max_length=64)]
+
 
 class Mode(enum.Enum):
     """An averager's part in a round.
@@ -40,6 +44,22 @@ class AveragerInfo(Part, frozen=True):
     slot: Count | None = None  # its place in the grid of a large swarm
 
 
+class Certificate(Part, frozen=True):
+    """In a swarm with an owner: shows which invited member runs a peer."""
+
+    member: MemberName
+    key: PublicKey  # the member's
+    by_owner: Signature  # of the two fields above
+    by_member: Signature  # of the peer's keys
+
+
+class Revocation(Part, frozen=True):
+    """The owner's word that a member is out, for good."""
+
+    member: MemberName
+    signature: Signature
+
+
 class Member(Part, frozen=True):
     """A peer's signed card. Only that peer issues it, each time with a higher incarnation."""
 
@@ -57,3 +77,9 @@ class Member(Part, frozen=True):
     # How often its machine has lost an IP address that its connections used. A connection that was
     # greeted with a lower count is dead, though TCP will not say so.
     moves: Count = 0
+    certificate: Certificate | None = None
+
+    @property
+    def member(self) -> str | None:
+        """The invited name, in a swarm with an owner."""
+        return None if self.certificate is None else self.certificate.member

@@ -66,6 +66,8 @@ class Faults:
             self.cancel: 3,
             self.reopen: 2,
         }
+        if world.has_owner:
+            self._kinds[self.revoke] = 8
         self._heal_at_commit = self._coin(0.7)
         self._trigger: _Trigger | None = None
         self._arm(self._draw(self._triggers))
@@ -137,6 +139,9 @@ class Faults:
 
     def leave(self, victim: SimPeer, _: SimPeer) -> None:
         self._world.leave(victim)
+
+    def revoke(self, victim: SimPeer, other: SimPeer) -> None:
+        self._world.revoke(victim, other, self._duration())
 
     def freeze(self, victim: SimPeer, _: SimPeer) -> None:
         self._world.freeze(victim, self._duration())

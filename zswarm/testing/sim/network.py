@@ -23,7 +23,7 @@ from zswarm.wire.link import (
     Received,
     Send,
 )
-from zswarm.wire.member import Member
+from zswarm.wire.member import Member, Revocation
 
 _BULK = Lane.BULK
 
@@ -38,6 +38,7 @@ class SimEndpoint(Protocol):
     running: bool
     frozen: bool
     vanished: bool  # it stopped without closing its connections
+    revoked: dict[str, Revocation]  # it admits no connection with these
 
     def card(self, peer: str) -> Member | None: ...
 
@@ -158,6 +159,8 @@ class Network:
         return (source, target) in self.cuts or (source, target, pipe.lane) in self.cuts
 
     def _reaches(self, one: SimEndpoint, other: SimEndpoint) -> bool:
+        if one.id in other.revoked or other.id in one.revoked:
+            return False
         return (one.id, other.id) not in self.cuts and (other.id, one.id) not in self.cuts
 
     def _dial(self, source: SimEndpoint, peer: str, lane: Lane) -> list[Send]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm.protocol.bootstrap import JoinDenied, Joined
+from zswarm.protocol.membership import MemberRevoked
 from zswarm.protocol.peer import LeaveSwarm, Peer, Tick, ViewChanged
 from zswarm.protocol.records import RecordChanged
 from zswarm.testing.sim.clock import Clock
 from zswarm.testing.sim.network import Network
-from zswarm.wire.link import Connect, Disconnect, Greet, Send
-from zswarm.wire.member import Member, Mode
+from zswarm.wire.link import Connect, Disconnect, Expel, Greet, Send
+from zswarm.wire.member import Certificate, Member, Mode
 
 _TICK = Tick()
 
@@ -51,10 +52,19 @@ def _ignore(_: object) -> None:
 
 
 class Process:
-    """Drives a `Peer` as the I/O thread does. `handlers` carry out its actions, by type."""
+    """Drives a `Peer` as the I/O thread does. `handlers` carry out its actions, by type.
+
+    With `invited` it is a member of its own, named by its id. It takes no notice of being revoked.
+    """
 
     def __init__(
-        self, clock: Clock, network: Network, rng: random.Random, machine: Machine, timeout: float
+        self,
+        clock: Clock,
+        network: Network,
+        rng: random.Random,
+        machine: Machine,
+        timeout: float,
+        invited: bool = False,
     ) -> None:
         self.clock = clock
         self.rng = rng
@@ -70,14 +80,17 @@ class Process:
         self._inbox: list[Callable[[], object]] = []
         self._tick_at = math.inf
         self._rate, self._offset = machine.clock_rate, machine.clock_offset
-        card = Member(self.id, name=self.name, address=self.address)
+        certificate = Certificate(self.id, bytes(32), bytes(64), bytes(64)) if invited else None
+        card = Member(self.id, name=self.name, address=self.address, certificate=certificate)
         now = self._offset + self._rate * clock.now
         self.peer = Peer(card, peer_timeout=timeout, rng=rng, now=now)
-        self.card = self.peer.view.card
+        self.card, self.revoked = self.peer.view.card, self.peer.view.revoked
         self.handlers: dict[type, Callable[[Any], object]] = {
             Connect: self._perform,
             Disconnect: self._perform,
+            Expel: lambda expel: self._perform(Disconnect(expel.revocation.member)),
             Greet: self._perform,
+            MemberRevoked: _ignore,
             Joined: self._on_joined,
             JoinDenied: _ignore,
             ViewChanged: _ignore,

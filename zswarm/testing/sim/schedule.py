@@ -96,6 +96,7 @@ class Schedule:
         drawn = rng.choices(list(_SIZES), list(_SIZES.values()))[0]
         self.size = size or drawn
         world.chunks = rng.choice((1, 2, 3, 4, 8, 24) if self.size < 6 else (1, 4, 8))
+        world.has_owner = seed % 5 == 1
         world.network.encode = seed % 16 == 0
         self._lockstep = rng.random() < 0.3  # equal clocks, equal delays, and calls at one instant
         self._loads = rng.random() < 0.3
@@ -231,6 +232,8 @@ class Schedule:
                 raise Violation(otherwise)
             clock.run(_TIMEOUT / 20)
             self._count_busy()
+            if self.world.has_owner:
+                self.world.check_revocations()
             if self._loads:
                 self.world.check_leases()
 
@@ -288,6 +291,12 @@ class Schedule:
             2 * _TIMEOUT,
             "a link that works is still taken for broken",
         )
+        if any(peer.process.address for peer in world.live):
+            self._run_until(
+                lambda: len({frozenset(peer.process.revoked) for peer in world.live}) == 1,
+                2 * _TIMEOUT,
+                "a revocation has not reached every peer",
+            )
         for peer in world.live:
             machines = peer.process.peer
             if machines.rounds.active or machines.steps.steps:

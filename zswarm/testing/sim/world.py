@@ -18,7 +18,8 @@ from zswarm.testing.sim.invariants import Disturbance, InvariantChecker
 from zswarm.testing.sim.network import Network
 from zswarm.testing.sim.process import Machine, Process
 from zswarm.testing.sim.state import SimState
-from zswarm.wire.link import Connect, Lane
+from zswarm.wire.link import Connect, Lane, RevocationFound
+from zswarm.wire.member import Revocation
 from zswarm.wire.rounds import GroupRequest
 
 
@@ -47,6 +48,7 @@ class World:
         ledger: Checks every step as it ends, and raises `Violation` out of `clock.run`.
         peers: Every peer that was ever started. `by_id` has them by peer id.
         faults_in_force: How many faults have yet to end.
+        has_owner: Set it before the first peer starts, to be able to `revoke`.
     """
 
     def __init__(self, seed: int, *, peer_timeout: float = 10.0, chunks: int = 4) -> None:
@@ -59,6 +61,7 @@ class World:
         self.peers: list[SimPeer] = []
         self.by_id: dict[str, SimPeer] = {}
         self.faults_in_force = 0
+        self.has_owner = False
         self._endings: dict[Callable[[], None], None] = {}
         self._stopped_at: dict[str, float] = {}
 
@@ -69,7 +72,9 @@ class World:
 
     def spawn(self, machine: Machine, wish: GroupRequest) -> SimPeer:
         """Start a peer that knows nobody, and return it. Its steps ask for `wish`."""
-        process = Process(self.clock, self.network, self.rng, machine, self.peer_timeout)
+        process = Process(
+            self.clock, self.network, self.rng, machine, self.peer_timeout, self.has_owner
+        )
         averager = SimAverager(process, self.ledger, wish, self.chunks)
         peer = self.by_id[process.id] = SimPeer(process, averager, SimState(averager))
         self.peers.append(peer)
@@ -136,6 +141,12 @@ class World:
         if not peer.process.frozen:
             self._stop(peer, "leaves")
             peer.process.leave()
+
+    def revoke(self, peer: SimPeer, told: SimPeer, seconds: float) -> None:
+        """Tell one peer that another is revoked. That one tries to go on for `seconds`."""
+        self.clock.note(f"! {told.process.name} hears that {peer.process.name} is revoked")
+        told.process.handle(RevocationFound(Revocation(peer.process.id, bytes(64))))
+        self._for(seconds, self.ledger.disturb(peer.process), lambda: self.crash(peer))
 
     def freeze(self, peer: SimPeer, seconds: float) -> None:
         """Stop a whole process for a while, as SIGSTOP does."""
@@ -232,6 +243,13 @@ class World:
         self.clock.after(seconds, end)
 
     # Checks
+
+    def check_revocations(self) -> None:
+        """Raise `Violation` if a peer counts a member as live that it knows to be revoked."""
+        for peer in self.live:
+            view = peer.process.peer.view
+            if any(name in view.live and name != view.me.id for name in view.revoked):
+                raise Violation(f"{peer.process.name} has let a revoked member back in")
 
     def check_leases(self) -> None:
         """Raise `Violation` if a lease has outlived its joiner for longer than noticing takes."""
