@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from zswarm.net.identity import Identity, verify
-from zswarm.wire.member import AveragerInfo, Member
+from zswarm.wire.member import AveragerInfo, Certificate, Member
 
 CHANGES = {
     "id": Identity().peer_id,
@@ -18,6 +18,7 @@ CHANGES = {
     "offers": (AveragerInfo("run", "", helper=True),),
     "signature": b"short",
     "moves": 1,
+    "certificate": Certificate("alice", bytes(32), bytes(64), bytes(64)),
 }
 
 

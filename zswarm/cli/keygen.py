@@ -11,13 +11,13 @@ from zswarm.text import printable
 
 
 @click.command()
-@click.argument("file", cls=Argument, required=False, envvar="ZSWARM_SECRET_FILE")
+@click.argument("file", cls=Argument, default="swarm.key", envvar="ZSWARM_SECRET_FILE")
 @option("--owner", is_flag=True, help="Make an owner's key, which invites and revokes members.")
-def keygen(file: str | None, owner: bool) -> None:
+def keygen(file: str, owner: bool) -> None:
     """Make a secret for a new swarm.
 
-    Writes it to FILE (by default ZSWARM_SECRET_FILE, or swarm.key, or owner.key), which only you
-    can read. An existing file is never replaced. With - the key goes to standard output.
+    Writes it to FILE (by default ZSWARM_SECRET_FILE, or swarm.key), which only you can read. An
+    existing file is never replaced. With - the key goes to standard output.
 
     All machines share a plain key. An owner keeps theirs, and gives each member an invitation.
 
@@ -33,7 +33,6 @@ def keygen(file: str | None, owner: bool) -> None:
     if file == "-":
         click.echo(key)
         return
-    file = file or ("owner.key" if owner else "swarm.key")
     write_key_file(file, key)
     shown = printable(file)
     if owner:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from zswarm.cli import terminal
-from zswarm.cli.options import OBSERVER_JOIN_SECONDS, JoinOptions, join_flags, option
+from zswarm.cli.options import OBSERVER_JOIN_SECONDS, Argument, JoinOptions, join_flags, option
 from zswarm.errors import ConfigError, JoinError
 from zswarm.text import printable
 
@@ -27,7 +27,7 @@ class _Row:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", cls=Argument, envvar="ZSWARM_MEMBER")
 @join_flags(peers_required=False)
 @option("--output", "-o", metavar="FILE", help="Where to write it. By default NAME.key.")
 def invite(join_options: JoinOptions, name: str, output: str | None) -> None:
@@ -65,7 +65,7 @@ def invite(join_options: JoinOptions, name: str, output: str | None) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", cls=Argument, envvar="ZSWARM_MEMBER")
 @join_flags(peers_required=True)
 @option("--force", is_flag=True, help="Revoke a name that was not invited on this machine.")
 def revoke(join_options: JoinOptions, name: str, force: bool) -> None:

@@ -76,7 +76,7 @@ class Engine:
         shared_memory: bool,
         peer_timeout: float,
     ) -> None:
-        identity = Identity(secret and secret.invitation)
+        identity = Identity(None if secret is None else secret.invitation)
         self.peer_id = identity.peer_id
         self.peer_timeout = peer_timeout
         self.shared_memory = shared_memory
