@@ -2,7 +2,7 @@
 
     with Lab() as lab:
         server = lab.host(rate=100, delay=0.025)
-        laptop = lab.host(lab.nat())
+        laptop = lab.host(lab.nat("drop", rate=50, delay=0.01))
         server.popen([sys.executable, "-m", "zswarm", "node", ...])
         with laptop.entered():
             swarm = Swarm(f"{server.address}:7000", ...)
@@ -23,7 +23,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
@@ -31,6 +31,8 @@ _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR
 _TAP_OFFLOADS = 0x01 | 0x02 | 0x04  # TUN_F_CSUM | TUN_F_TSO4 | TUN_F_TSO6
 _SEGMENT = 16384  # tbf splits segments that exceed its burst, which costs much CPU
 _BRIDGE_MAC = "02:00:00:00:00:01"
+
+NatKind = Literal["drop", "reset", "random"]
 
 # A process of its own removes the namespaces, so that they go even if the lab's owner is killed.
 _JANITOR = """
@@ -78,7 +80,7 @@ class Host:
         self.name = name
         self.path = f"/run/netns/{name}"
         self.addresses: list[str] = []
-        self.behind_nat = False
+        self.router: Host | None = None  # of the NAT that this host is behind
         self._ports: list[str] = []  # the switch's end of each interface
         _call(["ip", "netns", "add", name])
         self.ip("link set lo up")
@@ -111,12 +113,7 @@ class Host:
         if not self.addresses:
             self._route_through(network)
         if rate is not None:
-            # A loss must hit one packet, and not a segment of many.
-            self.ip(f"link set {device} gso_max_size {_SEGMENT}{' gso_max_segs 1' if loss else ''}")
-            # Segments of that size at any round trip: TCP's smaller default swamps a delay line.
-            self.sysctl("ipv4/tcp_tso_rtt_log", 31)
-            subnet = f"10.{network.number}.0.0/16"
-            self.ip(f"route replace {subnet} dev {device} congctl {self.lab.congestion_control}")
+            self._tune_sender(device, f"{network.prefix}.0.0/16 dev {device}", bool(loss))
             self._shape(device, rate)
             switch._shape(port, rate)
         if loss:
@@ -174,6 +171,12 @@ class Host:
         """Silently drop connections that others open, as a cloud firewall does."""
         self.nft("firewall", "filter", "input", "iifname != lo ct state new drop")
 
+    def expire_mappings(self) -> None:
+        """Make this host's router forget its connections, for good. Needs the conntrack program."""
+        if self.router is None:
+            raise LabError("this host is not behind NAT")
+        _call(self.router.command(["conntrack", "--flush"]))
+
     def ip(self, *commands: str) -> None:
         _call(["ip", "-netns", self.name, "-batch", "-"], "\n".join(commands) + "\n")
 
@@ -192,7 +195,17 @@ class Host:
             # The bridge swallows packets to unknown networks, as the internet would.
             self.ip(f"neigh replace {network.gateway} lladdr {_BRIDGE_MAC} dev eth0")
         self.ip(f"route add default via {network.gateway}")
-        self.behind_nat = network.router is not None
+        self.router = network.router
+        if network.shaped_uplink:
+            self._tune_sender("eth0", f"default via {network.gateway}", lossy=False)
+
+    def _tune_sender(self, device: str, route: str, lossy: bool) -> None:
+        """Prepare TCP for a route that leads over a shaped link."""
+        # A loss must hit one packet, and not a segment of many.
+        self.ip(f"link set {device} gso_max_size {_SEGMENT}{' gso_max_segs 1' if lossy else ''}")
+        # Segments of that size at any round trip: TCP's smaller default swamps a delay line.
+        self.sysctl("ipv4/tcp_tso_rtt_log", 31)
+        self.ip(f"route replace {route} congctl {self.lab.congestion_control}")
 
     def _shape(self, device: str, rate: float) -> None:
         # The bucket holds 2 ms of traffic, so an idle link earns next to no head start.
@@ -209,13 +222,14 @@ class Host:
 
 
 class Network:
-    """A bridge with the subnet 10.N.0.0/16."""
+    """A bridge with the subnet 10.N.0.0/16, or 11.N.0.0/16 if it must look public."""
 
-    def __init__(self, lab: Lab, number: int) -> None:
-        self.number = number
+    def __init__(self, lab: Lab, number: int, public: bool) -> None:
+        self.prefix = f"{11 if public else 10}.{number}"
         self.bridge = f"net{number}"
-        self.gateway = f"10.{number}.0.1"
+        self.gateway = f"{self.prefix}.0.1"
         self.router: Host | None = None
+        self.shaped_uplink = False
         self.last_used = 1
         lab.switch.ip(
             f"link add {self.bridge} address {_BRIDGE_MAC} type bridge",
@@ -226,7 +240,7 @@ class Network:
         """An unused address, and a name for its port on the bridge."""
         self.last_used += 1
         high, low = divmod(self.last_used, 256)
-        return f"10.{self.number}.{high}.{low}", f"{self.bridge}p{self.last_used}"
+        return f"{self.prefix}.{high}.{low}", f"{self.bridge}p{self.last_used}"
 
     def forward(self, public_port: int, host: Host, port: int) -> str:
         """Forward a port of this network's router, and return the public `address:port`."""
@@ -288,25 +302,56 @@ class Lab:
         host.attach(network or self.internet, rate, delay, loss)
         return host
 
-    def network(self) -> Network:
-        """A network that is joined to no other."""
-        self._networks += 1
-        return Network(self, self._networks)
+    def network(self, *, public: bool = False) -> Network:
+        """A network that is joined to no other.
 
-    def nat(self, *, rate: float | None = None, delay: float = 0.0) -> Network:
-        """A private network behind a masquerading router, whose uplink has this rate and delay."""
+        A `public` one has addresses outside the reserved ranges, which miniupnpd insists on.
+        """
+        self._networks += 1
+        return Network(self, self._networks, public)
+
+    def nat(
+        self,
+        kind: NatKind = "drop",
+        *,
+        rate: float | None = None,
+        delay: float = 0.0,
+        outside: Network | None = None,
+    ) -> Network:
+        """A private network behind a router of its own, whose uplink has this rate and delay.
+
+        The uplink leads to `outside`, by default the lab's internet.
+
+            kind      the outer port of a connection    a packet that nobody inside asked for
+            drop      its inner port, if that is free   is dropped silently
+            reset     the same                          is answered with a TCP reset
+            random    a random one, new for each        is dropped silently
+        """
+        if kind not in get_args(NatKind):
+            raise LabError(f"a NAT is one of {get_args(NatKind)}, not {kind!r}")
         network = self.network()
-        router = network.router = self.host(rate=rate, delay=delay)
+        router = network.router = self.host(outside, rate=rate, delay=delay)
+        network.shaped_uplink = rate is not None
         network.last_used = 0  # so that the router gets the gateway's address
         router.attach(network)
         router.sysctl("ipv4/ip_forward", 1)
-        router.nft("nat", "nat", "postrouting", "oifname eth0 masquerade")
-        router.refuse_incoming()
+        ports = " fully-random" if kind == "random" else ""
+        router.nft("nat", "nat", "postrouting", f"oifname eth0 masquerade{ports}")
+        # Conntrack keeps an entry only for a packet that passes the input hook. Such an entry would
+        # occupy the outer port, and the host's own connection to that sender would get another.
+        unsolicited = "iifname eth0 ct state { new, invalid }"
+        if kind == "reset":
+            router.nft("firewall", "filter", "input", f"{unsolicited} reject with tcp reset")
+        router.nft("firewall", "filter", "input", f"{unsolicited} drop")
+        # Linux would take up a forgotten connection again from any of its packets. With that off
+        # they are invalid, and must not leave with their private source address.
+        router.sysctl("netfilter/nf_conntrack_tcp_loose", 0)
+        router.nft("firewall", "filter", "forward", "ct state invalid drop")
         return network
 
     def cut(self, source: Host, target: Host, *, one_way: bool = False) -> None:
         """Silently drop packets from `source` to `target`, and those back unless `one_way`."""
-        if source.behind_nat:  # the target would see only the router's address
+        if source.router is not None:  # the target would see only the router's address
             self._drop(source, "postrouting", f"ip daddr {{ {', '.join(target.addresses)} }}")
         else:
             self._drop(target, "prerouting", f"ip saddr {{ {', '.join(source.addresses)} }}")
