@@ -11,7 +11,7 @@ TARGETS = {  # and the module of each
     **dict.fromkeys(("frames", "relay", "shared"), "network"),
     **dict.fromkeys(("layouts", "chunks", "differences", "codecs", "sparse"), "tensors"),
     "peer": "machines",
-    **dict.fromkeys(("progress", "metadata", "configs"), "training"),
+    **dict.fromkeys(("progress", "metadata", "configs", "contributions"), "training"),
     "weights": "weights",
 }
 

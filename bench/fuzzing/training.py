@@ -7,14 +7,16 @@ import random
 from msgspec.structs import replace
 
 from bench.fuzzing import Target
-from zswarm.protocol.training import drift, round_metadata
+from zswarm.protocol.training import contributions, drift, round_metadata
 from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.step_due import GlobalBatch
+from zswarm.protocol.training.tasks import Update
 from zswarm.testing.sim.training.loader_script import LoaderScript
 from zswarm.testing.sim.training.script import SimScript
 from zswarm.testing.sim.training.world import TrainingWorld
 from zswarm.wire import training
 from zswarm.wire.training import (
+    Contribution,
     DataPlan,
     DataReport,
     History,
@@ -36,6 +38,8 @@ _METADATA = RoundMetadata(
     diverged={"c": 0},
     max_steps=9,
     data=DataReport(_PLAN, (0, 4), (8, 12), 1, True),
+    name="alice",
+    credits={"alice": 3, "bob": 1},
 )
 
 
@@ -77,13 +81,36 @@ def _metadata(data: bytes) -> bool:
     round_metadata.counts_twice(parts)
     if ledger.clash(None, round_metadata.data_reports(parts)):
         parts["b"] = replace(theirs, data=None)  # the round would be void
-    merged = round_metadata.merge(parts, {"a": 4.0, "b": float(theirs.samples)})
+    weights = {"a": 4.0, "b": float(theirs.samples)}
+    merged = round_metadata.merge(parts, weights)
     merged = drift.compare(merged, parts, 1e-4)
     assert training.decode_metadata(training.encode(merged)).samples == merged.samples
     tip = GlobalBatch(8, drift_tolerance=1e-4).extend(_START, merged)
     progress = PeerProgress("c", "", Phase.TRAINING, tip, tip.head)
     assert training.decode_progress(training.encode(progress)) == progress
+    for credits in (
+        contributions.of_members(parts, weights, lambda peer: ""),
+        contributions.of_delegates(parts, weights),
+        theirs.credits,  # as handed down from the last stage
+    ):
+        update = Update(_START, tip, replace(merged, credits=credits), None, False)
+        after = contributions.credited(_START, update)
+        assert _contributions(training.encode_contributions(after))
     return theirs != RoundMetadata()
+
+
+def _contributions(data: bytes) -> bool:
+    history = training.decode_contributions(data)
+    if history is not None:
+        assert history.unattributed >= 0
+        again = training.decode_contributions(training.encode_contributions(history))
+        assert again == replace(history, ledger=None)
+    return history is not None
+
+
+def _contributions_seeds() -> list[bytes]:
+    table = Contribution("alice", 8, 2), Contribution("bob", 3, 1)
+    return [training.encode_contributions(History("0" * 32, 2, 2, 12, contributions=table))]
 
 
 def _configs(data: bytes) -> bool:
@@ -94,4 +121,5 @@ def _configs(data: bytes) -> bool:
 
 PROGRESS = Target(_progress, _progress_seeds)
 METADATA = Target(_metadata, lambda: [training.encode(_METADATA)])
+CONTRIBUTIONS = Target(_contributions, _contributions_seeds)
 CONFIGS = Target(_configs, lambda: [training.encode([[("a", "1")], [("b", "3")]])])

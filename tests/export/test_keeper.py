@@ -9,6 +9,7 @@ import zswarm
 from tests.optim.kit import adam, assert_same, batch, network, values
 from tests.waiting import until
 from zswarm.export import kept_state
+from zswarm.wire import training
 
 BATCHES = {"target_batch_size": 4, "inner": adam}
 each_method = pytest.mark.parametrize(
@@ -50,6 +51,8 @@ def test_a_run_outlives_its_trainers_and_a_restart_of_its_keeper(yard, keep, met
 
     keeper = keep()
     assert (keeper.local_epoch, keeper.finished) == (3, False)
+    (told,) = keeper.swarm.get(training.contributions_key("run")).values()
+    assert training.decode_contributions(told) == evening.history
     follower = zswarm.Follower(yard.swarm(), network(1), run_id="run")
     assert follower.update() and follower.local_epoch == 3
     assert_same(follower.model, evening.model)
@@ -58,6 +61,8 @@ def test_a_run_outlives_its_trainers_and_a_restart_of_its_keeper(yard, keep, met
     train(morning, 6)
     assert morning.opt.last_round.peers == (morning.id,)
     assert_same(morning.model, unbroken.model)  # so the optimizer's state was kept too
+    steps = {name: entry.steps for name, entry in morning.opt.contributions.items()}
+    assert steps == {evening.swarm.name: 3, morning.swarm.name: 3}
     kept(keeper, morning)
 
     keeper.swarm.close()

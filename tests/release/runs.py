@@ -95,6 +95,10 @@ class Rank:
         self.opt.step(batch_size=0)
         return self.opt.state_dict()["zswarm"]["history"]["head"]
 
+    def samples(self):
+        """Those that have a contributor's name, and all."""
+        return sum(c.samples for c in self.opt.contributions.values()), self.opt.total_samples
+
     def close(self):
         self.swarm.close()
 

@@ -57,6 +57,8 @@ def test_a_checkpoint_loads_whole_and_resumes(launcher, stack, tmp_path, method,
     for rank, seen in enumerate(call_all(ranks, "train_on")):
         for now, then in zip(seen, expected[f"rank {rank}"], strict=True):
             assert now == {key: pytest.approx(value, abs=1e-5) for key, value in then.items()}
+    for named, total in call_all(ranks, "samples"):  # the stored samples are unattributed
+        assert 0 < named == total - stored["zswarm"]["history"]["samples"]
 
 
 def test_a_key_file_admits_those_who_hold_it_and_nobody_else():

@@ -32,6 +32,7 @@ def test_fault_schedules_keep_every_promise():
         ("stale-batch", "for weights that it did not see"),
         ("no-tie-break", "no round of all live peers"),
         ("deadline-restarts", "with timeout="),
+        ("credits-by-card-alone", "lists the contributions"),
     ],
 )
 def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, symptom):

@@ -62,10 +62,12 @@ class Run:
         self._launcher, self._stack = launcher, stack
         self.peers = []
 
-    def spawn(self, known=(), host=None, actor="tests.training.trainer:Trainer", **swarm):
+    def spawn(
+        self, known=(), host=None, actor="tests.training.trainer:Trainer", name=None, **swarm
+    ):
         """A peer without an optimizer yet, in the swarm of the `known` peers."""
         seed = len(self.peers)
-        name = f"peer-{seed}"
+        name = name or f"peer-{seed}"
         swarm = {"initial_peers": [p.address for p in known], "peer_timeout": FOREVER, **swarm}
         worker = self._launcher.spawn(actor, host, seed=seed, name=name, **swarm)
         self._stack.callback(worker.kill)

@@ -183,6 +183,11 @@ class Trainer:
         assert self._crash is None, self._crash
         return list(getattr(self, f"_{what}"))
 
+    def contributions(self):
+        """The samples and the steps of each name, and `total_samples`."""
+        counts = {name: (c.samples, c.steps) for name, c in self.opt.contributions.items()}
+        return counts, self.opt.total_samples
+
     def weights(self):
         """This rank's own, with local steps."""
         return flat(self.opt.state_dict()["zswarm"]["parameters"].values())

@@ -187,6 +187,8 @@ class Keeper:
             self._reader.machine.adopted(state.history, protects=facts.protects)
             about = len(state.shards), facts.config, facts.frozen, facts.protects
             self._reader.publish(keeping_progress(swarm.peer_id, state.history, *about))
+            key, ttl = training.contributions_key(run_id), training.CONTRIBUTIONS_TTL
+            swarm.store(key, training.encode_contributions(state.history), ttl, swarm.peer_id)
 
     def _served(self) -> KeptState:
         assert self._state is not None

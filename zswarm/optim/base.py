@@ -39,7 +39,7 @@ from zswarm.protocol.training.events import (
     StepCalled,
 )
 from zswarm.swarm import Swarm
-from zswarm.wire.training import MAX_TALLY
+from zswarm.wire.training import MAX_TALLY, Contribution
 
 if TYPE_CHECKING:
     from zswarm.results import RoundResult, StepResult
@@ -175,6 +175,15 @@ class SwarmOptimizer(torch.optim.Optimizer):
     def total_samples(self) -> int:
         """The samples of all peers that this peer's model has been trained on."""
         return self._replica.history.samples
+
+    @property
+    def contributions(self) -> dict[str, Contribution]:
+        """The `samples` and `steps` that each member, or else each peer's name, has in this model.
+
+        They add up to `total_samples`, but for those of names beyond the first 512, and those of a
+        checkpoint that has no such counts.
+        """
+        return {entry.name: entry for entry in self._replica.history.contributions}
 
     @property
     def last_round(self) -> RoundResult | None:

@@ -60,7 +60,7 @@ class GiveUp:
 
 def following_progress(held: History | None) -> PeerProgress:
     """The record of a peer with no state to give. Trainers that have finished wait for it."""
-    tip = held or History("0" * 32)
+    tip = held.for_progress() if held else History("0" * 32)
     return PeerProgress("", "", Phase.FOLLOWING, tip, tip.head, sharing=False)
 
 
@@ -72,7 +72,7 @@ def keeping_progress(
         config,
         frozen,
         Phase.KEEPING,
-        held,
+        held.for_progress(),
         held.head,
         established=True,
         shards=(me,) * shards if shards > 1 else (),

@@ -9,6 +9,7 @@ The optimizers, the dashboard, the simulator and the fuzzer all read these defin
 | `ConfigSections` | the reply to a request on `config_topic(run_id)` | `MAX_CONFIG_BYTES` |
 | `TrainingStatus` | one record for each optimizer, under `STATUS_KEY` | `MAX_RECORD_BYTES` |
 | `MismatchNote` | one record for each refused peer, under `MISMATCH_KEY` | `MAX_RECORD_BYTES` |
+| `History` | with its contributions, under `contributions_key(run_id)` | `MAX_CONTRIBUTORS` |
 | `Ledger` | a part of each `History` | `MAX_LEDGER_RANGES` |
 | `Leases` | a part of `PeerProgress` | `MAX_LEASE_RANGES` in each set |
 | `DataReport` | a part of `RoundMetadata` | `MAX_REPORT_RANGES` |
@@ -23,6 +24,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from zswarm.text import printable
 from zswarm.wire import limits
@@ -31,6 +33,8 @@ from zswarm.wire.base import Amount, Name, PeerId, Seconds, Token
 STATUS_KEY = "zswarm/training"
 MISMATCH_KEY = "zswarm/mismatch"
 MISMATCH_TTL = 120.0
+CONTRIBUTIONS_PREFIX = "zswarm/contributions/"
+CONTRIBUTIONS_TTL = 86400.0
 
 MAX_TALLY = 2**59  # steps, rounds and samples
 MAX_RANKS = 2048  # of one FSDP job
@@ -41,6 +45,9 @@ MAX_DIVERGED = 16  # peers with other weights that a round's metadata names
 MAX_LEASE_RANGES = 128  # runs of positions in each of a peer's sets of leases
 MAX_REPORT_RANGES = 1024  # in what one round has used
 MAX_LEDGER_RANGES = 2048  # in what a history has used
+MAX_CONTRIBUTORS = 512  # names whose contributions a history lists, which have to fit in a record
+MAX_CONTRIBUTOR_NAME_BYTES = 80
+MAX_CARRIED_CREDIT_BYTES = 12 * limits.KIB  # names and samples that a delegate passes on
 MAX_CONFIG_BYTES = 64 * limits.MIB
 
 Tally = Annotated[int, Meta(ge=0, le=MAX_TALLY)]
@@ -64,6 +71,10 @@ YIELDS, PLAIN, PREFERRED = 0, 1, 2
 
 def progress_key(run_id: str) -> str:
     return f"zswarm/run/{run_id}"
+
+
+def contributions_key(run_id: str) -> str:
+    return CONTRIBUTIONS_PREFIX + run_id
 
 
 def config_topic(run_id: str) -> str:
@@ -120,6 +131,24 @@ class DataReport(Struct, frozen=True, array_like=True, gc=False):
     flush: bool = False  # the round is for the last positions, and counts even without weight
 
 
+class Contribution(Struct, frozen=True, array_like=True, gc=False):
+    """What the peers of one name have added to a model.
+
+    Attributes:
+        name: The member's, in a swarm with an owner, and otherwise the peer's.
+        samples: Those that global steps have counted.
+        steps: The global steps that had some of them.
+    """
+
+    name: Name
+    samples: Tally
+    steps: Tally
+
+    def __post_init__(self) -> None:
+        if len(self.name.encode()) > MAX_CONTRIBUTOR_NAME_BYTES:
+            raise ValueError("the length of a contributor's name")
+
+
 class History(Struct, frozen=True, gc=False):
     """The version of a model: the chain of rounds that made it. Equal heads mean equal models.
 
@@ -136,6 +165,22 @@ class History(Struct, frozen=True, gc=False):
     source: Name = ""  # the `run_id` of the checkpoint that was imported, if one was
     finished: bool = False  # the run has ended, and no round follows
     ledger: Ledger | None = None  # None until a round has had batches of a loader
+    # Only in a model's own history. See protocol/training/contributions.py.
+    contributions: Annotated[tuple[Contribution, ...], Meta(max_length=MAX_CONTRIBUTORS)] = ()
+
+    def __post_init__(self) -> None:
+        table = self.contributions
+        if table and (self.unattributed < 0 or len({entry.name for entry in table}) < len(table)):
+            raise ValueError("the contributions")
+
+    @property
+    def unattributed(self) -> int:
+        """The samples that `contributions` does not list."""
+        return self.samples - sum(entry.samples for entry in self.contributions)
+
+    def for_progress(self) -> History:
+        """Without the contributions, which would make every progress record grow with the run."""
+        return replace(self, contributions=()) if self.contributions else self
 
     @property
     def length(self) -> tuple[int, int]:
@@ -211,6 +256,8 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
     diverged: Annotated[dict[Name, Tally], Meta(max_length=MAX_DIVERGED)] = {}  # peer: tensor
     max_steps: Tally = 0  # the largest that a member has; 0 for none
     data: DataReport | None = None
+    name: Name = ""  # that the sender is credited under, for a member that lacks its card
+    credits: dict[Name, Tally] = {}  # a whole group's samples, by name
 
 
 class TrainingStatus(Struct):
@@ -241,6 +288,17 @@ class MismatchNote(Struct):
 
 def encode(message: PeerProgress | RoundMetadata | ConfigSections) -> bytes:
     return msgspec.msgpack.encode(message)
+
+
+def encode_contributions(history: History) -> bytes:
+    """Without the ledger, which would not fit in a record beside a full table."""
+    return msgspec.msgpack.encode(replace(history, ledger=None))
+
+
+def decode_contributions(data: object) -> History | None:
+    """None if `data` is malformed."""
+    history: History | None = _decode(_HISTORY, data, limits.MAX_RECORD_BYTES)
+    return history
 
 
 def decode_progress(data: object) -> PeerProgress | None:
@@ -283,6 +341,7 @@ def config_difference(here: ConfigSections, there: ConfigSections) -> str | None
 
 _SHOWN = 3
 _PROGRESS = msgspec.msgpack.Decoder(PeerProgress)
+_HISTORY = msgspec.msgpack.Decoder(History)
 _METADATA = msgspec.msgpack.Decoder(RoundMetadata)
 _CONFIG = msgspec.msgpack.Decoder(ConfigSections)
 

@@ -45,6 +45,7 @@ class Dispatcher:
         self.coordinator = coordinator
         self._engine = swarm.engine
         self._record = training.progress_key(coordinator.run.settings.run_id), swarm.peer_id
+        self._contributions = training.contributions_key(coordinator.run.run_id), swarm.peer_id
         self.lock = threading.Lock()
         self.for_trainer: queue.SimpleQueue[events.RunTask | events.EndCall | None]
         self.for_background: queue.SimpleQueue[events.RunTask | None]
@@ -88,6 +89,9 @@ class Dispatcher:
         elif isinstance(action, events.Publish):
             value = encode_value(training.encode(action.progress))
             self._engine.post(StoreRecord(*self._record, value, RECORD_TTL))
+        elif isinstance(action, events.PublishContributions):
+            value = encode_value(training.encode_contributions(action.history))
+            self._engine.post(StoreRecord(*self._contributions, value, training.CONTRIBUTIONS_TTL))
         elif isinstance(action, events.DataDrawn):
             self.drawn = action
         elif isinstance(action, events.Log):

@@ -146,6 +146,7 @@ class RunDriver:
             algorithm.rule,
             algorithm.model_state(),
             label=swarm.label,
+            name_of=self._credited_name,
             rng=random.Random(),  # the script's own generator stays untouched
             now=time.monotonic(),
         )
@@ -162,6 +163,10 @@ class RunDriver:
         self._closers.append(algorithm.access.close)  # before the threads that may wait for it
         # First of all, so that the others stop waiting for us and no new task starts.
         self._closers.append(lambda: dispatcher.handle(events.Closed()))
+
+    def _credited_name(self, peer: str) -> str:
+        card = self._swarm.engine.peer.view.card(peer)
+        return "" if card is None else card.name
 
     def require_open(self) -> None:
         if self.closed:

@@ -31,7 +31,7 @@ from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.data.await_data import AwaitData
 from zswarm.protocol.training.data.plans import difference
 from zswarm.protocol.training.explain import explain_cut_off, explain_left_out
-from zswarm.protocol.training.publisher import Publisher
+from zswarm.protocol.training.publisher import ContributionsPublisher, Publisher
 from zswarm.protocol.training.replacements import explain_takeover
 from zswarm.protocol.training.run_state import RunSettings, RunState
 from zswarm.protocol.training.step_due import StepRule
@@ -54,6 +54,7 @@ class Coordinator:
 
     Args:
         label: Gives a peer's name, safe to print.
+        name_of: Gives the name that a peer is credited under, by its card. Empty without the card.
         rng: Chooses among donors.
     """
 
@@ -64,15 +65,17 @@ class Coordinator:
         model: events.ModelState,
         *,
         label: Callable[[str], str],
+        name_of: Callable[[str], str],
         rng: random.Random,
         now: float,
     ) -> None:
-        self.run = run = RunState(settings, rule, model, label, rng, now)
+        self.run = run = RunState(settings, rule, model, label, name_of, rng, now)
         self.call: trainer_calls.TrainerCall | None = None
         self.closed = False
         self._background = BackgroundTrigger(run)
         self._stuck_detector = StuckDetector(run)
         self._publisher = Publisher(run)
+        self._contributions = ContributionsPublisher(run)
         self._links_broken = False
         self._announced = ""  # the head of a loaded checkpoint that is known to replace the run's
         self._named: set[str] = set()  # the peers that the user knows the run goes on without
@@ -249,6 +252,7 @@ class Coordinator:
     def _on_closed(self, _: events.Closed) -> None:
         run = self.run
         self.closed = True
+        self._contributions.flush()
         run.actions.append(events.Publish(run.progress(Phase.LEFT, self._catching_up)))
         if self.call is not None:
             error = ZswarmError(f"the optimizer of '{run.settings.run_id}' is closed")
@@ -337,6 +341,7 @@ class Coordinator:
         # Until it knows the run, a newcomer keeps its random weights from being taken for the best.
         if run.joined or phase is not Phase.ABSENT or (self.call and run.task is None):
             self._publisher.update(phase, self._catching_up)
+        self._contributions.update()
         if run.joined and (run.mismatched or run.unavailable or self._named or self._links_broken):
             self._name_those_left_out()
         if run.loaded_by_script == "checkpoint" and self._announced != run.tip.head:

@@ -239,6 +239,13 @@ class Publish:
 
 
 @dataclass(slots=True)
+class PublishContributions:
+    """For observers. No training machine reads it."""
+
+    history: History
+
+
+@dataclass(slots=True)
 class Log:
     level: Literal["info", "warning"]
     text: str

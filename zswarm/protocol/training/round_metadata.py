@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
+from zswarm.protocol.training import contributions
 from zswarm.protocol.training.data import ledger
 from zswarm.wire.training import MAX_LISTED, MAX_TALLY, DataReport, Hyperparameters, RoundMetadata
 
@@ -57,7 +58,12 @@ def for_next_stage(merged: RoundMetadata, own: RoundMetadata) -> RoundMetadata:
     """A group's metadata as its delegate sends it on, with the fields that describe the sender."""
     listed = dict(sorted(merged.weights.items())[:MAX_LISTED])
     return replace(
-        merged, weights=listed, shards=own.shards, reluctance=own.reluctance, failures=own.failures
+        merged,
+        weights=listed,
+        credits=contributions.carried(merged.credits),
+        shards=own.shards,
+        reluctance=own.reluctance,
+        failures=own.failures,
     )
 
 

@@ -107,10 +107,12 @@ class RunState:
         rule: StepRule,
         model: ModelState,
         label: Callable[[str], str],
+        name_of: Callable[[str], str],
         rng: random.Random,
         now: float,
     ) -> None:
         self.settings, self.rule, self.label, self.rng = settings, rule, label, rng
+        self.name_of = name_of
         self.me, self.run_id = settings.peer_id, settings.run_id
         self.sharded = bool(settings.shards)
         self.now = now
@@ -275,7 +277,7 @@ class RunState:
             settings.config,
             settings.frozen,
             phase,
-            tip,
+            tip.for_progress(),
             applied.head,
             sharing=settings.sharing,
             established=self.established,

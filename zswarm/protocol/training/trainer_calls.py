@@ -16,13 +16,14 @@ A call that fails first winds down whatever it has begun, so that the next one f
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 
 from msgspec.structs import replace
 
 from zswarm.errors import NoDonorError, NonFiniteError, SchemaMismatchError, ZswarmTimeout
-from zswarm.protocol.training import ending, history, roster, tasks
+from zswarm.protocol.training import contributions, ending, history, roster, tasks
 from zswarm.protocol.training.catch_up import CatchUp
 from zswarm.protocol.training.config_mismatch import ConfigMismatch, prevailing_peer
 from zswarm.protocol.training.data import ledger
@@ -115,7 +116,9 @@ class TrainerCall:
 
     def _replay(self) -> None:
         run = self.run
-        run.start(tasks.ApplyUpdate(run.backlog[0]), lambda _: run.backlog.popleft())
+        after = contributions.credited(run.model.history, run.backlog[0])
+        update = dataclasses.replace(run.backlog[0], history=after)
+        run.start(tasks.ApplyUpdate(update), lambda _: run.backlog.popleft())
 
     def _end(self) -> None:
         run = self.run

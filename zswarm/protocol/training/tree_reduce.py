@@ -23,7 +23,7 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoGroupError, NonFiniteError, OutcomeUnknownError, RoundError
-from zswarm.protocol.training import drift, roster, round_metadata, tasks
+from zswarm.protocol.training import contributions, drift, roster, round_metadata, tasks
 from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import Group, RoundEnded
@@ -78,6 +78,7 @@ class TreeReduce:
             loaded_at=run.loaded_at,
             max_steps=settings.max_steps,
             data=run.staged.report,
+            name=run.name_of(run.me),
         )
         self._staged = run.staged
         self._tip = run.tip
@@ -366,9 +367,13 @@ class TreeReduce:
     def _reduced(self, group: Group) -> None:
         merged = round_metadata.merge(group.parts, group.weights)
         merged = drift.compare(merged, group.parts, self._run.rule.drift_tolerance)
-        if not self._passed:
+        if self._passed:
+            credits = contributions.of_delegates(group.parts, group.weights)
+        else:
+            credits = contributions.of_members(group.parts, group.weights, self._run.name_of)
             self._first_round = group.result
             self._warn_of_same_data(group)
+        merged = replace(merged, credits=credits)
         if self._group_name != TOP:
             self._below.append(group)
             if _delegate_of(group) == self._run.me:

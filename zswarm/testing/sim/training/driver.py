@@ -12,11 +12,11 @@ from zswarm.protocol.training import events, tasks
 from zswarm.protocol.training.coordinator import Coordinator
 from zswarm.protocol.training.run_state import RunSettings
 from zswarm.testing.sim.clock import Clock, Violation
-from zswarm.testing.sim.training.invariants import Batch, Mean
+from zswarm.testing.sim.training.invariants import Batch, Mean, credited_name
 from zswarm.testing.sim.training.model import Checkpoint, RoundOutput, SimModel
 from zswarm.testing.sim.training.network import SimHost, SimMembership
 from zswarm.testing.sim.training.rounds import SimRounds, SimStep
-from zswarm.wire.training import RoundMetadata
+from zswarm.wire.training import History, RoundMetadata
 
 _TIME_PASSED = events.TimePassed()
 _STEP_THE_OPTIMIZER = (tasks.ApplyUpdate, tasks.TakeLocalStep)
@@ -57,6 +57,7 @@ class SimDriver(SimDonor):
         any_task: Those two faults strike whichever task is next, and not only the optimizer's step.
         locked_until: A donor's snapshot and a background round wait for a step that hangs.
         spy: Called with each task as it starts.
+        announced: The history whose contributions it has last told observers.
     """
 
     def __init__(
@@ -72,7 +73,13 @@ class SimDriver(SimDonor):
         self._rng, self._net, self._rounds, self.model = rng, net, rounds, model
         self._offset, self._rate = rng.uniform(0, 1e5), rng.uniform(0.98, 1.02)
         self.coordinator = Coordinator(
-            settings, model.rule, model.state(), label=str, rng=rng, now=self._now()
+            settings,
+            model.rule,
+            model.state(),
+            label=str,
+            name_of=self._name_on_card,
+            rng=rng,
+            now=self._now(),
         )
         self.work_seconds = rng.choice((0.0, 0.0, 0.02, 0.15))  # the longest that a task takes
         self.download_seconds = 0.1
@@ -85,6 +92,7 @@ class SimDriver(SimDonor):
         self.busy_seconds = 0.0  # spent in tasks, which no deadline can cut short
         self.logs: list[str] = []
         self.installs = 0
+        self.announced: History | None = None
         self._tick_at = math.inf
         self._step: SimStep | None = None
         self._backup: tuple[int, list[Mean]] | None = None
@@ -117,6 +125,9 @@ class SimDriver(SimDonor):
     def _now(self) -> float:
         return self._offset + self._rate * self.clock.now
 
+    def _name_on_card(self, peer: str) -> str:
+        return credited_name(peer) if peer == self.name or peer in self.live else ""
+
     def view_changed(self) -> None:
         live = self.live
         progress = {name: record[1] for name, record in self.records.items() if name in live}
@@ -128,6 +139,8 @@ class SimDriver(SimDonor):
                 self._begin_task(action)
             elif type(action) is events.Publish:
                 self._publish(action)
+            elif type(action) is events.PublishContributions:
+                self.announced = action.history
             elif type(action) is events.EndCall:
                 self.later(0.0, self.on_call_ended, action)
             elif type(action) is events.DataDrawn:
@@ -158,6 +171,8 @@ class SimDriver(SimDonor):
             self.clock.note(
                 f"{self.name} is {now.phase.value} at {now.tip.rounds}:{now.tip.head:.4}"
             )
+        if now.tip.contributions:
+            raise Violation(f"{self.name} sends its contributions with its progress")
         self._net.publish(self, now)
 
     # Tasks

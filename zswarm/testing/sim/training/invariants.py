@@ -14,11 +14,17 @@ from zswarm.wire.training import History, Ranges
 Weights = tuple[float, ...]  # one number for each shard
 
 
+def credited_name(peer: str) -> str:
+    """Some peers share a name, as one member's machines do, or a peer and its restart."""
+    return f"member {ord(peer[0]) % 5}"
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
     """Stands for the gradient of one batch. Two batches are never equal."""
 
     name: str
+    peer: str
     size: int
     gradient: float
     computed_on: tuple[float, ...]
@@ -44,6 +50,7 @@ class TrainingInvariants:
         self._steps: dict[str, int] = {}
         self._parents: dict[str, str] = {}
         self._counted: dict[str, frozenset[tuple[Batch, int]]] = {}  # with their fragments
+        self._credits: dict[str, dict[str, tuple[int, int]]] = {}  # each name's samples and steps
         self.members: dict[str, frozenset[str]] = {}  # of the round that made each head
 
     def holds(self, who: str, history: History, weights: Weights) -> None:
@@ -52,6 +59,27 @@ class TrainingInvariants:
         known = self._models.setdefault(history.head, weights)
         if known != weights:
             raise Violation(f"{who} holds {weights} at step {history.step}, and another {known}")
+        listed = {entry.name: (entry.samples, entry.steps) for entry in history.contributions}
+        if listed != (counted := self._credits.get(history.head, {})) or history.unattributed:
+            raise Violation(
+                f"{who} lists the contributions {listed} for {history.samples} samples, "
+                f"and its batches make {counted}"
+            )
+
+    def inherits(self, before: History, after: History) -> None:
+        """The history has changed without a round."""
+        self.data.inherits(before, after)
+        self._credits[after.head] = self._credits.get(before.head, {})
+
+    def credits(self, update: Update, batches: tuple[Batch, ...]) -> None:
+        """Count by name the batches that are really in a step."""
+        counts, samples = dict(self._credits.get(update.parent.head, {})), Counter[str]()
+        for batch in batches if update.history.step > update.parent.step else ():
+            samples[credited_name(batch.peer)] += batch.size
+        for name, added in samples.items():
+            before = counts.get(name, (0, 0))
+            counts[name] = before[0] + added, before[1] + 1
+        self._credits[update.history.head] = counts
 
     def applies(
         self,
@@ -106,7 +134,7 @@ class TrainingInvariants:
             self.tally["rounds applied"] += 1
 
     def amends(self, before: History, after: History) -> None:
-        self.data.inherits(before, after)
+        self.inherits(before, after)
         self._parents[after.head], self._steps[after.head] = before.head, after.step
         self._counted[after.head] = self._counted.get(before.head, frozenset())
 

@@ -64,7 +64,7 @@ class SimKeeper(SimDonor):
         return self.state.history if self.state else _NOTHING
 
     def _publish(self) -> None:
-        phase, tip = Phase.KEEPING if self.state else Phase.FOLLOWING, self._tip()
+        phase, tip = Phase.KEEPING if self.state else Phase.FOLLOWING, self._tip().for_progress()
         self.clock.note(f"{self.name} keeps {tip.rounds}:{tip.head:.4}")
         record = PeerProgress("c", "", phase, tip, tip.head, established=True, shards=self._shards)
         self._net.publish(self, record)

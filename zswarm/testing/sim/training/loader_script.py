@@ -80,7 +80,9 @@ class LoaderScript(SimScript):
             self._checks.data.fails(positions)
         name = f"batch {positions} of {driver.name}"
         size, late = ranges.size(positions), bad and self.bad_batch == "late"
-        driver.batch = Batch(name, size, rng.random(), driver.model.visible(), positions, late)
+        driver.batch = Batch(
+            name, driver.name, size, rng.random(), driver.model.visible(), positions, late
+        )
         if bad and self.bad_batch == "scaler":
             driver.later(self._batch_seconds(), self._skip_step, positions)
         else:

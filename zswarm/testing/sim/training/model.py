@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -81,7 +82,7 @@ class SimModel(ABC):
     def verify(self) -> None:
         if self.edited:
             history = edited(self.history, digest(self.weights))
-            self._checks.data.inherits(self.history, history)
+            self._checks.inherits(self.history, history)
             self.load(Checkpoint(history, self.weights))
 
     def amend(self, history: History) -> None:
@@ -98,7 +99,7 @@ class SimModel(ABC):
         """An update has raised when it was half done."""
         self.weights = (salt, *self.weights[1:])
         before, self.history = self.history, forked(self.history, str(salt))
-        self._checks.data.inherits(before, self.history)
+        self._checks.inherits(before, self.history)
         self.discard()
         self.check()
 
@@ -110,6 +111,7 @@ class SimModel(ABC):
         trained = result[0].batches if update.metadata.samples else ()
         positions = (batch.positions for batch in trained)
         self._checks.data.applies(self.name, update, fragment, self.rule.fragments, positions)
+        self._checks.credits(update, trained)
         if not update.metadata.samples:
             pass
         elif update.parent.drifted:
@@ -274,7 +276,11 @@ class DiLoCoModel(SimModel):
 
     def load(self, checkpoint: Checkpoint) -> None:
         super().load(checkpoint)
-        self._local = list(map(list, checkpoint.local)) or self._local
+        # The local steps of a checkpoint count for the peer that sends them.
+        own = [
+            [dataclasses.replace(b, peer=self.name) for b in local] for local in checkpoint.local
+        ]
+        self._local = own or self._local
 
     def _progress(self) -> tuple[tuple[int, ...], int]:
         samples = tuple(sum(batch.size for batch in local) for local in self._local)

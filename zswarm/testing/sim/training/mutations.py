@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
+from msgspec.structs import replace
+
+from zswarm.protocol.training import contributions
 from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.data.leases import DataLeases
 from zswarm.protocol.training.deadline import Deadline
@@ -39,6 +43,16 @@ def _deadline_restarts() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(Deadline, "data_moved", data_moved)
 
 
+def _credits_by_card_alone() -> contextlib.AbstractContextManager[object]:
+    """A member whose card has not arrived, or is gone, gets no credit."""
+    of_members = contributions.of_members
+
+    def by_card(parts: Any, *arguments: Any) -> dict[str, int]:
+        return of_members({n: replace(part, name="") for n, part in parts.items()}, *arguments)
+
+    return mock.patch.object(contributions, "of_members", by_card)
+
+
 def _trusted_leases() -> contextlib.AbstractContextManager[object]:
     """A round counts although two of its members have brought the same samples."""
     return mock.patch.object(ledger, "clash", lambda known, reports: "")
@@ -67,4 +81,5 @@ TRAINING_MUTATIONS: dict[str, Mutation] = {
     "stale-batch": _stale_batch,
     "no-tie-break": _no_tie_break,
     "deadline-restarts": _deadline_restarts,
+    "credits-by-card-alone": _credits_by_card_alone,
 }

@@ -85,7 +85,9 @@ class SimScript:
         driver = self.driver
         self._batches += 1
         name = f"batch {self._batches} of {driver.name}"
-        driver.batch = Batch(name, self._size, self._rng.random(), driver.model.visible())
+        driver.batch = Batch(
+            name, driver.name, self._size, self._rng.random(), driver.model.visible()
+        )
         driver.later(self._batch_seconds(), self._step, self._size)
 
     def _batch_seconds(self) -> float:
