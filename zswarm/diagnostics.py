@@ -74,7 +74,7 @@ def fetch_report(swarm: Swarm, peer_id: str, timeout: float | None = 30.0) -> An
 def own_info(swarm: Swarm) -> PeerInfo:
     """This peer as the others see it in `Swarm.peers()`."""
     me = swarm.engine.query(lambda peer: peer.view.me)
-    return PeerInfo(me.id, me.name, me.address, me.role, None, me.offers, me.member)
+    return PeerInfo(me.id, me.name, me.address, me.role, None, me.offers, me.member, me.punches)
 
 
 def initial_peer_id(swarm: Swarm, address: str) -> str | None:

@@ -58,6 +58,8 @@ class PeerInfo:
         offers: Its averagers, each with `prefix`, `schema`, `auxiliary` and `helper`.
         member: In a swarm with an owner, the invited name, which nobody else can claim. `name`
             then starts with it and a slash.
+        hole_punching: Whether it is a client that opens direct links to others, and can reduce.
+        direct_link: Whether this peer, a client too, has such a link to it.
     """
 
     peer_id: str
@@ -67,6 +69,8 @@ class PeerInfo:
     round_trip: float | None = None
     offers: tuple[AveragerInfo, ...] = ()
     member: str | None = None
+    hole_punching: bool = False
+    direct_link: bool = False
 
     @property
     def client_mode(self) -> bool:
@@ -89,7 +93,9 @@ class Swarm:
         announce: The address that others should dial, behind a port forward.
         port_mapping: Ask the router to forward a port, over UPnP, and announce that. It needs
             `zswarm[upnp]`. If the router does not, a warning says why.
-        client_mode: Never listen. Such a peer, a client, contributes to rounds but does not reduce.
+        client_mode: Have no address that others can dial. Such a peer is a client.
+        hole_punching: As a client, open direct links to other clients through NAT, and reduce for
+            them. It is off where all initial peers are on loopback.
         name: How errors and the dashboard call this peer. By default host name and process id.
         secret: A key from `zswarm keygen`, an invitation, a passphrase, or the `pathlib.Path` of a
             file that holds one.
@@ -121,6 +127,7 @@ class Swarm:
         announce: str | None = None,
         port_mapping: bool = False,
         client_mode: bool = False,
+        hole_punching: bool = True,
         name: str | None = None,
         secret: str | bytes | os.PathLike[str] | None = None,
         insecure: bool = False,
@@ -151,6 +158,7 @@ class Swarm:
         self._remote_allowed = arguments.flag("insecure", insecure) or key is not None
         client = arguments.flag("client_mode", client_mode)
         port_mapping = arguments.flag("port_mapping", port_mapping)
+        hole_punching = arguments.flag("hole_punching", hole_punching)
         binding = choose_bind_config(
             peers, listen, announce, client, self._remote_allowed, port_mapping
         )
@@ -161,6 +169,7 @@ class Swarm:
             listen=binding.listen,
             announce=binding.announce,
             port_mapping=port_mapping,
+            hole_punching=hole_punching and not all(peer.is_loopback for peer in peers),
             secret=key,
             shared_memory=shared_memory,
             peer_timeout=self.peer_timeout,
@@ -217,7 +226,8 @@ class Swarm:
             view = peer.view
             return [
                 PeerInfo(
-                    m.id, m.name, m.address, m.role, view.round_trip.get(m.id), m.offers, m.member
+                    *(m.id, m.name, m.address, m.role, view.round_trip.get(m.id), m.offers),
+                    *(m.member, m.punches, m.id in view.direct),
                 )
                 for m in view.live.values()
                 if m.id != self.peer_id

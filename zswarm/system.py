@@ -279,6 +279,17 @@ def tcp_info(sock: socket.socket) -> TcpInfo | None:
     return None
 
 
+def bind_shared(sock: socket.socket, host: str, port: int) -> None:
+    """Bind to a port from which other sockets of ours may dial, even while one listens on it."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if not port:  # first, or the system might choose a port that is shared already
+        sock.bind((host, port))
+    if sys.platform != "win32":
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    if port:
+        sock.bind((host, port))
+
+
 def use_bbr(sock: socket.socket) -> bool:
     """Switch one socket to BBR, and say whether the system allowed that."""
     if sys.platform == "linux":

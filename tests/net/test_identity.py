@@ -18,6 +18,7 @@ CHANGES = {
     "offers": (AveragerInfo("run", "", helper=True),),
     "signature": b"short",
     "moves": 1,
+    "hole_punching": True,
     "certificate": Certificate("alice", bytes(32), bytes(64), bytes(64)),
 }
 

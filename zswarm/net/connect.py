@@ -95,7 +95,7 @@ class ConnectAttempt:
     It calls `done` once, never from the constructor, with a `ConnectFailure` or with None. After
     None the listener has proven its id, and the caller must either `accept` or `close`. A bulk
     connection has by then been taken over from ZeroMQ. If it `joins` a stream, it is accepted by
-    `accept_connection`.
+    `accept_connection`. With a `source` it dials from that address and port.
     """
 
     def __init__(
@@ -107,8 +107,10 @@ class ConnectAttempt:
         expected: str | None,
         joins: bytes | None,
         done: Callable[[ConnectAttempt, ConnectFailure | None], None],
+        source: Address | None = None,
     ) -> None:
-        self.address = address
+        self.address, self._source = address, source
+        self.seen: str | None = None  # our end of the connection, as the listener says
         self._context, self._lane, self._expected, self._done = context, lane, expected, done
         self._target, self._joins = Address(ip, address.port), joins
         self._handover: Handover | None = None
@@ -123,7 +125,8 @@ class ConnectAttempt:
         link: Link
         if self._handover is not None:
             self._handover.write(self._session.proof)
-            link = Stream(self._context, self._handover, self.member, self._session, dialled=True)
+            sock, round_trip = self._handover.take(), self._handover.round_trip
+            link = Stream(self._context, sock, self.member, self._session, round_trip, dialled=True)
         else:
             assert self._link is not None
             link, self._link = self._link, None
@@ -138,6 +141,11 @@ class ConnectAttempt:
         assert self._handover is not None
         self._handover.write(self._session.proof)
         return self._handover.take(), self._session
+
+    def leave_open(self) -> None:
+        """Neither accept nor close a control connection yet, and take no notice if it ends."""
+        assert self._link is not None
+        self._link.on_message, self._link.on_broken = lambda *_: None, ignore_break
 
     def close(self) -> None:
         self._stop_diagnosis()
@@ -165,7 +173,7 @@ class ConnectAttempt:
             self._fail_soon(ConnectFailure(shortage))
             return
         try:
-            self._link = link = Dealer(context, self._target, self._lane)
+            self._link = link = Dealer(context, self._target, self._lane, self._source)
         except (zmq.ZMQError, OSError) as error:
             self._fail_soon(_os_failure(error.errno))
             return
@@ -205,7 +213,7 @@ class ConnectAttempt:
             if self._context.revocation_of(message.card.certificate) is not None:
                 self._fail(ConnectFailure("the member that listens there is revoked; use another"))
                 return
-            self.member = message.card
+            self.member, self.seen = message.card, message.seen
             self._stop_diagnosis()
             if self._lane is Lane.BULK:
                 self._begin_handover()

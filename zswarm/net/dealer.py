@@ -26,8 +26,13 @@ _NEVER_MS = 10**9
 class Dealer(ZmqLink):
     """Made by `ConnectAttempt`. It never reconnects: when its connection ends, it breaks."""
 
-    def __init__(self, context: TransportContext, target: Address, lane: Lane) -> None:
-        """Start to connect. Raises `ZMQError` or `OSError` if file descriptors have run out."""
+    def __init__(
+        self, context: TransportContext, target: Address, lane: Lane, source: Address | None = None
+    ) -> None:
+        """Start to connect, from `source` if that is given.
+
+        Raises `ZMQError` or `OSError` if file descriptors have run out.
+        """
         sock = sockets.open_socket(context.zmq_context, zmq.DEALER, ":" in target.host)
         try:
             self._monitor = Monitor(context.reactor, sock, _WATCHED, self._on_event)
@@ -47,7 +52,8 @@ class Dealer(ZmqLink):
             sock.set(zmq.CURVE_SECRETKEY, secret.client_private)
         try:
             socket.socket().close()  # ZeroMQ would not say so if it lacked this last descriptor
-            sock.connect(str(target))
+            remote = str(target).removeprefix("tcp://")
+            sock.connect(str(target) if source is None else f"{source};{remote}")
         except (zmq.ZMQError, OSError):
             self.close()
             raise

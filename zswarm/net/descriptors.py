@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from zswarm import system
@@ -44,8 +44,14 @@ class Descriptor:
         return sock
 
     def local_address(self) -> Address | None:
+        return self._address(socket.socket.getsockname)
+
+    def remote_address(self) -> Address | None:
+        return self._address(socket.socket.getpeername)
+
+    def _address(self, read: Callable[[socket.socket], object]) -> Address | None:
         with contextlib.suppress(OSError), self._borrow() as sock:
-            if isinstance(name := sock.getsockname(), tuple):
+            if isinstance(name := read(sock), tuple):
                 return Address(name[0].removeprefix("::ffff:"), name[1])
         return None
 

@@ -83,5 +83,5 @@ def _signed_part(card: Member) -> bytes:
     # Spelt out, so that a field appended later, which older peers drop, breaks no signature.
     offers = [(offer.prefix, offer.schema, offer.auxiliary, offer.helper) for offer in card.offers]
     who = (card.id, card.key, card.name, card.incarnation, card.role, card.certificate)
-    where = (card.address, card.alternates, card.relays, card.moves)
+    where = (card.address, card.alternates, card.relays, card.moves, card.hole_punching)
     return msgspec.msgpack.encode(("zswarm card", who, where, offers))

@@ -335,7 +335,9 @@ class Listener:
             self._links[link.routing_id] = link
             link.connection.links.append(link)
             link.connection.sent_hello = True
-            link.send_link_message(Welcome(context.card(), nonce, session.proof))
+            remote = None if link.descriptor is None else link.descriptor.remote_address()
+            seen = None if remote is None else str(remote)
+            link.send_link_message(Welcome(context.card(), nonce, session.proof, seen))
 
     def _on_proof(self, link: Link, header: bytes, payload: memoryview | None) -> None:
         assert isinstance(link, AcceptedLink) and link.challenge is not None
@@ -388,7 +390,9 @@ class Listener:
         if hello.joins is not None:
             self._join(hello.card.id, hello.joins, handover.take(), session)
             return
-        stream = Stream(self.context, handover, hello.card, session, dialled=False)
+        stream = Stream(
+            self.context, handover.take(), hello.card, session, handover.round_trip, dialled=False
+        )
         stream.host, stream.address = host, hello.dialled
         stream.redialled = hello.expected is not None
         self._adopt(stream)

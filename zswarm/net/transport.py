@@ -17,6 +17,7 @@ from zswarm.net.context import TransportContext
 from zswarm.net.dealer import Dealer
 from zswarm.net.dial import dialable
 from zswarm.net.dial_back import DialBackService
+from zswarm.net.hole_punch import HolePuncher
 from zswarm.net.identity import Identity
 from zswarm.net.idle_timer import IdleTimer
 from zswarm.net.interfaces import InterfaceWatcher
@@ -46,6 +47,8 @@ from zswarm.wire.link import (
     LinkDown,
     NetworkAction,
     NetworkEvent,
+    PreparePunch,
+    Punch,
     Received,
     RevocationFound,
     Send,
@@ -112,6 +115,7 @@ class Transport:
         self._shared_sender = shared_sender = SharedSender(context, pool, shared_memory)
         self._shared_reader = shared_reader = SharedReader(context, pool, shared_memory)
         self._joiner = joiner = StreamJoiner(context, pool)
+        self.hole_puncher = puncher = HolePuncher(context, pool, peer_timeout)
         buffers = context.buffers
         buffers.on_use = IdleTimer(context, IDLE_BUFFER_SECONDS, buffers.release).touch
         self._link_handlers: dict[type, Callable[[Link, Any, Payload], Received | None]] = {
@@ -119,6 +123,7 @@ class Transport:
             greeting.DialRequest: pool.on_dial_request,
             greeting.Idle: pool.on_idle,
             greeting.IdleAnswer: pool.on_idle_answer,
+            greeting.KeepAlive: puncher.on_keep_alive,
             greeting.AddConnections: joiner.on_add_connections,
             greeting.DialBack: dial_back.on_dial_back,
             greeting.DialledBack: dial_back.on_dialled_back,
@@ -162,6 +167,10 @@ class Transport:
             self._disconnect(action.peer)
         elif isinstance(action, Expel):
             self._pool.expel(action.revocation)
+        elif isinstance(action, PreparePunch):
+            self.hole_puncher.prepare(action)
+        elif isinstance(action, Punch):
+            self.hole_puncher.punch(action)
         else:
             assert not isinstance(action, Send)
             self._dial_back.greet(action)
@@ -303,6 +312,7 @@ class Transport:
 
     def _disconnect(self, peer: str) -> None:
         self._pool.disconnect(peer)
+        self.hole_puncher.end(peer, "this peer has closed its connections to it")
         self._relay.forget(peer)
         events = self._context.events
         for event in [e for e in events if isinstance(e, LinkDown) and e.peer == peer]:
@@ -327,6 +337,7 @@ class Transport:
             self._shared_sender.close()
             self._shared_reader.close()
             self._joiner.close()
+            self.hole_puncher.close()
             self._context.buffers.release()
             self._pool.close(linger)
             if self._listener is not None:

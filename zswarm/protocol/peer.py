@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zswarm.protocol.bootstrap import Bootstrap
+from zswarm.protocol.direct_links import DirectLinks
 from zswarm.protocol.failure_detector import FailureDetector
 from zswarm.protocol.machine import CommandHandler, Context, MessageHandler, StateMachine
 from zswarm.protocol.matchmaking.host import Host
@@ -73,6 +74,7 @@ class Peer:
         self.membership = Membership(ctx, self.records, sign, verify, verify_revocation)
         self.detector = FailureDetector(ctx, self.membership, self.records, self._on_disconnect)
         self.joining = Bootstrap(ctx, self.membership)
+        self.direct_links = DirectLinks(ctx, self.membership)
         roll_calls = RollCalls(ctx, self.membership)
         self.rounds = RoundRouter(ctx)
         self.steps = Steps(ctx, self.membership, roll_calls, self.rounds)
@@ -82,6 +84,7 @@ class Peer:
             self.membership,
             self.detector,
             self.joining,
+            self.direct_links,  # before `Steps`, whose requests name the links under way
             roll_calls,
             self.rounds,
             self.steps,

@@ -120,8 +120,7 @@ class Steps(StateMachine):
     def _on_open(self, command: OpenAverager) -> None:
         ctx, view, prefix = self.ctx, self.ctx.view, command.offer.prefix
         self._membership.publish(offers=(*view.me.offers, command.offer))
-        hosts = sorted(p for p in view.offers[prefix] if p != ctx.me and p not in view.clients)
-        hosts = [peer for peer in hosts if peer not in view.unreachable]
+        hosts = sorted(set(host_ranking.possible_hosts(view, view.offers[prefix])) - {ctx.me})
         seconds = _ANNOUNCE_SECONDS + 8 * max(view.round_trip.values(), default=0.0)
         self._roll_calls.start(
             hosts if overlay.is_small(view) else hosts[:2],

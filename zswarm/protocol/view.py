@@ -33,13 +33,16 @@ class View:
         self.live: dict[str, Member] = {}
         # Live peers that answer others but not us. The digest leaves this out: it is local.
         self.unreachable: set[str] = set()
+        # Clients to which this one has a direct link, or expects one in a moment. Local too.
+        self.direct: set[str] = set()
+        self.punching: set[str] = set()
         self.dead: dict[str, DeadPeer] = {}
         self.revoked: dict[str, Revocation] = {}  # by member; it only grows
         self.listeners: list[str] = []  # sorted
         self.clients: dict[str, Member] = {}
         self.offers: dict[str, dict[str, AveragerInfo]] = {}  # prefix -> peer -> offer
         self.digest = Digest()
-        self.version = 0  # rises with each change, also of `unreachable`
+        self.version = 0  # rises with each change, also of the local sets
         self.heard: dict[str, float] = {}  # when each last gave a sign of life
         self.watched_since: dict[str, float] = {}
         self.round_trip: dict[str, float] = {}  # seconds
@@ -66,6 +69,13 @@ class View:
         else:
             self.unreachable.add(peer)
         self.version += 1
+
+    def set_path(self, peer: str, *, direct: bool = False, punching: bool = False) -> None:
+        """Say how bulk data gets to another client. By default through a relay."""
+        for peers, inside in ((self.direct, direct), (self.punching, punching)):
+            if (peer in peers) != inside:
+                peers ^= {peer}
+                self.version += 1
 
     def revoke(self, revocation: Revocation) -> None:
         """Add a new revocation. It is in the digest, so a peer that lacks it is soon repaired."""

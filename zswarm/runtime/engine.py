@@ -23,7 +23,7 @@ from zswarm.protocol.peer import LeaveSwarm, Peer, Tick
 from zswarm.runtime import signal_safety
 from zswarm.runtime.thread_pool import Task, ThreadPool
 from zswarm.wire.address import Address
-from zswarm.wire.link import Connect, Disconnect, Expel, Greet, Send
+from zswarm.wire.link import Connect, Disconnect, Expel, Greet, PreparePunch, Punch, Send
 from zswarm.wire.member import Member, Role
 
 logger = logging.getLogger("zswarm")
@@ -72,6 +72,7 @@ class Engine:
         listen: Address | None,
         announce: Address | None,
         port_mapping: bool,
+        hole_punching: bool,
         secret: Secret | None,
         shared_memory: bool,
         peer_timeout: float,
@@ -109,7 +110,16 @@ class Engine:
             revoked=lambda: self.peer.view.revoked,
         )
         address, *alternates = self.transport.addresses or (None,)
-        card = Member(self.peer_id, identity.key, name, address, 0, role, tuple(alternates[:8]))
+        card = Member(
+            self.peer_id,
+            identity.key,
+            name,
+            address,
+            0,
+            role,
+            tuple(alternates[:8]),
+            hole_punching=hole_punching,
+        )
         self.peer: Peer = Peer(
             card,
             peer_timeout=peer_timeout,
@@ -120,7 +130,7 @@ class Engine:
             verify_revocation=identity.accepts_revocation,
         )
         self._handlers: dict[type, Callable[[Any], object]] = dict.fromkeys(
-            (Send, Connect, Disconnect, Expel, Greet), self.transport.perform
+            (Send, Connect, Disconnect, Expel, Greet, PreparePunch, Punch), self.transport.perform
         )
         self.on(BecameClient, _warn_of_client_mode)
 

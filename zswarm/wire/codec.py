@@ -7,11 +7,12 @@ import operator
 
 import msgspec
 
-from zswarm.wire import gossip, limits, rounds, rpc, transfer
+from zswarm.wire import gossip, limits, punching, rounds, rpc, transfer
 from zswarm.wire.base import DECODE_ERRORS, Malformed, Message
 
 MESSAGES: tuple[type[Message], ...] = (
     *gossip.MESSAGES,
+    *punching.MESSAGES,
     *rpc.MESSAGES,
     *rounds.MESSAGES,
     *transfer.MESSAGES,

@@ -60,6 +60,7 @@ class Welcome(LinkMessage, frozen=True):
     card: Member
     nonce: Digest
     proof: Digest
+    seen: Endpoint | None = None  # where the connection comes from, as the listener sees it
 
 
 class Proof(LinkMessage, frozen=True):
@@ -94,6 +95,12 @@ class IdleAnswer(LinkMessage, frozen=True):
     """From the listener. It agrees to close unless something that it sent is still on its way."""
 
     agreed: bool
+
+
+class KeepAlive(LinkMessage, frozen=True):
+    """On a direct link between clients, every few seconds. It also keeps their NATs' mappings."""
+
+    wants_answer: bool
 
 
 class DialRequest(LinkMessage, frozen=True):
@@ -202,7 +209,7 @@ class Released(LinkMessage, frozen=True):
 
 LINK_MESSAGES = (
     *(Hello, Welcome, Proof, Reject, Revoked, Idle, IdleAnswer, DialRequest),
-    *(DialBack, DialledBack),
+    *(DialBack, DialledBack, KeepAlive),
     *(Forward, Forwarded, Taken, Unrelayed, CatchUp, CaughtUp, AddConnections),
     *(SegmentOffer, SegmentAnswer, SegmentGone, Stored, Released),
 )

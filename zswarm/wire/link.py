@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from zswarm.wire.base import Count, Message, Part, Payload
 from zswarm.wire.member import Member, Revocation
+from zswarm.wire.punching import PunchPort
 
 
 class Lane(enum.IntEnum):
@@ -74,6 +75,26 @@ class Greet:
 
     address: str
     dial_back: bool = False  # also ask it to check our own addresses
+
+
+@dataclass(slots=True)
+class PreparePunch:
+    """Action: end any direct link to this client, and find the outer address of a new port.
+
+    `PunchPrepared` or `DirectLinkDown` follows. Each names the attempt.
+    """
+
+    peer: str
+    attempt: int
+
+
+@dataclass(slots=True)
+class Punch:
+    """Action: dial the client's port from ours. `DirectLinkUp` or `DirectLinkDown` follows."""
+
+    peer: str
+    port: PunchPort
+    offerer: bool  # whether this peer made the offer
 
 
 @dataclass(slots=True)
@@ -145,7 +166,33 @@ class RevocationFound:
     revocation: Revocation
 
 
-NetworkAction = Send | Connect | Disconnect | Expel | Greet
+@dataclass(slots=True)
+class PunchPrepared:
+    """Event: our port for an attempt. Unless a `Punch` comes soon, `DirectLinkDown` follows."""
+
+    peer: str
+    attempt: int
+    port: PunchPort
+
+
+@dataclass(slots=True)
+class DirectLinkUp:
+    """Event: bulk data to this client no longer passes a relay."""
+
+    peer: str
+    attempt: int
+
+
+@dataclass(slots=True)
+class DirectLinkDown:
+    """Event: an attempt has failed, or its link has ended. It precedes the link's `LinkDown`."""
+
+    peer: str
+    attempt: int
+    reason: str
+
+
+NetworkAction = Send | Connect | Disconnect | Expel | Greet | PreparePunch | Punch
 NetworkEvent = (
     Received
     | LinkUp
@@ -155,4 +202,7 @@ NetworkEvent = (
     | FirstDialled
     | AddressesChanged
     | RevocationFound
+    | PunchPrepared
+    | DirectLinkUp
+    | DirectLinkDown
 )

@@ -25,7 +25,8 @@ class Mode(enum.Enum):
 
     Attributes:
         NODE: Contributes its tensors, and reduces a share of everyone's.
-        CLIENT: Contributes, but reduces nothing, because others cannot dial it.
+        CLIENT: Contributes. Others cannot dial it, so it reduces only for clients that it has
+            opened direct links to, or where no listener can.
         AUX: Reduces, but has nothing to contribute.
     """
 
@@ -78,6 +79,12 @@ class Member(Part, frozen=True):
     # greeted with a lower count is dead, though TCP will not say so.
     moves: Count = 0
     certificate: Certificate | None = None
+    hole_punching: bool = False  # whenever it is a client, it opens direct links to others
+
+    @property
+    def punches(self) -> bool:
+        """Whether it is such a client now."""
+        return self.hole_punching and self.address is None
 
     @property
     def member(self) -> str | None:

@@ -55,6 +55,14 @@ Cause = Literal[
 ]
 
 
+class ClientPaths(Part, frozen=True):
+    """How a client that opens direct links reaches the other clients. The rest are relayed."""
+
+    direct: Peers = ()
+    punching: Peers = ()  # a direct link is likely in a moment
+    unreachable: Peers = ()  # not even a relay gets through
+
+
 class GroupRequest(Part, frozen=True):
     """What one call of step() asks of a group."""
 
@@ -84,6 +92,7 @@ class GroupRequest(Part, frozen=True):
     cell: Annotated[int, Meta(ge=-1, le=64)] = -1  # the grid's dimension, in a large swarm
     digest: Count = 0  # of the seeker's member list
     dense_bytes: Count = 0  # above 0 if its chunks are sparse: the size of a reduced result
+    paths: ClientPaths | None = None  # from a client that is willing to reduce
 
 
 class Join(Message, frozen=True):

@@ -52,6 +52,7 @@ class StreamConnection:
         self._wakes_from = 1
         self.socket = sock
         self.sends = True
+        self.bytes_received = 0
         self.has_bbr = system.use_bbr(sock)
 
     @property
@@ -122,6 +123,7 @@ class StreamConnection:
             if not count:
                 self._owner.on_ended(CLOSED)
                 return
+            self.bytes_received += count
             # Short reads are charged more, so that a flood of tiny messages ends its turn too.
             left = left - max(count, _TURN_BYTES // 32) if count == len(room) else 0
             del room  # it may be part of a payload, whose buffer is reused once nothing holds it

@@ -37,7 +37,7 @@ class StreamJoiner:
         pool.on_removed.append(self._on_removed)
 
     def on_add_connections(self, link: Link, message: AddConnections, payload: Payload) -> None:
-        if not (isinstance(link, Stream) and link.dialled):
+        if not (isinstance(link, Stream) and link.dialled) or link.punched:
             raise Malformed("a request for connections to the end that cannot dial them")
         self._grow(link, message.total)
 

@@ -14,7 +14,6 @@ from zswarm.net.reactor import Timer
 from zswarm.net.session import Session
 from zswarm.net.stream.connection import StreamConnection
 from zswarm.net.stream.connection_count import ConnectionCount
-from zswarm.net.stream.handover import Handover
 from zswarm.net.stream.receiving import Reassembler
 from zswarm.net.stream.sending import Outbox
 from zswarm.wire import limits
@@ -35,27 +34,30 @@ _QUEUE_FACTOR, _QUEUE_SECONDS = 1.25, 0.005  # a round trip this far above the l
 
 
 class Stream(Link):
-    """Made from a finished `Handover`, by `ConnectAttempt` or `Listener`.
+    """Made from a greeted connection, by `ConnectAttempt`, `Listener` or `HolePuncher`.
 
     It breaks as a whole when any of its connections ends, since that one may have held frames.
 
     Attributes:
         name: The same at both ends. A further connection gives it in its `Hello`.
+        punched: It joins two clients. Both count as its dialler, and neither can add connections.
         on_shortage: Called with the number of connections that it wants, when it has fewer.
     """
 
     def __init__(
         self,
         context: TransportContext,
-        handover: Handover,
+        sock: socket.socket,
         member: Member,
         session: Session,
+        round_trip: float = 0.0,
         *,
         dialled: bool,
+        punched: bool = False,
     ) -> None:
         super().__init__(context, dialled=dialled)
         self.greeted(member)
-        self.lane, self.name = Lane.BULK, session.name
+        self.lane, self.name, self.punched = Lane.BULK, session.name, punched
         self.on_shortage: Callable[[Stream, int], None] = lambda stream, total: None
         self._largest_piece = _SEALED_PIECE if context.secret else limits.MAX_PAYLOAD_BYTES
         self.outbox = Outbox(self._largest_piece)
@@ -63,13 +65,12 @@ class Stream(Link):
         self.takes_turns = False
         self._lingering: Timer | None = None
         self._stalled: Timer | None = None  # runs while all connections are paused
-        sock = handover.take()
         self.descriptor = Descriptor.of(sock.fileno())
         self.connections = [StreamConnection(self, sock, session)]
         info = system.tcp_info(sock)
-        round_trip = info.least_round_trip if info else handover.round_trip
+        round_trip = info.least_round_trip if info else round_trip
         self._count: ConnectionCount | None = None
-        if round_trip >= _LONG_ROUND_TRIP and not self.connections[0].has_bbr:
+        if round_trip >= _LONG_ROUND_TRIP and not (self.connections[0].has_bbr or punched):
             self._count = ConnectionCount(round_trip)
             self._share_out()
 

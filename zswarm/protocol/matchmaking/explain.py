@@ -113,6 +113,8 @@ def explain(
 
 
 def lacks_reducer(view: View, prefix: str) -> bool:
-    """Whether there are several averagers, all of them on clients."""
+    """Whether there are several averagers, all of them on clients that open no direct links."""
     offers = view.offers.get(prefix, {})
-    return len(offers) > 1 and all(peer in view.clients for peer in offers)
+    return len(offers) > 1 and all(
+        peer in view.clients and not view.clients[peer].punches for peer in offers
+    )

@@ -134,9 +134,35 @@ def _shortfall(group: Sequence[WaitingSeeker], alone: bool = True) -> str:
         return f"{needed} peers needed, {len(group)} ready"
     if (needed := max(request.min_contributors for request in requests)) > contributors:
         return f"{needed} contributors needed, {contributors} ready"
-    if all(seeker.mode is Mode.CLIENT for seeker in group) and (len(group) > 1 or not alone):
+    if not may_reduce(group) and (len(group) > 1 or not alone):
         return NO_REDUCER
     return ""
+
+
+def may_reduce(group: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
+    """The listeners, and the clients that are willing and that all the others can reach."""
+    paths = {seeker.peer: seeker.request.paths for seeker in group if seeker.request.paths}
+    unable: set[str] = set()
+    if any(path.unreachable for path in paths.values()):
+        inside = {seeker.peer for seeker in group}
+        for peer, path in paths.items():
+            if broken := inside.intersection(path.unreachable):
+                unable |= {peer, *broken}
+    return [
+        seeker
+        for seeker in group
+        if seeker.mode is not Mode.CLIENT or (seeker.peer in paths and seeker.peer not in unable)
+    ]
+
+
+def awaits_direct_link(group: Sequence[WaitingSeeker], now: float) -> bool:
+    """Whether two members are about to get a direct link, and there is time to wait for it."""
+    punching = [s.request.paths.punching for s in group if s.request.paths]
+    return (
+        any(punching)
+        and not {seeker.peer for seeker in group}.isdisjoint(itertools.chain(*punching))
+        and all(now < seeker.patient_until - 1e-6 for seeker in group)
+    )
 
 
 def _satisfied(seekers: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
@@ -233,9 +259,11 @@ def _with_reducer(
 def _within_limits(group: list[WaitingSeeker]) -> list[WaitingSeeker]:
     """Sort a group into rank order, and trim it until its gathered values fit one message.
 
-    Listeners come first, so that one of them leads, and then the order is by id.
+    Listeners come first, so that one of them leads. Then come the clients that may reduce, as
+    all the others reach those. Otherwise the order is by id.
     """
-    members = sorted(group, key=lambda seeker: (seeker.mode is Mode.CLIENT, seeker.peer))
+    able = {seeker.peer for seeker in may_reduce(group)}
+    members = sorted(group, key=lambda s: (s.mode is Mode.CLIENT, s.peer not in able, s.peer))
     while sum(len(seeker.request.gather) for seeker in members) > limits.MAX_GROUP_GATHER_BYTES:
         members.pop()
     return members

@@ -25,10 +25,11 @@ from zswarm.protocol.matchmaking.grouping import (
     READY,
     GroupDecision,
     WaitingSeeker,
+    awaits_direct_link,
     decide,
     left_out,
 )
-from zswarm.protocol.matchmaking.plan import plan
+from zswarm.protocol.matchmaking.plan import is_bulk, plan
 from zswarm.protocol.membership import Membership
 from zswarm.protocol.rollcall import PendingRollCall, RollCalls
 from zswarm.wire import limits
@@ -206,6 +207,9 @@ class Host(StateMachine):
             decision = decide(party, missing, missing_helpers, is_coming, self.ctx.now, lines)
             if decision.early and not self._view_is_complete(prefix, queue, party):
                 decision.group, decision.reason = [], "checking that no averager is missing"
+            if awaits_direct_link(decision.group, self.ctx.now) and is_bulk(decision.group):
+                decision.review_at = min(seeker.patient_until for seeker in decision.group)
+                decision.group, decision.reason = [], "clients are opening direct links"
             if decision.group:
                 if decision.gave_up:
                     queue.idle.update(missing)

@@ -7,7 +7,7 @@ one view ask one host, and nobody waits for a peer that waits for them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from zswarm.protocol.matchmaking.grid import count_dimensions, line_through
 from zswarm.protocol.view import View
@@ -19,15 +19,20 @@ _DEFAULT_CELL_SIZE = 32  # peers on a line of the grid, where no target is given
 def choose_host(
     view: View, prefix: str, among: Sequence[str] | None, silent_hosts: Collection[str]
 ) -> str:
-    """The best-ranked listener with this prefix that we reach, or else this peer itself."""
+    """The best-ranked peer that can host and that we reach, or else this peer itself."""
     offers = view.offers.get(prefix, {})
     for candidates in (among, offers) if among and len(offers) > MAX_PER_HOST else (offers,):
-        listeners = [p for p in candidates if p in offers and p not in view.clients]
-        if usable := [
-            peer for peer in listeners if peer not in silent_hosts and peer not in view.unreachable
-        ]:
-            return min(usable)
+        usable = [p for p in candidates if p in offers and p not in silent_hosts]
+        if hosts := possible_hosts(view, usable):
+            return min(hosts)
     return view.me.id
+
+
+def possible_hosts(view: View, peers: Iterable[str]) -> list[str]:
+    """The listeners among these that we reach. If there are none, the clients that can reduce."""
+    reached = [peer for peer in peers if peer not in view.unreachable]
+    listeners = [peer for peer in reached if peer not in view.clients]
+    return listeners or [peer for peer in reached if view.clients[peer].punches]
 
 
 def assign_slots(view: View, prefix: str) -> dict[str, int]:

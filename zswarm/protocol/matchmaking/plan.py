@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from zswarm.protocol.matchmaking.grouping import WaitingSeeker
+from zswarm.protocol.matchmaking.reducers import reducing_clients
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin, GroupMember, GroupRequest
@@ -24,6 +25,9 @@ _EARLY_CHUNKS = 4096  # of all members, that may reach one before its `Begin` do
 _LAN_ROUND_TRIP = 0.008  # a first ping between busy peers takes a few milliseconds anywhere
 _WINDOW_BYTES = 8 * limits.MIB
 _CONTROL_BYTES = 32 * limits.KIB  # up to this, a round uses the control connection
+# Beside clients that reduce, an auxiliary peer is often a meeting point on a thin link. Until it is
+# measured it counts as so much slower than they are. Below the second factor it gets no share.
+_UNTRIED_AUX, _SLOW_AUX = 0.25, 0.5
 
 
 def shares(modes: Sequence[Mode], bandwidths: Sequence[float]) -> list[float]:
@@ -79,6 +83,30 @@ def bandwidths(group: Sequence[WaitingSeeker]) -> list[float]:
     return [max(figure or usual, 1000.0) for figure in figures]
 
 
+def is_bulk(group: Sequence[WaitingSeeker]) -> bool:
+    """Whether the round's data takes the bulk lane."""
+    return any(max(s.request.wire_bytes, s.request.dense_bytes) > _CONTROL_BYTES for s in group)
+
+
+def _share_out(group: Sequence[WaitingSeeker]) -> tuple[list[float], list[float]]:
+    """Each member's share, and the bandwidths of those that will move data."""
+    speeds, clients = bandwidths(group), reducing_clients(group, is_bulk(group))
+    modes = [Mode.NODE if seeker.peer in clients else seeker.mode for seeker in group]
+    active = dict(enumerate(speeds))
+    if clients:
+        usual = statistics.median(
+            speed for speed, mode in zip(speeds, modes, strict=True) if mode is Mode.NODE
+        )
+        for rank, seeker in enumerate(group):
+            if seeker.mode is Mode.AUX and not seeker.request.bandwidth:
+                active[rank] = usual * _UNTRIED_AUX
+            elif seeker.mode is Mode.AUX and speeds[rank] < usual * _SLOW_AUX:
+                del active[rank]
+    speeds = list(active.values())
+    parts = dict(zip(active, shares([modes[rank] for rank in active], speeds), strict=True))
+    return [parts.get(rank, 0.0) for rank in range(len(group))], speeds
+
+
 def _on_unmeasured_lan(requests: Sequence[GroupRequest]) -> bool:
     """Before any round, short round trips are the only sign of fast links.
 
@@ -92,8 +120,7 @@ def _on_unmeasured_lan(requests: Sequence[GroupRequest]) -> bool:
 def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     """The `Begin` for a group, which is in rank order."""
     requests = [seeker.request for seeker in group]
-    speeds = bandwidths(group)
-    parts = shares([seeker.mode for seeker in group], speeds)
+    parts, speeds = _share_out(group)
     elements = max(request.elements for request in requests)
     wire_bytes = max(request.wire_bytes for request in requests)
     dense_bytes = max(request.dense_bytes for request in requests)
@@ -142,7 +169,7 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
         chunk_seconds=min(
             min(chunk_bytes, max(wire_bytes, dense_bytes)) * partners / slowest, 600.0
         ),
-        bulk=max(wire_bytes, dense_bytes) > _CONTROL_BYTES,
+        bulk=is_bulk(group),
         rounds=min(max(request.rounds for request in requests) + 1, 2**62),
     )
     senders = sum(member.weight > 0 for member in begin.members)
@@ -162,7 +189,7 @@ def _as_all_gather(
     in_flight = min(slowest * (1 + 4 * round_trip), _WINDOW_BYTES)
     window = min(int(in_flight / size / chunk_bytes), _EARLY_CHUNKS // size)
     # A hub sends every member's chunk to each of its clients.
-    copies = size * (1 + sum(member.mode is Mode.CLIENT for member in begin.members))
+    copies = size * (1 + sum(m.mode is Mode.CLIENT and not m.share for m in begin.members))
     return replace(
         begin,
         all_gather=True,

@@ -22,7 +22,7 @@ from zswarm.protocol.matchmaking import host_ranking
 from zswarm.protocol.matchmaking.grouping import READY
 from zswarm.protocol.view import View
 from zswarm.wire import limits
-from zswarm.wire.rounds import Begin, GroupRequest, Join, Leave, Waiting
+from zswarm.wire.rounds import Begin, ClientPaths, GroupRequest, Join, Leave, Waiting
 
 
 class SeekerHistory:
@@ -61,7 +61,7 @@ class SeekerHistory:
                 peer for peer in dict.fromkeys(self.dead_members[-8:]) if peer in view.dead
             ]
         peers = [peer for peer, (until, _) in self._shunned.items() if until > now]
-        # Two clients send each other nothing in a round, so a broken path between them is harmless.
+        # A broken path between two clients is harmless: the host lets neither of them reduce.
         am_client = view.me.address is None
         cut_off = sorted(p for p in view.unreachable if not (am_client and p in view.clients))
         return tuple(dict.fromkeys([*self.dead_members, *peers, *cut_off]))[: limits.MAX_GROUP]
@@ -131,6 +131,7 @@ class Seeker:
             avoid=history.avoided(view, ctx.now),
             round_trip=max(view.round_trip.values(), default=0.0),
             digest=view.digest.total,
+            paths=_client_paths(view) if view.me.punches else None,
         )
         patience = max(0.0, self.patient_until - ctx.now)
         ctx.send(host, Join(self._prefix, self._ticket, replace(self.request, patience=patience)))
@@ -179,3 +180,9 @@ class Seeker:
             self._ctx.send(self.host, Leave(self._prefix, self._ticket))
         self._ticket = 0
         self._ctx.watch(self, ())
+
+
+def _client_paths(view: View) -> ClientPaths:
+    unreachable = [peer for peer in view.unreachable if peer in view.clients]
+    lists = (view.direct, view.punching, unreachable)
+    return ClientPaths(*(tuple(sorted(peers))[: limits.MAX_GROUP] for peers in lists))

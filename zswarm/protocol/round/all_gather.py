@@ -6,6 +6,8 @@ brings it everybody else's. So a chunk takes at most three hops:
 
     client -> its hub -> another listener -> that one's clients
 
+A client that the host has given a share has direct links, and acts as a listener here.
+
 On each member a chunk passes through these stages:
 
     arriving   `Broadcast`s come in, and our own is encoded. Each is passed on as credit allows.
@@ -30,14 +32,14 @@ from zswarm.wire.rounds import Begin, Broadcast, BroadcastCredit, DataMessage, G
 
 
 def hubs(members: Sequence[GroupMember]) -> list[int]:
-    """Each rank's hub. A listener is its own, and clients go to listeners by their shares."""
-    listeners = [rank for rank, member in enumerate(members) if member.share > 0]
-    clients = dict.fromkeys(listeners, 0)
+    """Each rank's hub. Clients without a share go to the others by their shares."""
+    sharers = [rank for rank, member in enumerate(members) if member.share > 0]
+    clients = dict.fromkeys(sharers, 0)
     chosen = []
     for rank, member in enumerate(members):
         hub = rank
-        if member.mode is Mode.CLIENT:
-            hub = min(listeners, key=lambda r: (clients[r] + 0.5) / members[r].share)
+        if member.mode is Mode.CLIENT and not member.share:
+            hub = min(sharers, key=lambda r: (clients[r] + 0.5) / members[r].share)
             clients[hub] += 1
         chosen.append(hub)
     return chosen

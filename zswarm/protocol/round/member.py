@@ -61,10 +61,8 @@ def check_plan(begin: Begin) -> None:
     members = begin.members
     if len({member.peer for member in members}) != len(members):
         raise Malformed("a group with a peer in it twice")
-    if any(
-        (s.mode is Mode.AUX and s.weight) or (s.mode is Mode.CLIENT and s.share) for s in members
-    ):
-        raise Malformed("a member whose weight or share does not fit its mode")
+    if any(member.mode is Mode.AUX and member.weight for member in members):
+        raise Malformed("an auxiliary member with a weight")
     if moves_data(begin) and not 0.99 < sum(member.share for member in members) < 1.01:
         raise Malformed("shares that do not add up to one")
     if begin.chunk_elements & (begin.chunk_elements - 1):

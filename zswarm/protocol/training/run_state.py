@@ -309,7 +309,7 @@ class RunState:
         for name, peer in news.progress.items():
             if peer.phase in (Phase.LEFT, Phase.FOLLOWING):
                 continue
-            # Two clients exchange nothing in a round, so they need no link to each other.
+            # Two clients need no link to each other: a round then has others reduce.
             if name in news.unreachable and not (peer.client and news.client):
                 unreachable.append(name)
             if not matches(config, frozen, peer):

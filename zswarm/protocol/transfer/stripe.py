@@ -57,7 +57,8 @@ def _ask(
 
 def _is_relayed(ctx: Context, peer: str) -> bool:
     card = ctx.view.card(peer)
-    return ctx.view.me.address is None and (card is None or card.address is None)
+    both_clients = ctx.view.me.address is None and (card is None or card.address is None)
+    return both_clients and peer not in ctx.view.direct
 
 
 def _stall_at(ctx: Context, requests: DonorRequests) -> float:
