@@ -68,6 +68,8 @@ class Faults:
         }
         if world.has_owner:
             self._kinds[self.revoke] = 8
+        if any(peer.process.nat for peer in world.peers):
+            self._kinds[self.expire] = 8
         self._heal_at_commit = self._coin(0.7)
         self._trigger: _Trigger | None = None
         self._arm(self._draw(self._triggers))
@@ -142,6 +144,9 @@ class Faults:
 
     def revoke(self, victim: SimPeer, other: SimPeer) -> None:
         self._world.revoke(victim, other, self._duration())
+
+    def expire(self, victim: SimPeer, _: SimPeer) -> None:
+        self._world.expire_mappings(victim)
 
     def freeze(self, victim: SimPeer, _: SimPeer) -> None:
         self._world.freeze(victim, self._duration())

@@ -85,6 +85,9 @@ class InvariantChecker:
             return
         if record.result is None:
             self.tally["all-gathers committed"] += begin.all_gather
+            self.tally["rounds that clients reduced"] += any(
+                member.share and member.mode is Mode.CLIENT for member in begin.members
+            )
             counted = [
                 (member.weight, self.inputs[gather])
                 for member, gather in zip(begin.members, done.gathers, strict=True)

@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from zswarm.testing.sim.clock import Clock
 from zswarm.wire import codec
@@ -27,12 +27,16 @@ from zswarm.wire.member import Member, Revocation
 
 _BULK = Lane.BULK
 
+# What a router does with a connection's port. Hole punching gets through only the first kind.
+Nat = Literal["preserving", "random"]
+
 
 class SimEndpoint(Protocol):
     """One process, as the network sees it."""
 
     id: str
     address: str | None
+    nat: Nat | None
     latency: float  # to the middle of the network
     bandwidth: float  # bytes a second, each way
     running: bool
@@ -60,12 +64,13 @@ class LazyPayload:
 class Pipe:
     """One direction of a connection. It keeps order, and holds its messages while it is cut."""
 
-    __slots__ = ("back", "delay", "free_at", "held", "lane", "open", "source", "target")
+    __slots__ = ("back", "delay", "expired", "free_at", "held", "lane", "open", "source", "target")
     back: Pipe
 
     def __init__(self, source: SimEndpoint, target: SimEndpoint, lane: Lane, delay: float) -> None:
         self.source, self.target, self.lane, self.delay = source, target, lane, delay
         self.open = True
+        self.expired = False  # a NAT has forgotten it, so not even its end gets through
         self.free_at = 0.0
         self.held: deque[Send | None] = deque()  # None is the end of the stream
 
@@ -87,6 +92,7 @@ class Network:
         self.cuts: Counter[tuple[object, ...]] = Counter()
         self.undialable: Counter[tuple[str, str]] = Counter()
         self.spy: Callable[[SimEndpoint, Send], None] | None = None  # sees every message sent
+        self.on_closed: Callable[[Pipe], None] = lambda pipe: None  # its source has let go of it
         self.encode = False  # pass messages through their encoding, and count the bytes
         self.bytes_sent: Counter[str] = Counter()
 
@@ -145,6 +151,22 @@ class Network:
             self._shut(pipe, flush=False)
             self._tell(one, LinkDown(other.id, lane, "reset"), 0.0)
 
+    def break_link(self, source: SimEndpoint, peer: str, lane: Lane) -> None:
+        """Have an endpoint give up a connection, if it has that one."""
+        if (pipe := self._pipes[source.id].get((peer, lane))) is not None:
+            self._shut(pipe, flush=False)
+            self._tell(source, LinkDown(peer, lane, "given up"), 0.0)
+
+    def expire_direct_links(self, station: SimEndpoint) -> None:
+        """A client's links to other clients lose all that is sent on them, and nobody is told."""
+        for pipe in self._pipes[station.id].values():
+            if station.address is None and pipe.target.address is None:
+                pipe.expired = pipe.back.expired = True
+
+    def is_silent(self, pipe: Pipe) -> bool:
+        source = pipe.source
+        return pipe.expired or source.frozen or not source.running or self._is_cut(pipe)
+
     def mend(self) -> None:
         """Deliver what was held back by cuts that have been lifted."""
         self.cuts = +self.cuts
@@ -158,7 +180,7 @@ class Network:
         source, target = pipe.source.id, pipe.target.id
         return (source, target) in self.cuts or (source, target, pipe.lane) in self.cuts
 
-    def _reaches(self, one: SimEndpoint, other: SimEndpoint) -> bool:
+    def reaches(self, one: SimEndpoint, other: SimEndpoint) -> bool:
         if one.id in other.revoked or other.id in one.revoked:
             return False
         return (one.id, other.id) not in self.cuts and (other.id, one.id) not in self.cuts
@@ -177,20 +199,20 @@ class Network:
         if self._dials.get(key) is not queue:
             return
         source, target, lane = self.stations[key[0]], self.stations[key[1]], key[2]
-        answers = self._reaches(source, target) and not self.undialable[source.id, target.id]
+        answers = self.reaches(source, target) and not self.undialable[source.id, target.id]
         if answers and not target.running and not target.vanished:
             del self._dials[key]
             self._tell(source, LinkDown(target.id, lane, "refused", refused=True), 0.0)
         elif answers and target.running and not target.frozen and not source.frozen:
             if source.running or queue:
-                self._establish(source, target, lane)
+                self.establish(source, target, lane)
         elif self._clock.now < deadline:
             self._clock.after(self._dial_timeout / 3, self._connect, key, queue, deadline)
         else:
             del self._dials[key]
             self._tell(source, LinkDown(target.id, lane, "no answer"), 0.0)
 
-    def _establish(self, source: SimEndpoint, target: SimEndpoint, lane: Lane) -> None:
+    def establish(self, source: SimEndpoint, target: SimEndpoint, lane: Lane) -> Pipe:
         delay = (source.latency + target.latency) * self._rng.uniform(1.0, 1.5)
         there, back = Pipe(source, target, lane, delay), Pipe(target, source, lane, delay)
         there.back, back.back = back, there
@@ -207,10 +229,12 @@ class Network:
                 self._write(pipe, send)
         if not source.running:
             self.stop(source, flush=True)
+        return there
 
     def _shut(self, pipe: Pipe, flush: bool) -> None:
         """Close the source's end. The other end learns of that as it does of any message."""
         del self._pipes[pipe.source.id][pipe.target.id, pipe.lane]
+        self.on_closed(pipe)
         pipe.back.open = False
         pipe.open = pipe.open and flush
         when = max(pipe.free_at if flush else 0.0, self._clock.now + pipe.delay)
@@ -218,9 +242,9 @@ class Network:
 
     def _greet(self, source: SimEndpoint, address: str) -> None:
         target = self.by_address.get(address)
-        if target and target.running and not target.frozen and self._reaches(source, target):
+        if target and target.running and not target.frozen and self.reaches(source, target):
             if (target.id, Lane.CONTROL) not in self._pipes[source.id] and target is not source:
-                self._establish(source, target, Lane.CONTROL)
+                self.establish(source, target, Lane.CONTROL)
             card = target.card(target.id)
             assert card is not None
             self._tell(source, Greeted(address, card), 0.0)
@@ -272,10 +296,17 @@ class Network:
 
     def _hand_over(self, pipe: Pipe, send: Send | None) -> None:
         source, target = pipe.source, pipe.target
+        if pipe.expired:
+            return
         if send is None:
             if self._pipes[target.id].get((source.id, pipe.lane)) is pipe.back:
                 del self._pipes[target.id][source.id, pipe.lane]
-                target.handle(LinkDown(source.id, pipe.lane, "closed"))
+                down = LinkDown(source.id, pipe.lane, "closed")
+                if source.address is None and target.address is None:
+                    self.on_closed(pipe.back)
+                    self._tell(target, down, 0.0)  # after the `DirectLinkDown`
+                else:
+                    target.handle(down)
         elif pipe.open:
             payload = send.payload.read() if type(send.payload) is LazyPayload else send.payload
             target.handle(Received(source.id, send.message, payload))
@@ -287,7 +318,7 @@ class Network:
         relay = next((r for r in relays if r.running or r.vanished), None)
         if relay is None:
             self._tell(source, LinkDown(card.id, send.lane, "no relay"), source.latency)
-        elif relay.running and not relay.frozen and self._reaches(source, relay):
+        elif relay.running and not relay.frozen and self.reaches(source, relay):
             delay = source.latency + 2 * relay.latency + target.latency
             when = self._carry(source, target, send.payload) if send.payload else self._clock.now
             self._clock.at(when + delay, self._forward, source, relay, target, send)
@@ -295,7 +326,7 @@ class Network:
     def _forward(
         self, source: SimEndpoint, relay: SimEndpoint, target: SimEndpoint, send: Send
     ) -> None:
-        if self._reaches(relay, target):
+        if self.reaches(relay, target):
             payload = send.payload.read() if type(send.payload) is LazyPayload else send.payload
             target.handle(Received(source.id, send.message, payload))
 

@@ -13,7 +13,7 @@ from zswarm.protocol.membership import MemberRevoked
 from zswarm.protocol.peer import LeaveSwarm, Peer, Tick, ViewChanged
 from zswarm.protocol.records import RecordChanged
 from zswarm.testing.sim.clock import Clock
-from zswarm.testing.sim.network import Network
+from zswarm.testing.sim.network import Nat, Network
 from zswarm.wire.link import Connect, Disconnect, Expel, Greet, Send
 from zswarm.wire.member import Certificate, Member, Mode
 
@@ -32,6 +32,7 @@ class Machine:
         clock_offset: Seconds by which its clock is ahead at the start.
         clock_rate: How fast its clock runs; 1 is exact.
         work_seconds: The longest that one piece of arithmetic takes.
+        nat: Makes a client open direct links, which works unless either end's is "random".
     """
 
     name: str
@@ -41,6 +42,7 @@ class Machine:
     clock_offset: float = 0.0
     clock_rate: float = 1.0
     work_seconds: float = 0.0
+    nat: Nat | None = None
 
     @property
     def address(self) -> str | None:
@@ -72,7 +74,7 @@ class Process:
         self._network = network
         self.id = "".join(rng.choices("234567abcdefghijklmnopqrstuvwxyz", k=8))
         self.name = f"{machine.name}/{self.id[:3]}"
-        self.address = machine.address
+        self.address, self.nat = machine.address, machine.nat
         self.latency, self.bandwidth = machine.latency, machine.bandwidth
         self.running = True
         self.frozen = self.vanished = False
@@ -81,7 +83,13 @@ class Process:
         self._tick_at = math.inf
         self._rate, self._offset = machine.clock_rate, machine.clock_offset
         certificate = Certificate(self.id, bytes(32), bytes(64), bytes(64)) if invited else None
-        card = Member(self.id, name=self.name, address=self.address, certificate=certificate)
+        card = Member(
+            self.id,
+            name=self.name,
+            address=self.address,
+            certificate=certificate,
+            hole_punching=self.nat is not None,
+        )
         now = self._offset + self._rate * clock.now
         self.peer = Peer(card, peer_timeout=timeout, rng=rng, now=now)
         self.card, self.revoked = self.peer.view.card, self.peer.view.revoked

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from zswarm.protocol.step_events import StepDone
-from zswarm.testing.sim.averager import CHUNK_BYTES
+from zswarm.protocol.step_events import CloseAverager, StepDone
+from zswarm.testing.sim.averager import CHUNK_BYTES, PREFIX
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.faults import Faults
+from zswarm.testing.sim.network import Nat
 from zswarm.testing.sim.process import Machine
 from zswarm.testing.sim.training.schedule import TrainingSchedule
 from zswarm.testing.sim.training.whole_run import WholeRunSchedule
@@ -97,7 +98,9 @@ class Schedule:
         self.size = size or drawn
         world.chunks = rng.choice((1, 2, 3, 4, 8, 24) if self.size < 6 else (1, 4, 8))
         world.has_owner = seed % 5 == 1
-        world.network.encode = seed % 16 == 0
+        world.network.encode = seed % 16 in (0, 6)
+        # Most peers are behind NAT. Half the time the first is a meeting point that never steps.
+        self._nat, self._meeting_point = seed % 4 == 2, seed % 8 == 2 and self.size > 2
         self._lockstep = rng.random() < 0.3  # equal clocks, equal delays, and calls at one instant
         self._loads = rng.random() < 0.3
         self._steps_left: dict[SimPeer, int] = {}
@@ -146,9 +149,13 @@ class Schedule:
     def _machine(self, index: int) -> Machine:
         rng = self._rng
         modes = [Mode.NODE, Mode.AUX, Mode.CLIENT][: 3 if index else 2]
-        mode = rng.choices(modes, (6, 1, 2)[: len(modes)])[0]
+        mode = rng.choices(modes, (6, 1, 40 if self._nat else 2)[: len(modes)])[0]
+        kinds: list[Nat | None] = ["preserving", "random", None]
+        nat = None
+        if self._nat and mode is Mode.CLIENT:
+            nat = rng.choices(kinds, (8, 2, 1))[0]
         if self._lockstep:
-            return Machine(f"p{index}", mode)
+            return Machine(f"p{index}", mode, nat=nat)
         return Machine(
             f"p{index}",
             mode,
@@ -157,6 +164,7 @@ class Schedule:
             clock_offset=rng.uniform(0, 1e5),
             clock_rate=rng.uniform(0.98, 1.02),
             work_seconds=rng.choice((0.0, 0.01)),
+            nat=nat,
         )
 
     # The workload
@@ -193,6 +201,10 @@ class Schedule:
         """Give a peer its work: two steps, and perhaps a load of the state."""
         rng = self._rng
         self.world.clock.note(f"{peer.process.name} starts as {peer.process.machine.mode.name}")
+        if not self._steps(peer):
+            peer.process.handle(CloseAverager(PREFIX))
+            self._steps_left[peer] = 0
+            return
         self._steps_left[peer] = 2
         self._count_busy()
         peer.averager.on_end = lambda: self._next_step(peer)
@@ -200,6 +212,9 @@ class Schedule:
         if self._loads and rng.random() < 0.5:
             timeout = rng.choice((None, None, 0.05, 0.5, _TIMEOUT))
             peer.process.later(rng.uniform(0, 0.5), peer.state.load, timeout)
+
+    def _steps(self, peer: SimPeer) -> bool:
+        return not (self._meeting_point and peer.process.machine.name == "p0")
 
     def _pause(self) -> float:
         return 0.1 if self._lockstep else self._rng.uniform(0, 0.3)
@@ -246,8 +261,10 @@ class Schedule:
         self._connect_islands()
         end = world.clock.now + 60 * _TIMEOUT
         while True:
-            live = world.live
-            if len(live) < 2 or all(peer.process.address is None for peer in live):
+            live = [peer for peer in world.live if self._steps(peer)]
+            has_relay = any(peer.process.address for peer in world.live)
+            has_reducer = any(peer.process.address or peer.process.nat for peer in live)
+            if len(live) < 2 or not (has_relay and has_reducer):
                 return
             for peer in live:
                 averager = peer.averager
@@ -278,6 +295,15 @@ class Schedule:
             ):
                 self.world.join(peer, [str(b.address)])
 
+    def _all_are_linked(self) -> bool:
+        """Whether the clients whose NATs allow it have direct links, and no others think so."""
+        clients = [peer.process for peer in self.world.live if peer.process.nat]
+        able = {client.id for client in clients if client.nat == "preserving"}
+        return all(
+            client.peer.view.direct == (able - {client.id} if client.id in able else set())
+            for client in clients
+        )
+
     def _check_tidy(self) -> None:
         """Check that nothing is left over, and that no honest message was refused."""
         world = self.world
@@ -297,6 +323,7 @@ class Schedule:
                 2 * _TIMEOUT,
                 "a revocation has not reached every peer",
             )
+            self._run_until(self._all_are_linked, 70 * _TIMEOUT, "a direct link is missing")
         for peer in world.live:
             machines = peer.process.peer
             if machines.rounds.active or machines.steps.steps:

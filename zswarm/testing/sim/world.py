@@ -15,10 +15,11 @@ from zswarm.protocol.view import View
 from zswarm.testing.sim.averager import SimAverager
 from zswarm.testing.sim.clock import Clock, Violation
 from zswarm.testing.sim.invariants import Disturbance, InvariantChecker
+from zswarm.testing.sim.nat import SimHolePuncher
 from zswarm.testing.sim.network import Network
 from zswarm.testing.sim.process import Machine, Process
 from zswarm.testing.sim.state import SimState
-from zswarm.wire.link import Connect, Lane, RevocationFound
+from zswarm.wire.link import Connect, Lane, PreparePunch, Punch, RevocationFound
 from zswarm.wire.member import Revocation
 from zswarm.wire.rounds import GroupRequest
 
@@ -62,6 +63,7 @@ class World:
         self.by_id: dict[str, SimPeer] = {}
         self.faults_in_force = 0
         self.has_owner = False
+        self._puncher = SimHolePuncher(self.clock, self.network, peer_timeout)
         self._endings: dict[Callable[[], None], None] = {}
         self._stopped_at: dict[str, float] = {}
 
@@ -75,6 +77,8 @@ class World:
         process = Process(
             self.clock, self.network, self.rng, machine, self.peer_timeout, self.has_owner
         )
+        process.handlers[PreparePunch] = lambda action: self._puncher.prepare(process, action)
+        process.handlers[Punch] = lambda action: self._puncher.punch(process, action)
         averager = SimAverager(process, self.ledger, wish, self.chunks)
         peer = self.by_id[process.id] = SimPeer(process, averager, SimState(averager))
         self.peers.append(peer)
@@ -121,6 +125,7 @@ class World:
         for peer in peers:
             _adopt(peer.process.peer.view, known)
             peer.process.peer.joining.joined = True
+            peer.process.peer.direct_links.view_changed()
             peer.state.share()
             peer.process.later(
                 self.rng.random() * self.peer_timeout / 50, peer.process.handle, Tick()
@@ -212,6 +217,11 @@ class World:
         self.clock.note(f"! {lane.name} {one.process.name} - {other.process.name} resets")
         self.network.reset(one.process, other.process, lane)
         self.ledger.resets.append(({one.process.id, other.process.id}, self.clock.now))
+
+    def expire_mappings(self, peer: SimPeer) -> None:
+        """Have a client's NAT forget its direct links. They fall silent for good."""
+        self.clock.note(f"! the NAT of {peer.process.name} forgets its direct links")
+        self.network.expire_direct_links(peer.process)
 
     def _stop(self, peer: SimPeer, how: str) -> None:
         if peer.process.running:
