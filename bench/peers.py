@@ -122,7 +122,7 @@ class ZswarmPeer(Peer):
 
     @staticmethod
     def _ranks(result: Any) -> list[int]:
-        return [result.gathered[peer] for peer in result.peers]
+        return [result.gathered[peer] for peer in result.peers if peer in result.contributors]
 
 
 class GlooPeer(Peer):

@@ -60,22 +60,12 @@ class Team:
     def __enter__(self) -> Team:
         setup = self.setup
         with contextlib.ExitStack() as stack:
-            self.hosts: list[Host | None]
-            if setup.rates:
-                lab = stack.enter_context(self.run.lab(setup.allow_bbr))
-                self.hosts = [
-                    lab.host(rate=rate, delay=setup.round_trip / 4, loss=setup.loss)
-                    for rate in setup.rates
-                ]
-            else:
-                self.hosts = [stack.enter_context(self.run.loopback())] * setup.peers
+            self.hosts = self.make_hosts(stack)
             if setup.system == "mpi":
                 self.workers.extend(stack.enter_context(self._mpi_job()))
             stack.callback(close_all, self.workers)
             self.workers.extend(self._spawn(rank) for rank in range(len(self.workers), setup.peers))
-            first = self.workers[0].call("join", address=None, **self._swarm_options())
-            rest = call_all(self.workers[1:], "join", address=first, **self._swarm_options())
-            self._addresses = [first, *rest]
+            self._addresses = self.join_all(**self._swarm_options())
             self._meters = [MemoryMeter(worker.process) for worker in self.workers]
             for rank, worker in enumerate(self.workers):
                 worker.begin("start", **self.averager_options(rank))
@@ -87,6 +77,19 @@ class Team:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def make_hosts(self, stack: contextlib.ExitStack) -> list[Host | None]:
+        """A host for each peer. `stack` is closed with the team."""
+        setup = self.setup
+        if not setup.rates:
+            return [stack.enter_context(self.run.loopback())] * setup.peers
+        lab, delay = stack.enter_context(self.run.lab(setup.allow_bbr)), setup.round_trip / 4
+        return [lab.host(rate=rate, delay=delay, loss=setup.loss) for rate in setup.rates]
+
+    def join_all(self, **options: Any) -> list[Any]:
+        """Have the workers find each other, and return their addresses."""
+        first = self.workers[0].call("join", address=None, **options)
+        return [first, *call_all(self.workers[1:], "join", address=first, **options)]
 
     def averager_options(self, rank: int) -> dict[str, Any]:
         return self.setup.averager
@@ -102,9 +105,9 @@ class Team:
 
     def measure(self, workers: Sequence[Worker], senders: int | None = None) -> list[Any]:
         """Record the slowest worker's time for the action, and return each one's result."""
-        before = self._bytes_sent()
+        before = self.bytes_sent()
         answers = call_all(workers, "timed", action=self.setup.action, at=start_time())
-        sent = (self._bytes_sent() - before) / (senders or len(workers))
+        sent = (self.bytes_sent() - before) / (senders or len(workers))
         if self.setup.system == "hivemind":
             time.sleep(0.05)  # its DHT is still at work, and would slow the next team's round
         seconds = max(end - start for start, end, _, _ in answers)
@@ -175,7 +178,7 @@ class Team:
             options["insecure"] = True
         return options
 
-    def _bytes_sent(self) -> int:
+    def bytes_sent(self) -> int:
         device = "eth0" if self.setup.rates else "lo"
         return sum(host.traffic(device).sent for host in set(self.hosts) if host)
 

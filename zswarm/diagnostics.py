@@ -10,8 +10,10 @@ from typing import Any
 
 from zswarm import arguments
 from zswarm.net.resolve import is_local, resolve
+from zswarm.runtime import nat_probe
 from zswarm.runtime.link_probe import LinkProbe, LinkSpeed
 from zswarm.runtime.membership_watcher import MembershipWatcher
+from zswarm.runtime.nat_probe import NatReport
 from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.runtime.status_report import StatusReporter
 from zswarm.swarm import PeerInfo, Swarm
@@ -20,13 +22,16 @@ from zswarm.wire.link import TcpReport
 
 __all__ = [
     "LinkSpeed",
+    "NatReport",
     "TcpReport",
     "fetch_report",
     "initial_peer_id",
     "is_local",
     "measure_link",
     "own_info",
+    "probe_nat",
     "resolve",
+    "try_direct_link",
     "was_lost",
     "why_no_port_mapping",
     "why_unreachable",
@@ -53,6 +58,22 @@ def measure_link(
     timeout = arguments.seconds("timeout", timeout, zero=False)
     swarm.engine.check_may_block("measure_link()")
     return swarm.engine.service(LinkProbe).measure(peer_id, seconds, timeout)
+
+
+def probe_nat(swarm: Swarm) -> NatReport:
+    """Ask up to two listeners how they see one port of this machine. It takes at most 5 s."""
+    swarm.engine.check_may_block("probe_nat()")
+    return nat_probe.probe_nat(swarm.engine)
+
+
+def try_direct_link(swarm: Swarm, peer_id: str) -> str:
+    """As a client, try to open a direct link to another. It takes at most 15 s.
+
+    Returns:
+        Why there is no link, or an empty string if there is one.
+    """
+    swarm.engine.check_may_block("try_direct_link()")
+    return nat_probe.try_direct_link(swarm.engine, peer_id)
 
 
 def fetch_report(swarm: Swarm, peer_id: str, timeout: float | None = 30.0) -> Any:

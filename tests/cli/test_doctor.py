@@ -141,6 +141,30 @@ def test_another_model_and_a_silent_member_fail(doctor):
 
 
 @pytest.mark.netns
+@pytest.mark.parametrize(
+    ("nat", "kind", "verdict"),
+    [("drop", "port-preserving", "ok"), ("random", "port-randomising", "warn")],
+)
+def test_the_kind_of_nat_and_whether_a_direct_link_works(stack, nat, kind, verdict):
+    lab = stack.enter_context(Lab())
+
+    def start(host, *peers, **options):
+        with host.entered():
+            return stack.enter_context(zswarm.Swarm(peers, secret=KEY, **options))
+
+    node = start(lab.host(), listen=":7000")
+    start(lab.host(), node.address)
+    start(lab.host(lab.nat()), node.address, client_mode=True, name="trainer")
+    command = [*ZSWARM, "doctor", "--json", "--peers", node.address]
+    done = lab.host(lab.nat(nat)).run(["env", f"ZSWARM_SECRET={KEY}", *command])
+    checks = by_name(done.stdout)
+    assert done.returncode == 0
+    assert checks["NAT"]["detail"].startswith(kind)
+    assert checks["NAT"]["verdict"] == checks["direct link"]["verdict"] == verdict
+    assert "trainer" in checks["direct link"]["detail"]
+
+
+@pytest.mark.netns
 def test_dial_back_behind_nat_a_firewall_and_a_missing_secret():
     with Lab() as lab:
         server, walled, home = lab.host(), lab.host(), lab.nat()

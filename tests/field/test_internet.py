@@ -65,14 +65,13 @@ def test_a_forwarded_port_makes_a_peer_behind_nat_a_node(lab, start, team):
     average_afresh(team([forwarded, client], size=LARGE))
 
 
-def test_peers_that_are_all_behind_nat_work_through_one_helper(lab, start, team):
+def test_peers_that_are_all_behind_random_nats_work_through_one_helper(lab, start, team):
     meeting_point = start(lab.host(), role="node", peer_timeout=2)
     helper = team.add(meeting_point, tensors=None, auxiliary=True, helper=True)
 
     def trainer():
-        return team.add(
-            start(lab.host(lab.nat()), meeting_point.address, peer_timeout=2), size=LARGE
-        )
+        host = lab.host(lab.nat("random"))
+        return team.add(start(host, meeting_point.address, peer_timeout=2), size=LARGE)
 
     def average(members):
         *results, _ = step_all([*members, helper])

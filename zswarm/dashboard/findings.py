@@ -110,7 +110,8 @@ def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
             (r.run_id for r in members[0].training if prefix.startswith(r.run_id)), prefix
         ): members
         for prefix, members in prefixes.items()
-        if len(members) > 1 and all(peer.info.client_mode for peer in members)
+        if len(members) > 1
+        and all(p.info.client_mode and not p.info.hole_punching for p in members)
     }
     for prefix, members in stuck.items():
         yield Finding(

@@ -53,8 +53,8 @@ class MembershipWatcher:
         if self._joined is not None:
             if self._joined.unreachable:
                 logger.warning(
-                    "other peers cannot reach this one (%s), so it goes on as a client. To let it "
-                    "reduce, open or forward a port and pass it as listen and announce.",
+                    "other peers cannot reach this one (%s), so it goes on as a client. To make "
+                    "it a listener, open or forward a port and pass it as listen and announce.",
                     printable(self._joined.unreachable),
                 )
             return

@@ -211,8 +211,8 @@ def check_dial_back(
         return Check(subject, name, "ok", f"the swarm reaches it at {address}")
     detail = f"the swarm cannot reach it, so it would be a client: {printable(problem, 600)}"
     remedy = (
-        "A client trains, but does not reduce. To change that, open or forward a TCP port, and "
-        "pass it as --listen :PORT and --announce HOST:PORT."
+        "A client trains, but needs a listener to meet others. To be one, open or forward a "
+        "TCP port, and pass it as --listen :PORT and --announce HOST:PORT."
     )
     if not intended:
         remedy += " Or have the router forward one, with --port-mapping."

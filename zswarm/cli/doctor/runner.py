@@ -13,6 +13,7 @@ from typing import TypeVar
 from zswarm import system
 from zswarm.cli.doctor import checks
 from zswarm.cli.doctor.checks import Check
+from zswarm.cli.doctor.nat import check_nat
 from zswarm.cli.exits import Exit
 from zswarm.cli.options import JoinOptions
 from zswarm.dashboard.collector import OverviewCollector
@@ -98,7 +99,11 @@ class _CheckRunner:
                         )
                     ]
                 )
-                self.swarm_checks = [dial_back, _start(lambda: _check_swarm(swarm))]
+                self.swarm_checks = [
+                    dial_back,
+                    _start(lambda: check_nat(swarm)),
+                    _start(lambda: _check_swarm(swarm)),
+                ]
         subject = str(address)
         version = checks.check_version(subject, swarm, peer)
         if version.verdict == "FAIL":
