@@ -26,8 +26,18 @@ from zswarm.testing.sim.averager import CHUNK_BYTES
 from zswarm.testing.sim.world import SimPeer
 from zswarm.wire import codec
 from zswarm.wire.base import Malformed
-from zswarm.wire.link import Lane, LinkDown, Received, Send
+from zswarm.wire.link import (
+    DirectLinkUp,
+    Lane,
+    LinkDown,
+    PreparePunch,
+    Punch,
+    PunchPrepared,
+    Received,
+    Send,
+)
 from zswarm.wire.member import Mode
+from zswarm.wire.punching import PunchPort
 from zswarm.wire.rounds import GroupRequest
 from zswarm.wire.transfer import HASH_BYTES, MIN_CHUNK_BYTES, Manifest
 
@@ -35,6 +45,8 @@ _MODES = (Mode.NODE, Mode.NODE, Mode.CLIENT)
 # When the peer is taken out of its world, which one it is, and whether the round is an all-gather
 _SCENES = list(itertools.product((0.0, 0.012, 0.025, 0.04, 0.06), range(len(_MODES)), [False]))
 _SCENES += itertools.product((0.012,), range(len(_MODES)), [True])
+_NAT_SCENES = range(len(_SCENES), len(_SCENES) + 4)  # the last two peers are opening a direct link
+_SCENES += itertools.product((0.0, 0.009), (1, 2), [False])
 _CHUNKS = 4
 _STEP_TIMEOUT = 20.0
 _LONGEST_PAUSE = 15.0
@@ -49,7 +61,10 @@ def _stage(scene: int) -> tuple[World, SimPeer, list[str]]:
     moment, victim, sparse = _SCENES[scene % len(_SCENES)]
     world = World(0, chunks=_CHUNKS)
     request = GroupRequest(dense_bytes=4 * _CHUNKS * CHUNK_BYTES * sparse)
-    peers = world.found([Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)], request)
+    machines = [Machine(f"p{i}", mode) for i, mode in enumerate(_MODES)]
+    if scene % len(_SCENES) in _NAT_SCENES:
+        machines[1:] = [Machine(m.name, Mode.CLIENT, nat="preserving") for m in machines[1:]]
+    peers = world.found(machines, request)
     for peer in peers:
         peer.averager.step(timeout=_STEP_TIMEOUT)
         peer.state.load(None)
@@ -133,6 +148,10 @@ class _Driver:
                 return [events.ChunkRead(peer, ticket, i, _BYTES, len(_BYTES)) for i in indices]
             case events.StoreChunk(number, index, payload):
                 return [events.ChunkStored(number, index, payload == _BYTES)]
+            case PreparePunch(peer, attempt):
+                return [PunchPrepared(peer, attempt, PunchPort("in:1", "out:1", bytes(16)))]
+            case Punch(peer):
+                return [DirectLinkUp(peer, self.peer.direct_links.pairs[peer].attempt)]
             case ValueArrived():
                 return [ValueHandled(action.peer, action.value_id)]
         return []
