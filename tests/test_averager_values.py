@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.averaging import LARGE, assert_averaged, outcomes, same_bits, step_all, values
-from zswarm import ConfigError, NonFiniteError
+from zswarm import ConfigError, GroupRules, NonFiniteError
 from zswarm.testing import local_swarm
 
 # The error of one encoding that docs/compression.md states, as a share of the largest value.
@@ -196,6 +196,44 @@ def test_a_robust_reduction_withstands_and_names_a_wild_contributor(swarms, team
     for member, result in zip(members, step_all(members), strict=True):
         assert list(result.outliers) == [members[3].id]
         assert member.tensor.abs().max() < 5
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_max_norm_ratio_leaves_a_wild_contributor_out(swarms, team, caplog, compression):
+    members = team(swarms[2:], max_norm_ratio=10, compression=compression)
+    mean = torch.stack([member.tensor for member in members[:3]]).mean(0)
+    members[3].tensor.mul_(1000)
+    for member, result in zip(members, step_all(members), strict=True):
+        assert result.left_out == {members[3].id: pytest.approx(1000, rel=0.2)}
+        assert result.weights[members[3].id] == 0
+        assert (member.tensor - mean).abs().max() < 0.05
+    assert "only" not in caplog.text
+
+
+def test_a_false_norm_gets_past_max_norm_ratio_but_not_past_a_robust_reduction(swarms, team):
+    members = team(swarms[:4], max_norm_ratio=10, reduction="centered_clip")
+    lie = GroupRules(norm=float(members[3].tensor.norm()))
+    members[3].tensor.mul_(1000)
+    futures = [member.start() for member in members[:3]] + [members[3].start(rules=lie)]
+    for member, result in zip(members, outcomes(futures), strict=True):
+        assert not result.left_out and list(result.outliers) == [members[3].id]
+        assert member.tensor.abs().max() < 5
+
+
+@pytest.mark.parametrize(
+    ("option", "warning"),
+    [
+        ({"reduction": "centered_clip"}, "reduction='centered_clip' took the plain mean"),
+        ({"reduction": "trimmed_mean"}, "reduction='trimmed_mean' took the plain mean"),
+        ({"max_norm_ratio": 10}, "max_norm_ratio could not tell"),
+    ],
+)
+def test_too_few_contributors_to_protect_are_a_warning(swarms, team, caplog, option, warning):
+    members = team(swarms[:3], **option)
+    step_all(members)
+    assert warning not in caplog.text
+    outcomes([member.start(weight=index) for index, member in enumerate(members)])
+    assert "only 2 of the peers contributed" in caplog.text and warning in caplog.text
 
 
 def test_a_step_follows_new_memory_and_refuses_a_new_shape(swarms, team):

@@ -63,6 +63,12 @@ def amount(argument: str, value: Any, *, zero: bool = True, highest: float = 1e3
     return float(number)
 
 
+def max_norm_ratio(value: object) -> float | None:
+    if value is not None and amount("max_norm_ratio", value) <= 1:
+        raise refuse("max_norm_ratio", "None or above 1, such as 10", value)
+    return None if value is None else amount("max_norm_ratio", value)
+
+
 def seconds(argument: str, value: object, *, zero: bool = True) -> float:
     return amount(argument, value, zero=zero, highest=_LONGEST_WAIT)
 

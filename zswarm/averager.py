@@ -21,12 +21,13 @@ from zswarm.runtime.signal_safety import Closer
 from zswarm.runtime.state_transfer.exchange import LoadedState, Progress, StateExchange
 from zswarm.swarm import Swarm
 from zswarm.tensors.compression import Compression
+from zswarm.tensors.norms import total_norm
 from zswarm.tensors.tensorset import TensorSet
 from zswarm.tensors.workspace import Workspace
 from zswarm.wire import limits
 from zswarm.wire.base import is_peer_id
 from zswarm.wire.member import AveragerInfo, Mode
-from zswarm.wire.rounds import GroupRequest
+from zswarm.wire.rounds import DeclaredNorm, GroupRequest
 from zswarm.wire.values import encode_value
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Averager:
         error_feedback: Add what a lossy codec lost to the next round. For gradients.
         helper: For an auxiliary peer: join only groups with a contributor, wait for one without a
             deadline, and never take a contributor's place in a full group.
+        max_norm_ratio: Leave out a contributor whose norm is over so many times the median of the
+            others'. It still gets the result. Each peer measures its own, so pass it on all.
 
     Raises:
         ConfigError: An argument is wrong, or this swarm already has an averager of this prefix.
@@ -82,6 +85,7 @@ class Averager:
         allow_state_sharing: bool = True,
         error_feedback: bool = False,
         helper: bool = False,
+        max_norm_ratio: float | None = None,
     ) -> None:
         if not isinstance(swarm, Swarm):
             raise arguments.refuse("swarm", "a zswarm.Swarm", swarm)
@@ -90,6 +94,7 @@ class Averager:
         _check_role(swarm, tensors, auxiliary, helper)
         arguments.flag("allow_state_sharing", allow_state_sharing)
         arguments.flag("error_feedback", error_feedback)
+        self._max_norm_ratio = arguments.max_norm_ratio(max_norm_ratio)
         request = _group_request(target_group_size, min_group_size, matchmaking_time, bandwidth)
         checked = TensorSet([] if tensors is None else tensors, compression, reduction)
         self._tensors = None if tensors is None else checked
@@ -215,6 +220,9 @@ class Averager:
             if self._workspace is not None:
                 self._workspace.check()
                 self._note_streams()
+            if self._max_norm_ratio is not None and not request.auxiliary:
+                request = replace(request, norm=self._declare(self._max_norm_ratio, weight, given))
+                pending.measured_norm = given.norm is None
             if timeout is not None:
                 timeout = max(0.0, timeout - (time.monotonic() - started))
             request = replace(request, weight=weight, gather=gathered, rounds=self._driver.rounds)
@@ -226,6 +234,17 @@ class Averager:
         except BaseException:
             self._driver.abandon(pending)
             raise
+
+    def _declare(self, max_ratio: float, weight: float, rules: GroupRules) -> DeclaredNorm:
+        if rules.norm is not None:
+            norm = arguments.amount("rules.norm", rules.norm)
+        else:
+            norm = (
+                total_norm(self._tensors.tensors) if self._tensors is not None and weight else 0.0
+            )
+        usual = arguments.amount("rules.usual_norm", rules.usual_norm)
+        usual_weight = arguments.amount("rules.usual_weight", rules.usual_weight)
+        return DeclaredNorm(max_ratio, norm, usual, usual_weight)
 
     def waiting_for(self) -> str:
         """Say why the pending step has not ended, peer by peer. Empty if there is none."""

@@ -24,6 +24,10 @@ class GroupRules:
         matchmaking_timeout: Raise `NoGroupError` if no group has formed in this time. Unlike the
             step's `timeout`, it does not limit the round.
         regroup: With False, a round that fails raises `RoundError`, and no other group is sought.
+        norm: What the averager's `max_norm_ratio` judges, in place of the norm of all its tensors.
+            With 0 this peer is not judged.
+        usual_norm, usual_weight: Those of one contribution to an earlier round. With fewer than
+            three contributors, `max_norm_ratio` compares with that too.
     """
 
     key: str = ""
@@ -34,6 +38,9 @@ class GroupRules:
     exact: bool = False
     matchmaking_timeout: float | None = None
     regroup: bool = True
+    norm: float | None = None
+    usual_norm: float = 0.0
+    usual_weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class RoundResult:
         outliers: Contributors whose values were over ten times the median one's, and by how much.
         phases: Seconds of "matchmaking" (failed attempts included), "transfer" and "commit".
         setbacks: Why each failed attempt failed.
+        left_out: Contributors over `max_norm_ratio`, and their ratios. They are in `outliers` too,
+            and their `weights` are 0.
     """
 
     round_id: str
@@ -66,6 +75,7 @@ class RoundResult:
     outliers: dict[str, float] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=dict)
     setbacks: tuple[str, ...] = ()
+    left_out: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ _METADATA = RoundMetadata(
     data=DataReport(_PLAN, (0, 4), (8, 12), 1, True),
     name="alice",
     credits={"alice": 3, "bob": 1},
+    norm=1.5,
 )
 
 

@@ -24,6 +24,7 @@ def test_fault_schedules_keep_every_promise():
     assert all(tally[f"schedules {kind}"] > 50 for kind in kinds)
     for seen in ("fault hang", "states loaded", "calls that raised KeyboardInterrupt"):
         assert tally[seen] > 5
+    assert tally["contributions left out"] > 30
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def test_fault_schedules_keep_every_promise():
         ("no-tie-break", "no round of all live peers"),
         ("deadline-restarts", "with timeout="),
         ("credits-by-card-alone", "lists the contributions"),
+        ("no-norm-limit", "an outsized batch beside honest ones"),
     ],
 )
 def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, symptom):
@@ -53,6 +55,7 @@ def test_whole_runs_count_each_sample_once_and_get_to_one_end():
     assert all(tally[f"schedules {kind}"] > 30 for kind in kinds)
     for seen in ("swarms resumed", "batches skipped", "batches refused as duplicate"):
         assert tally[seen] > 10
+    assert tally["contributions left out"] > 30 and tally["groups left out"]
     assert tally["rounds void for overlap"] and tally["peers that dropped batches"]
 
 
@@ -61,6 +64,7 @@ def test_whole_runs_count_each_sample_once_and_get_to_one_end():
     [
         ("trusted-leases", 300, "twice"),
         ("lost-batches", 0, "which never counted"),
+        ("left-out-samples-count", 0, "which never counted"),
         ("no-take-over", 0, "did not get to one end"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 
 from tests.training.peers import FOREVER, METHODS, call_all
 from tests.waiting import until
-from zswarm import Swarm
+from zswarm import Swarm, keys
 from zswarm.wire import training
 
 CASES = {**METHODS, "in stages": {**METHODS["Optimizer"], "max_group_size": 2}}
@@ -54,3 +54,16 @@ def test_contributions_add_up_after_kills_and_a_resume(run, stack, tmp_path, met
     assert call_all(peers, "contributions") == [(expected, total)] * 3
     observer = stack.enter_context(Swarm([peers[0].address], role="observer"))
     until(lambda: observed(observer) == (expected, total), what="an observer has the counts")
+
+
+def test_invited_peers_count_under_their_member_whatever_they_call_themselves(run):
+    owner_key = keys.generate_owner_key()
+    options, peers = {**METHODS["Optimizer"], "patience": FOREVER}, []
+    for member, name in [("alice", "desk"), ("alice", "laptop"), ("mallory", "alice")]:
+        peers += run.open(1, options, peers, name=name, secret=keys.invite(owner_key, member))
+    call_all(peers, "train_to", epoch=4)
+    for peer, member in zip(peers, ("alice", "alice", "mallory"), strict=True):
+        peer.name = member
+    expected = counted_from_rounds(peers, 4)
+    assert expected.keys() == {"alice", "mallory"}
+    assert [counts for counts, _ in call_all(peers, "contributions")] == [expected] * 3

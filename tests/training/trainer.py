@@ -98,6 +98,7 @@ class Trainer:
         self.swarm = Swarm(**options)
         self._steps, self._calls, self._log, self._crash = [], [], [], None
         self._gates = {place: Gate() for place in ("loop", "wrapped step", "codec")}
+        self._before_step = lambda: None
         handler = logging.Handler()
         handler.emit = lambda record: self._log.append((record.levelname, record.getMessage()))
         logging.getLogger("zswarm.optim").addHandler(handler)
@@ -127,6 +128,18 @@ class Trainer:
         self.opt = kind(self.swarm, inner, run_id="run", **options)
         self._note_step()
 
+    def inflate_second_output(self, factor):
+        """Spoil the gradient of one number: the last bias of the last layer."""
+        bias = list(self.model.parameters())[-1]
+
+        def inflate():
+            if hasattr(bias.grad, "to_local"):
+                bias.grad.to_local().mul_(factor ** torch.distributed.get_rank())
+            else:
+                bias.grad[-1] *= factor
+
+        self._before_step = inflate
+
     def hang(self, place):
         self._gates[place].open.clear()
 
@@ -144,6 +157,7 @@ class Trainer:
         self._gates["loop"].pass_through()
         self.opt.zero_grad()
         loss_of(self.model, self.seed, self.opt.local_epoch).backward()
+        self._before_step()
         time.sleep(_BATCH_SECONDS)
         began, failure = time.monotonic(), None
         try:

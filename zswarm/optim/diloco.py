@@ -56,6 +56,7 @@ class DiLoCo(LocalStepsOptimizer):
         patience: float | None = None,
         compression: Compression = "none",
         reduction: str = "mean",
+        max_norm_ratio: float | None = None,
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
@@ -75,6 +76,7 @@ class DiLoCo(LocalStepsOptimizer):
             check_frozen,
             allow_foreign_checkpoints,
             max_steps=max_steps,
+            max_norm_ratio=max_norm_ratio,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )

@@ -57,6 +57,8 @@ class Optimizer(SwarmOptimizer):
         compression: A codec's name, a `Codec`, or a function from a parameter's name and size to
             one. Lossy codecs get error feedback.
         reduction: "mean", or the robust "trimmed_mean" or "centered_clip".
+        max_norm_ratio: Leave a peer's contribution out of a step if its norm is over so many times
+            the median of the others'. 10 suits a run with volunteers.
         allow_state_sharing: Whether joiners may download this peer's state.
         check_frozen: Whether frozen parameters must equal the other peers'.
         allow_foreign_checkpoints: With False, a peer that loads a checkpoint of another run cannot
@@ -95,6 +97,7 @@ class Optimizer(SwarmOptimizer):
         patience: float | None = None,
         compression: Compression = "none",
         reduction: str = "mean",
+        max_norm_ratio: float | None = None,
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
@@ -114,6 +117,7 @@ class Optimizer(SwarmOptimizer):
             check_frozen,
             allow_foreign_checkpoints,
             max_steps=max_steps,
+            max_norm_ratio=max_norm_ratio,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )

@@ -58,6 +58,7 @@ class Options:
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
     max_steps: int | None = None
+    max_norm_ratio: float | None = None
     batch_size_per_step: int | None = None  # the optimizer's setter checks it
     follower_share: float = FOLLOWER_SHARE  # and this
 
@@ -69,6 +70,7 @@ class Options:
         self.max_group_size = arguments.whole("max_group_size", most, 2, limits.MAX_GROUP // 2)
         self.timeout = timeout(self.timeout)
         self.max_steps = max_steps(self.max_steps)
+        self.max_norm_ratio = arguments.max_norm_ratio(self.max_norm_ratio)
         if self.patience is not None:
             self.patience = arguments.amount("patience", self.patience, highest=1e6)
         arguments.flag("allow_state_sharing", self.allow_state_sharing)

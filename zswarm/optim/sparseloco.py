@@ -55,6 +55,7 @@ class SparseLoCo(LocalStepsOptimizer):
         timeout: float | None = None,
         patience: float | None = None,
         reduction: str = "mean",
+        max_norm_ratio: float | None = None,
         allow_state_sharing: bool = True,
         check_frozen: bool = True,
         allow_foreign_checkpoints: bool = True,
@@ -87,6 +88,7 @@ class SparseLoCo(LocalStepsOptimizer):
             check_frozen,
             allow_foreign_checkpoints,
             max_steps=max_steps,
+            max_norm_ratio=max_norm_ratio,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )

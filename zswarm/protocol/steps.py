@@ -288,9 +288,10 @@ class Steps(StateMachine):
             self._rounds.decline(begin, Abort(begin.round, cause, index, "had stopped waiting"))
             return
         request = step.call.request
+        left_out = member.norm_ratio > 0 and request.norm is not None
         if (
             (member.mode is Mode.AUX) != request.auxiliary
-            or member.weight != (0 if request.auxiliary else request.weight)
+            or member.weight != (0 if request.auxiliary or left_out else request.weight)
             or (request.schema and begin.schema != request.schema)
         ):
             raise Malformed("a place in a group that we did not ask for")

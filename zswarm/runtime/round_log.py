@@ -39,6 +39,7 @@ class RoundLog:
             for peer, factor in result.outliers.items():
                 self.counters["outliers"] += 1
                 text = f"the values of {self._label(peer)} were {factor:.3g} times the median"
+                text += ", and were left out" if peer in result.left_out else ""
                 self._failures.append((now, prefix, text))
                 if self.counters["outliers"].bit_count() == 1:  # the 1st, 2nd, 4th, 8th...
                     logger.warning("in a round of %r, %s", prefix, text)

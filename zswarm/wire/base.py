@@ -18,7 +18,8 @@ Endpoint = Annotated[str, Meta(max_length=300)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 # Bounds on a float also refuse NaN and infinity.
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-Amount = Annotated[float, Meta(ge=0, le=1e300)]
+MAX_AMOUNT = 1e300
+Amount = Annotated[float, Meta(ge=0, le=MAX_AMOUNT)]
 
 # On a real network, a `Scattered` or anything with the buffer protocol. The simulator carries other
 # objects.

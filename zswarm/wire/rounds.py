@@ -21,6 +21,7 @@ from msgspec import Meta
 
 from zswarm.wire import limits
 from zswarm.wire.base import (
+    MAX_AMOUNT,
     Amount,
     Count,
     Malformed,
@@ -63,6 +64,15 @@ class ClientPaths(Part, frozen=True):
     unreachable: Peers = ()  # not even a relay gets through
 
 
+class DeclaredNorm(Part, frozen=True):
+    """A member's word on how large its values are. See protocol/round/norm_limit.py."""
+
+    max_ratio: Annotated[float, Meta(gt=1, le=MAX_AMOUNT)]
+    value: Amount
+    usual: Amount = 0.0  # of one contribution to an earlier round; 0 if unknown
+    usual_weight: Amount = 0.0  # of that contribution
+
+
 class GroupRequest(Part, frozen=True):
     """What one call of step() asks of a group."""
 
@@ -93,6 +103,7 @@ class GroupRequest(Part, frozen=True):
     digest: Count = 0  # of the seeker's member list
     dense_bytes: Count = 0  # above 0 if its chunks are sparse: the size of a reduced result
     paths: ClientPaths | None = None  # from a client that is willing to reduce
+    norm: DeclaredNorm | None = None
 
 
 class Join(Message, frozen=True):
@@ -131,6 +142,9 @@ class GroupMember(Part, frozen=True):
     mode: Mode
     weight: Amount
     share: Annotated[float, Meta(ge=0, le=1)]
+    norm_ratio: Amount = (
+        0.0  # above 0 if its weight is 0 because its values are that much too large
+    )
 
 
 class Begin(Message, frozen=True):

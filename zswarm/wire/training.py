@@ -258,6 +258,8 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
     data: DataReport | None = None
     name: Name = ""  # that the sender is credited under, for a member that lacks its card
     credits: dict[Name, Tally] = {}  # a whole group's samples, by name
+    norm: Amount = 0.0  # under max_norm_ratio: of this contribution, or the median of a group's
+    left_out: bool = False  # on the way down: a later stage has left out the group that gets this
 
 
 class TrainingStatus(Struct):

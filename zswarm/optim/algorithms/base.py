@@ -123,6 +123,13 @@ class Algorithm(ABC):
     ) -> RoundMetadata:
         """Fill the buffer for the round after `tip`. See `PrepareRound`."""
 
+    def staged_norm(self, tip: History, samples: int) -> float:
+        """How large this rank's part of what `prepare_round` has just staged is.
+
+        Among honest peers it must not grow with their samples.
+        """
+        return self.buffers[self.rule.buffer(tip)].parameter_norm()
+
     @abstractmethod
     def commit(self) -> Any:
         """What was staged has been counted. Returns a receipt, which `apply` gets back."""

@@ -171,6 +171,12 @@ class DiLoCoAlgorithm(Algorithm):
             self._staged = Receipt(self._steps, self._samples, sent)
             return RoundMetadata(samples=samples, probe=probe)
 
+    def staged_norm(self, tip: History, samples: int) -> float:
+        """For one local step, since a fast peer has moved further."""
+        # The steps of a checkpoint count, although this process has taken none.
+        steps = samples * self._steps / self._samples if self._samples else self._sync_every
+        return super().staged_norm(tip, samples) / max(steps, 1)
+
     def commit(self) -> Receipt | None:
         staged, self._staged = self._staged, None
         return staged

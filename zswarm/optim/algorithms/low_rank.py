@@ -107,6 +107,10 @@ class LowRank(LargeBatch):
                 out.zero_()
         return own
 
+    def staged_norm(self, tip: History, samples: int) -> float:
+        """Of the gradient. The factors carry earlier errors too, which can dwarf a small batch."""
+        return self._buffer.parameter_norm()
+
     def commit(self) -> None:
         for index, matrix in self._matrices.items():
             if matrix.sent is not None:

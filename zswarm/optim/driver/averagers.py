@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -101,6 +102,7 @@ class RunAveragers:
                 reduction=reduction,
                 error_feedback=error_feedback,
                 allow_state_sharing=False,
+                max_norm_ratio=self._options.max_norm_ratio,
             )
         )
         self._all[-1].free_buffers()  # a joiner needs the room, and a stage may never be used
@@ -123,6 +125,10 @@ class RunAveragers:
             matchmaking_time=task.matchmaking_time,
             regroup=task.regroup,
         )
+        if (norm := task.norm) is not None:
+            rules = replace(
+                rules, norm=norm.value, usual_norm=norm.usual, usual_weight=norm.usual_weight
+            )
         gather = training.encode(task.metadata)
         future = averager.step(
             weight=task.weight, gather=gather, timeout=task.timeout, wait=False, rules=rules
@@ -167,6 +173,7 @@ class RunAveragers:
             expect=[ranks[self._rank] for ranks in task.jobs],
             min_size=1,
             exact=True,
+            norm=0.0,  # the round of the jobs has judged their whole contributions
             # All ranks start at once, so a job that is not here by then has given up.
             matchmaking_timeout=self._swarm.peer_timeout,
         )

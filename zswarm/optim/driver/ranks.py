@@ -17,6 +17,8 @@ from zswarm.optim.driver.task_runner import TaskRunner
 from zswarm.optim.state import checkpoint
 from zswarm.protocol.training import drift, history, tasks
 from zswarm.protocol.training.events import EndCall
+from zswarm.wire.base import MAX_AMOUNT
+from zswarm.wire.training import RoundMetadata
 
 _CHANGE_THE_MODEL = (tasks.TakeLocalStep, tasks.ApplyUpdate, tasks.InstallDownload)
 
@@ -43,9 +45,8 @@ class LeadingRank:
             return next(filter(None, values), "")
         if isinstance(task, tasks.InspectDownload):
             return _whole_download(values)
-        if isinstance(task, tasks.PrepareRound) and len(values) > 1 and values[0].probe:
-            probes = [values[0].probe, *values[1:]]
-            return replace(values[0], probe=drift.combine_shards(probes))
+        if isinstance(task, tasks.PrepareRound) and len(values) > 1:
+            return _whole_contribution(values)
         return values[0]
 
     def keep_alive(self) -> None:
@@ -142,9 +143,17 @@ def follow_rank_0(group: ReplicaGroup, runner: TaskRunner, signals: DeferredSign
 def _shared(task: tasks.Task, value: Any) -> Any:
     """The values that rank 0 needs from every rank. Gathering the rest would only cost time."""
     if isinstance(task, tasks.PrepareRound):
-        return value.probe if value is not None and value.probe else None
+        needed = value is not None and (value.probe or value.norm)
+        return RoundMetadata(probe=value.probe, norm=value.norm) if needed else None
     needed = isinstance(task, tasks.AverageShards | tasks.InspectDownload | commands.CompareWeights)
     return value if needed else None
+
+
+def _whole_contribution(shards: list[Any]) -> RoundMetadata:
+    own: RoundMetadata = shards[0]
+    probe = own.probe and drift.combine_shards([shard.probe for shard in shards])
+    norm = math.hypot(*(shard.norm for shard in shards if shard is not None))
+    return replace(own, probe=probe, norm=min(norm, MAX_AMOUNT))
 
 
 def _whole_download(shards: list[tasks.Download]) -> tasks.Download:

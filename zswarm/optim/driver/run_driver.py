@@ -108,10 +108,13 @@ class RunDriver:
             "reduction": options.reduction,
             **self._algorithm.settings(),
         }
+        if options.max_norm_ratio is not None:
+            settings["max_norm_ratio"] = options.max_norm_ratio
         return RunConfig(replica, self._algorithm.kind, settings, codecs, frozen)
 
     def _open_connections(self, codecs: dict[str, Any]) -> None:
         swarm, algorithm, options, runner = self._swarm, self._algorithm, self._options, self.runner
+        runner.measures_norms = options.max_norm_ratio is not None
         runner.averagers = RunAveragers(swarm, algorithm.buffers, options, self._group, codecs)
         algorithm.feedback = runner.averagers
         self._closers += [runner.averagers.close, algorithm.leave_rounds]
@@ -140,6 +143,7 @@ class RunDriver:
             allow_foreign_checkpoints=options.allow_foreign_checkpoints,
             probe_labels=tuple(map(weight_probe.labels, algorithm.probed_names())),
             max_steps=options.max_steps or 0,
+            max_norm_ratio=options.max_norm_ratio,
         )
         coordinator = Coordinator(
             settings,
@@ -166,7 +170,7 @@ class RunDriver:
 
     def _credited_name(self, peer: str) -> str:
         card = self._swarm.engine.peer.view.card(peer)
-        return "" if card is None else card.name
+        return "" if card is None else card.member or card.name
 
     def require_open(self) -> None:
         if self.closed:

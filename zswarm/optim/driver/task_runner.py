@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from zswarm.errors import ConfigError, ZswarmError
@@ -45,6 +46,7 @@ class TaskRunner:
     Attributes:
         averagers, transfer: Set by the driver. Under DDP only rank 0 has them.
         on_event: Takes the events that follow a task: `RoundEnded` and `DownloadEnded`.
+        measures_norms: Whether each contribution says how large it is, for `max_norm_ratio`.
         gradients, progress: Those of the call in progress.
     """
 
@@ -56,6 +58,7 @@ class TaskRunner:
         self._replica = algorithm.replica
         self.communicates = group.sharded or group.rank == 0
         self.on_event: Callable[[object], object] = lambda event: None
+        self.measures_norms = False
         self.gradients: list[Tensor | None] = []
         self.progress: Progress = None
         self.last_round: RoundResult | None = None
@@ -140,7 +143,10 @@ class TaskRunner:
                 contribute = task.contribute and not self._replica.guard.in_doubt()
                 return self.algorithm.prepare_round(task.tip, contribute, task.training_goes_on)
 
-        return self.algorithm.access.run(prepare)
+        own = self.algorithm.access.run(prepare)
+        if self.measures_norms and own.samples and not task.tip.drifted:
+            own = replace(own, norm=self.algorithm.staged_norm(task.tip, own.samples))
+        return own
 
     def _finish_round(self, task: tasks.FinishRound) -> RoundOutput | None:
         receipt = self.algorithm.commit()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zswarm.tensors.buckets import BucketCopier
 from zswarm.tensors.compression import working_dtype
+from zswarm.tensors.norms import total_norm
 
 _ALIGNMENT = 16  # elements; fused kernels want aligned gradients
 
@@ -95,6 +96,10 @@ class FlatBuffer:
     def release(self) -> None:
         for name in ("views", "flats"):
             vars(self).pop(name, None)
+
+    def parameter_norm(self) -> float:
+        pairs = zip(self.slots, self.views, strict=True)
+        return total_norm(view for slot, view in pairs if not slot.buffer)
 
     def copy(self) -> list[Tensor]:
         return [flat.clone() for flat in self.flats]

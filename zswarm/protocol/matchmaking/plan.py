@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from zswarm.protocol.matchmaking.grouping import WaitingSeeker
 from zswarm.protocol.matchmaking.reducers import reducing_clients
+from zswarm.protocol.round import norm_limit
 from zswarm.wire import limits
 from zswarm.wire.member import Mode
 from zswarm.wire.rounds import Begin, GroupMember, GroupRequest
@@ -154,12 +155,15 @@ def plan(prefix: str, round_id: str, group: Sequence[WaitingSeeker]) -> Begin:
     in_flight = min(in_flight, limits.MAX_WINDOW_BYTES / 8)
     window = max(int(in_flight / partners / chunk_bytes), 2 if cpu_bound else 3)
 
+    asked = {s.peer: (s.request.weight, s.request.norm) for s in group if not s.request.auxiliary}
+    ratios = norm_limit.too_large(asked)
+    weights = {peer: weight for peer, (weight, _) in asked.items() if peer not in ratios}
     begin = Begin(
         prefix=prefix,
         round=round_id,
         members=tuple(
             GroupMember(
-                s.peer, s.ticket, s.mode, 0.0 if s.request.auxiliary else s.request.weight, part
+                s.peer, s.ticket, s.mode, weights.get(s.peer, 0.0), part, ratios.get(s.peer, 0.0)
             )
             for s, part in zip(group, parts, strict=True)
         ),

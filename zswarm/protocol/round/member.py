@@ -63,6 +63,8 @@ def check_plan(begin: Begin) -> None:
         raise Malformed("a group with a peer in it twice")
     if any(member.mode is Mode.AUX and member.weight for member in members):
         raise Malformed("an auxiliary member with a weight")
+    if any(member.norm_ratio and member.weight for member in members):
+        raise Malformed("a member that is left out, and has a weight")
     if moves_data(begin) and not 0.99 < sum(member.share for member in members) < 1.01:
         raise Malformed("shares that do not add up to one")
     if begin.chunk_elements & (begin.chunk_elements - 1):

@@ -205,6 +205,8 @@ class Coordinator:
         then = self.run.after_task
         if isinstance(self.run.task, _REPLACE_THE_BATCHES):
             self.run.data.counted.clear()
+        if isinstance(self.run.task, InstallDownload | LoadCheckpoint):
+            self.run.norm_limit.forget()
         self._end_task(done.model)
         if then is not None:
             then(done.value)

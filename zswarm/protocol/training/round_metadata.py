@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Mapping
 
@@ -32,6 +33,7 @@ def merge(parts: Mapping[str, RoundMetadata], weights: Mapping[str, float]) -> R
         weights=listed,
         max_steps=max(part.max_steps for part in parts.values()),
         data=ledger.merge(data_reports(parts)),
+        norm=statistics.median_high([part.norm for part in counted if part.norm] or [0.0]),
     )
 
 

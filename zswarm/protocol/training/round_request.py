@@ -124,7 +124,11 @@ class RoundRequest(RoundActivity):
             self._trouble = str(error)
         else:
             self.error = error
-        self.done = attempt.committed is not None or attempt.discarded or self.error is not None
+        self.done = self.succeeded or attempt.discarded or self.error is not None
+        if attempt.was_empty:  # another attempt would send the same again
+            self.done = True
+        elif not self.done and not self._own.samples and not self._still_due():
+            self._calling = False  # or two such peers would go on answering each other's call
 
     def _fail(self, why: str) -> None:
         self.done, self.error = True, no_group_error(self.run, self._deadline, why)

@@ -13,6 +13,7 @@ from zswarm.protocol.training import ending, roster
 from zswarm.protocol.training.config_mismatch import matches
 from zswarm.protocol.training.data.leases import DataLeases, Staged
 from zswarm.protocol.training.events import Log, ModelState, PeersChanged, RunTask, WaitReason
+from zswarm.protocol.training.norm_limit import NormLimit
 from zswarm.protocol.training.patience import BatchTimer
 from zswarm.protocol.training.roster import Peers
 from zswarm.protocol.training.step_due import StepRule
@@ -48,6 +49,7 @@ class RunSettings:
     allow_foreign_checkpoints: bool = True
     probe_labels: tuple[tuple[str, ...], ...] = ((),)
     max_steps: int = 0
+    max_norm_ratio: float | None = None
 
 
 class Activity:
@@ -125,6 +127,7 @@ class RunState:
         self.timer = BatchTimer(settings.batch_size, now)
         self.data = DataLeases(self, rule.fragments)
         self.staged = Staged(0, None, (), None)
+        self.norm_limit = NormLimit(self.run_id, settings.max_norm_ratio, self.log)
 
         self.others: dict[str, PeerProgress] = {}
         self.unavailable: dict[str, PeerProgress] = {}

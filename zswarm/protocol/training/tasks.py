@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from zswarm.errors import ZswarmError
+from zswarm.wire.rounds import DeclaredNorm
 from zswarm.wire.training import History, RoundMetadata
 
 
@@ -165,6 +166,7 @@ class StartRound(Task):
     Attributes:
         lossless: Take the plain mean, without the user's codec and reduction.
         regroup: Whether the averager may seek another group if the round fails.
+        norm: For `max_norm_ratio`. None without it.
     """
 
     runs_on = RunsOn.FIRST
@@ -178,6 +180,7 @@ class StartRound(Task):
     matchmaking_time: float
     timeout: float | None
     regroup: bool = True
+    norm: DeclaredNorm | None = None
 
 
 @dataclass(slots=True)

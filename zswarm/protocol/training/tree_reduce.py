@@ -23,7 +23,7 @@ import math
 from msgspec.structs import replace
 
 from zswarm.errors import NoGroupError, NonFiniteError, OutcomeUnknownError, RoundError
-from zswarm.protocol.training import contributions, drift, roster, round_metadata, tasks
+from zswarm.protocol.training import contributions, drift, norm_limit, roster, round_metadata, tasks
 from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.deadline import Deadline
 from zswarm.protocol.training.events import Group, RoundEnded
@@ -63,6 +63,7 @@ class TreeReduce:
 
     Attributes:
         committed: The metadata of the step, once it is in the backlog.
+        was_empty: The last stage had nothing to apply, as when its one contributor is left out.
         error: Why a round failed, if one did.
     """
 
@@ -93,6 +94,9 @@ class TreeReduce:
         self._below: list[Group] = []  # the groups that the decision has to go down to
         self._first_round: object = None
         self._decided: RoundMetadata | None = None
+        self._brought = 0  # the contributors of the first stage, with those who were left out
+        self._left_out_at = -1  # the highest stage known to have left out what this peer's is in
+        self._must_discard = False  # its batches, which that has struck
 
         # The round in flight
         self._round: tasks.StartRound | None = None
@@ -105,7 +109,7 @@ class TreeReduce:
         self._aborted = self._ignores_result = False
         self.state = AttemptState.BACKING_UP if self._several_rounds else AttemptState.GOING_UP
         self.committed: RoundMetadata | None = None
-        self.discarded = False
+        self.discarded = self.was_empty = False
         self.error: BaseException | None = None
 
     @property
@@ -232,8 +236,9 @@ class TreeReduce:
         if _delegate_of(group) not in members:
             self._give_up()
             return
+        decided = round_metadata.for_next_stage(self._decided or RoundMetadata(), self._own)
         self._start_round(
-            round_metadata.for_next_stage(self._decided or RoundMetadata(), self._own),
+            replace(decided, left_out=len(self._below) <= self._left_out_at),
             weight=int(self._decided is not None and self._decided.samples > 0),
             lossless=True,
             key=digest("down", group.round_id),
@@ -256,6 +261,7 @@ class TreeReduce:
         if metadata.weights and len(training.encode(metadata)) > limits.MAX_GATHER_BYTES:
             self._round_failed(RoundError("a member sent metadata that is too large to pass on"))
             return
+        going_up = self.state is AttemptState.GOING_UP
         self._round = tasks.StartRound(
             self._buffer,
             lossless or self._tip.drifted,
@@ -268,7 +274,8 @@ class TreeReduce:
             self._deadline.left(run.now),
             # A stage may fail here and commit elsewhere. If we quietly sought its group again,
             # those members would wait for us in the next stage, and we for them in this one.
-            regroup=not self._in_stages or self.state is AttemptState.GOING_DOWN,
+            regroup=not self._in_stages or not going_up,
+            norm=run.norm_limit.declare(metadata.norm * going_up, run.rule.fragment(self._tip)),
         )
         self._round_began, self._cancel_at = run.now, -math.inf
         run.start(self._round)
@@ -319,10 +326,10 @@ class TreeReduce:
             # Even after an abort: the other jobs' ranks are waiting for ours.
             self.shard_partners = group
             jobs = tuple(part.shards for part in group.parts.values())
-            timeout = self._deadline.left(run.now)
+            weight, timeout = group.weights[run.me], self._deadline.left(run.now)
             run.start(
                 tasks.AverageShards(
-                    self._buffer, started.lossless, started.weight, group.round_id, jobs, timeout
+                    self._buffer, started.lossless, weight, group.round_id, jobs, timeout
                 ),
                 self._on_shards_averaged,
             )
@@ -356,7 +363,21 @@ class TreeReduce:
             self.discarded = True  # the buffer now holds the result, and not our batches
         elif self.state is AttemptState.GOING_DOWN:
             self._handed_down(group)
-        elif round_metadata.counts_twice(group.parts):
+        else:
+            if norm_limit.is_left_out(group, run.me):
+                self._left_out(len(self._passed))
+            self._check(norm_limit.without_left_out(group))
+
+    def _left_out(self, stage: int) -> None:
+        """This peer's contribution, or a group's that has it, is far too large for the step."""
+        first, self._left_out_at = self._left_out_at < 0, stage
+        if first and self._own.samples:
+            self._must_discard = True
+            self._staged = self._run.data.left_out(self._staged)
+            self._run.norm_limit.note_left_out()
+
+    def _check(self, group: Group) -> None:
+        if round_metadata.counts_twice(group.parts):
             self._round_failed(RoundError("two groups carried the samples of one peer"))
         elif why := ledger.clash(self._tip.ledger, round_metadata.data_reports(group.parts)):
             self.discarded |= not self._several_rounds  # the mean has replaced our batches
@@ -372,6 +393,7 @@ class TreeReduce:
         else:
             credits = contributions.of_members(group.parts, group.weights, self._run.name_of)
             self._first_round = group.result
+            self._brought = sum(part.samples > 0 for part in group.parts.values())
             self._warn_of_same_data(group)
         merged = replace(merged, credits=credits)
         if self._group_name != TOP:
@@ -386,6 +408,7 @@ class TreeReduce:
             came = len(merged.weights)
             self._round_failed(RoundError(f"{self._wanted} peers needed, {came} came"))
         elif round_metadata.is_empty(merged):
+            self.was_empty = True
             self._give_up()  # a round without weight leaves the buffers as they were
         else:
             self._decided = replace(merged, decision=group.round_id)
@@ -396,7 +419,9 @@ class TreeReduce:
         if self._decided is not None:
             return
         if sender is not None and sender.decision and not round_metadata.is_empty(sender):
-            self._decided = sender
+            self._decided = replace(sender, left_out=False)
+            if sender.left_out:
+                self._left_out(len(self._below) + 1)
         else:
             self._give_up()
 
@@ -431,6 +456,10 @@ class TreeReduce:
     def _finish(self) -> None:
         run, decided = self._run, self._decided
         assert decided is not None
+        if self._must_discard:  # or the commit would keep them as an error that is yet to be sent
+            self._must_discard = False
+            run.start(tasks.DiscardBatches())
+            return
         if self._has_diverged(decided):
             self._give_up()  # which leaves this peer behind, so that it takes the others' state
             return
@@ -448,6 +477,7 @@ class TreeReduce:
             run.backlog.append(tasks.Update(self._tip, run.tip, decided, output, in_buffer))
             run.took_part()
             run.data.committed(self._staged, decided.data)
+            run.norm_limit.note_step(decided, run.rule.fragment(self._tip), self._brought)
             self.committed = decided
 
         run.start(tasks.FinishRound(self._buffer, decided, self._first_round, not in_buffer), enter)
@@ -456,7 +486,7 @@ class TreeReduce:
         run = self._run
         backed_up = self._several_rounds and self.state is not AttemptState.BACKING_UP
         # Without a backup, a decision that we do not adopt has overwritten our batches.
-        self.discarded |= self._decided is not None
+        self.discarded |= self._decided is not None or self._must_discard
         self.state = AttemptState.RESTORING
         if self._several_rounds:
             run.failures += 1  # so that no group waits for us in vain

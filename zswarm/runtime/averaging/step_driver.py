@@ -13,6 +13,7 @@ from zswarm.errors import ZswarmError
 from zswarm.net.reactor import Timer
 from zswarm.protocol.peer import Peer
 from zswarm.protocol.round.member import moves_data
+from zswarm.protocol.round.norm_limit import MAJORITY
 from zswarm.protocol.step_events import CancelStep, StartStep, StepDone, StepFailed
 from zswarm.results import RoundResult
 from zswarm.runtime import gil
@@ -46,6 +47,7 @@ class StepCall:
 
     started: float  # by time.monotonic()
     background: bool  # wait=False
+    measured_norm: bool = False  # for max_norm_ratio; a caller that gives its own warns by itself
     begun: bool = False  # the machines have heard of it
     shortened_switch_interval: bool = False
     cancelling: bool = False  # its caller has asked, so "cancelled" is not an error
@@ -81,6 +83,7 @@ class StepDriver:
         self._pending: StepCall | None = None  # whoever takes it out must settle it
         self._future: Cancellable[RoundResult] | None = None  # until that has happened
         self._closed = False
+        self._times_too_few = 0
         self.info = info
         self.schema = None if workspace is None else workspace.schema
         self.executor = RoundExecutor(engine, workspace, engine.service(SchemaExchange).fetch)
@@ -255,6 +258,7 @@ class StepDriver:
         except Exception as error:
             self._settle(pending, error)
             return
+        left_out = {member.peer: member.norm_ratio for member in members if member.norm_ratio}
         result = RoundResult(
             round_id=done.begin.round,
             peers=tuple(gathered),
@@ -265,12 +269,33 @@ class StepDriver:
             bytes_sent=done.bytes_sent,
             bytes_received=done.bytes_received,
             contributors=tuple(member.peer for member in members if member.mode is not Mode.AUX),
-            outliers=done.outliers,
+            outliers=done.outliers | left_out,
             phases=done.phases,
             setbacks=tuple(done.setbacks),
+            left_out=left_out,
         )
         self._round_log.committed(done.prefix, result, done.slowest)
+        self._warn_if_too_few(pending, result)
         self._settle(pending, result)
+
+    def _warn_if_too_few(self, pending: StepCall, result: RoundResult) -> None:
+        counted = sum(weight > 0 for weight in result.weights.values())
+        if self.schema is None or len(result.contributors) < 2 or not 0 < counted < MAJORITY:
+            return
+        if self.schema.reduction != "mean":
+            effect = (
+                f"reduction={self.schema.reduction!r} took the plain mean, and protected nobody"
+            )
+        elif pending.measured_norm and counted + len(result.left_out) < MAJORITY:
+            effect = "max_norm_ratio could not tell for sure which is wrong"
+        else:
+            return
+        self._times_too_few += 1
+        if self._times_too_few.bit_count() == 1:  # the 1st, 2nd, 4th, 8th...
+            logger.warning(
+                "only %d of the peers contributed to a round of %r, so %s. It needs %d.",
+                *(counted, self.info.prefix, effect, MAJORITY),
+            )
 
     def _decode_gather(self, gather: bytes) -> Any:
         """One member's bad value reads as None on all, and does not cost them the round."""

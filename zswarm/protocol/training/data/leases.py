@@ -3,7 +3,7 @@
     free --> claimed --(a moment, in which a rival can show)--> reserved --> drawn --> counted
       ^                                                            ^           |
       |                                                            +-----------+ not finite
-      +------------------------------------------------------------------------+ dropped
+      +------------------------------------------------------------------------+ dropped, left out
 
 Each peer publishes its `Leases`. Those of a peer that is dead, absent or catching up are free.
 Where two overlap, both apply the same rules to the same records:
@@ -19,6 +19,9 @@ Where two overlap, both apply the same rules to the same records:
 | counted | counted | whoever has counted more; the other drops all its batches |
 
 Records lag, so both may keep them. The ledger then voids the round, and by then the records agree.
+
+Positions that a round has left out as too large are for other peers to try. This one claims them
+again once a round has accepted it, or when nobody else wants them.
 """
 
 from __future__ import annotations
@@ -96,6 +99,7 @@ class DataLeases:
         self.drawn: Ranges = ()
         self._skipped: Ranges = ()  # they go into the ledger with the next round
         self._retries = Retries()
+        self._left_out: Ranges = ()  # since a round last accepted this peer's batches
         self._claim_ripe_at = math.inf
         self._claim_seconds = _MIN_CLAIM_SECONDS
         self._quickest_round = _MAX_CLAIM_SECONDS
@@ -139,6 +143,7 @@ class DataLeases:
         if plan != self.plan:
             self.counted.spoiled |= bool(self.counted.positions)
             self.plan, self._skipped, self._retries = plan, (), Retries()
+            self._left_out = ()
         self.give_up()
 
     def give_up(self) -> None:
@@ -171,19 +176,23 @@ class DataLeases:
         self._retry(positions)
 
     def _retry(self, positions: Ranges) -> None:
-        if not positions or self.plan is None:
-            return
+        if positions and self.plan is not None:
+            positions = self._count_try(self.plan, positions, "no finite gradient")
+            self.reserved, self._reviewed = union(self.reserved, positions), (None, None)
+
+    def _count_try(self, plan: DataPlan, positions: Ranges, gave: str) -> Ranges:
+        """Skip those that have used up their tries, and return the others."""
         hopeless = self._retries.failed(positions)
         if hopeless and pieces(skipped := union(self._skipped, hopeless)) <= _SKIP_PIECES:
             self._skipped, positions = skipped, minus(positions, hopeless)
-            shown = sorted(sample_order.indices(self.plan, first(hopeless, _SHOWN)))
+            shown = sorted(sample_order.indices(plan, first(hopeless, _SHOWN)))
             self._run.log(
                 "warning",
-                f"'{self._run.run_id}' skips a batch of {size(hopeless)} samples, which gave no "
-                f"finite gradient in {TRIES} tries. Look at the dataset's items "
+                f"'{self._run.run_id}' skips a batch of {size(hopeless)} samples, which gave "
+                f"{gave} in {TRIES} tries. Look at the dataset's items "
                 f"{', '.join(map(str, shown))}{' and more' * (size(hopeless) > _SHOWN)}.",
             )
-        self.reserved, self._reviewed = union(self.reserved, positions), (None, None)
+        return positions
 
     # Claims
 
@@ -214,7 +223,7 @@ class DataLeases:
             return
         leased = (union(p.claimed, p.reserved, p.drawn) for p in self._peers.values())
         own = self.reserved, self.drawn, self.counted.positions, self._skipped
-        free = minus(self._uncounted, union(*own, *leased))
+        free = minus(self._uncounted, union(*own, *leased, self._left_out))
         # Near the end everybody leaves some for the others.
         share = max(size(free) / (2 * peers), 2 * rate * self._claim_seconds)
         count = max(int(min(goal, share)) // step, 1) * step
@@ -232,6 +241,9 @@ class DataLeases:
             return
         peers, uncounted = self._peers, minus(self._uncounted, self.counted.positions)
         uncounted = minus(uncounted, union(self._skipped, self.drawn))
+        if self._left_out:
+            held = (union(p.claimed, p.reserved, p.drawn) for p in peers.values())
+            uncounted = minus(uncounted, common(self._left_out, union_of(held)))
         reserves = (common(peer.reserved, uncounted) for peer in peers.values())
         if largest := max(reserves, key=size, default=()):
             taken = ranges.after(largest, size(largest) // wanted.size // 2 * wanted.size)
@@ -272,6 +284,7 @@ class DataLeases:
         self._reviewed = run.tip, run.others
         unused = ledger.remaining(run.tip.ledger, self.plan)
         self._retries.forget(run.tip.ledger.done if run.tip.ledger else ())
+        self._left_out = common(self._left_out, unused)
         self._peers = peers = self._leases_in_force()
         self._uncounted = minus(unused, union_of(peer.counted for peer in peers.values()))
         own = union(self.claimed, self.reserved, self.drawn, self.counted.positions, self._skipped)
@@ -360,7 +373,7 @@ class DataLeases:
         """Whether this peer's batches must not count. `level`: the model has applied `tip`."""
         counted, run = self.counted, self._run
         if self.plan is None and run.tip.ledger is None:
-            return False
+            return counted.spoiled
         self.review()
         # A checkpoint may bring local steps whose positions nobody knows.
         unknown = level and counted.unsent != run.model.samples
@@ -400,9 +413,19 @@ class DataLeases:
         self._quickest_round = min(self._quickest_round, seconds)
         self._claim_seconds = max(self._quickest_round, _MIN_CLAIM_SECONDS)
 
+    def left_out(self, staged: Staged) -> Staged:
+        """A round has left these batches out. Returns what it has taken of this peer: nothing."""
+        self.counted.spoiled = True  # later local steps build on them
+        if (report := staged.report) is not None and report.plan == self.plan:
+            positions = minus(union(report.counted, report.partial), staged.skipped)
+            positions = self._count_try(report.plan, positions, "far too large a gradient")
+            self._left_out, self._reviewed = union(self._left_out, positions), (None, None)
+        return Staged(staged.fragment, None, (), None)
+
     def committed(self, staged: Staged, decided: DataReport | None) -> None:
         self._skipped = minus(self._skipped, staged.skipped)
         if staged.newest is not None:
             self.counted.mark_sent(staged.fragment, staged.newest)
+            self._left_out = ()
         elif decided is not None and decided.flush and self.counted.unsent[staged.fragment]:
             self.counted.spoiled = True  # or the end would wait for batches that we cannot send

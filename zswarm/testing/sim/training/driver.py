@@ -228,11 +228,15 @@ class SimDriver(SimDonor):
         if self._step is not None:
             raise Violation(f"{self.name} starts a round within a round")
 
+        buffers = self.model.buffers
+        brought = buffers[task.buffer][0].batches
+
         def ended(ending: events.RoundEnded) -> None:
             self._step = None
+            if task.weight and ending.group is not None and not ending.group.weights[self.name]:
+                self.model.left_out(brought)
             self.handle(ending)
 
-        buffers = self.model.buffers
         buffer = None if self.model.shards > 1 else lambda: buffers[task.buffer]
         self._step = SimStep(self, task, ended, buffer)
         self._rounds.start(self._step)

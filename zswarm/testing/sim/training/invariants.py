@@ -12,6 +12,7 @@ from zswarm.testing.sim.training.data_invariants import DataInvariants
 from zswarm.wire.training import History, Ranges
 
 Weights = tuple[float, ...]  # one number for each shard
+OUTSIZED = 1e6  # the gradient of a bad batch. An honest one is below 1.
 
 
 def credited_name(peer: str) -> str:
@@ -30,6 +31,10 @@ class Batch:
     computed_on: tuple[float, ...]
     positions: Ranges = ()  # if a loader has drawn it
     proves_bad: bool = False  # it is counted, and later found not to be finite, as on a device
+
+    @property
+    def outsized(self) -> bool:
+        return self.gradient >= OUTSIZED
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +57,7 @@ class TrainingInvariants:
         self._counted: dict[str, frozenset[tuple[Batch, int]]] = {}  # with their fragments
         self._credits: dict[str, dict[str, tuple[int, int]]] = {}  # each name's samples and steps
         self.members: dict[str, frozenset[str]] = {}  # of the round that made each head
+        self.outsized_from: set[str] = set()  # the peers that have brought outsized batches
 
     def holds(self, who: str, history: History, weights: Weights) -> None:
         """Equal heads mean equal models."""
@@ -102,18 +108,37 @@ class TrainingInvariants:
         if samples != update.metadata.samples:
             raise Violation(f"{who} applies {samples} samples as {update.metadata.samples}")
         mean = sum(batch.size * batch.gradient for batch in batches) / samples
-        if not all(abs(shard.value - mean) < 1e-9 for shard in result):
+        if not all(math.isclose(shard.value, mean, abs_tol=1e-9) for shard in result):
             raise Violation(f"{who} applies {result[0].value}, and its batches' mean is {mean}")
         earlier = self._counted.get(update.parent.head, frozenset())
         counted = earlier.union((batch, fragment) for batch in batches)
         if len(counted) != len(earlier) + len(batches):
             raise Violation(f"{who} counts a batch twice in step {update.history.step}")
+        self._check_outsized(who, batches, earlier)
         for batch in batches if on is not None else ():
             if batch.computed_on != on and (
                 not staleness or batch.computed_on not in self._recent(update.parent, staleness)
             ):
                 raise Violation(f"{who} counts {batch.name} for weights that it did not see")
         self._counted[update.history.head] = counted
+
+    def leaves_out(self, who: str, batches: tuple[Batch, ...]) -> None:
+        """A round has left out this contribution as too large."""
+        self.tally["contributions left out"] += 1
+        self.tally["groups left out"] += any(batch.peer != who for batch in batches)
+        if not any(batch.outsized for batch in batches):
+            raise Violation(f"the honest contribution of {who} is left out")
+        for batch in batches:
+            self.data.fails(batch.positions)
+
+    def _check_outsized(
+        self, who: str, batches: tuple[Batch, ...], earlier: frozenset[tuple[Batch, int]]
+    ) -> None:
+        """One bad peer gets into no step beside an honest one, unless it once got in alone."""
+        if len(self.outsized_from) != 1 or len({batch.peer for batch in batches}) < 2:
+            return
+        if any(batch.outsized for batch in batches) and not any(b.outsized for b, _ in earlier):
+            raise Violation(f"{who} applies an outsized batch beside honest ones")
 
     def _recent(self, history: History, steps: int) -> list[Weights]:
         """The weights along a history, back to so many global steps before it."""

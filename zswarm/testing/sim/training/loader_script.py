@@ -8,7 +8,7 @@ from zswarm.protocol.training import events
 from zswarm.protocol.training.data import ranges
 from zswarm.protocol.training.ending import has_ended
 from zswarm.protocol.training.linger import Linger
-from zswarm.testing.sim.training.invariants import Batch
+from zswarm.testing.sim.training.invariants import OUTSIZED, Batch
 from zswarm.testing.sim.training.script import SimScript
 from zswarm.wire.training import DataPlan, Ranges
 
@@ -23,6 +23,7 @@ class LoaderScript(SimScript):
     Attributes:
         ahead: The batches that its loader's workers draw in advance.
         poisoned: The positions whose batch is never finite.
+        mislabelled: The positions whose batch is outsized on any peer.
         bad_batch: How a batch that is not finite shows: in "step", at the "scaler", or "late".
         leaves: It closes at the end. Otherwise it stays, and calls step() now and then.
     """
@@ -30,6 +31,7 @@ class LoaderScript(SimScript):
     plan = DataPlan(1)
     ahead = 0
     poisoned: Ranges = ()
+    mislabelled: Ranges = ()
     bad_batch = "step"
     leaves = False
 
@@ -80,8 +82,9 @@ class LoaderScript(SimScript):
             self._checks.data.fails(positions)
         name = f"batch {positions} of {driver.name}"
         size, late = ranges.size(positions), bad and self.bad_batch == "late"
+        gradient = OUTSIZED if ranges.common(positions, self.mislabelled) else self._gradient()
         driver.batch = Batch(
-            name, driver.name, size, rng.random(), driver.model.visible(), positions, late
+            name, driver.name, size, gradient, driver.model.visible(), positions, late
         )
         if bad and self.bad_batch == "scaler":
             driver.later(self._batch_seconds(), self._skip_step, positions)

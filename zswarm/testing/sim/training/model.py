@@ -6,6 +6,8 @@ import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from zswarm.protocol.training import drift
 from zswarm.protocol.training.events import ModelState
 from zswarm.protocol.training.history import digest, edited, forked
@@ -50,7 +52,7 @@ class SimModel(ABC):
         self.history = History(digest(name, start))
         self.weights: Weights = (start,) * shards
         self.buffers = [[Mean()] * shards for _ in range(rule.fragments)]
-        self.edited = False
+        self.edited = self.measures_norms = False
         self._unchecked: dict[int, int] = {}  # the sizes of batches that will prove to be bad
         self._bad: tuple[int, ...] = ()
         self.drift = 0.0  # what its next probe adds to the weights, so that a repair follows
@@ -145,7 +147,16 @@ class SimModel(ABC):
 
     def stage(self, task: PrepareRound) -> RoundMetadata:
         self._bad, self._unchecked = tuple(self._unchecked), {}
-        return self._stage(task)
+        own = self._stage(task)
+        if not (self.measures_norms and own.samples) or task.tip.drifted:
+            return own
+        staged = self.buffers[self.rule.fragment(task.tip)][0]
+        if any(batch.outsized for batch in staged.batches):
+            self._checks.outsized_from.add(self.name)
+        return replace(own, norm=1 + abs(staged.value))  # honest ones are within a factor of two
+
+    def left_out(self, batches: tuple[Batch, ...]) -> None:
+        self._checks.leaves_out(self.name, batches)
 
     @abstractmethod
     def _progress(self) -> tuple[tuple[int, ...], int]:

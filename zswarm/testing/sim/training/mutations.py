@@ -9,7 +9,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from zswarm.protocol.training import contributions
+from zswarm.protocol.training import contributions, norm_limit
 from zswarm.protocol.training.data import ledger
 from zswarm.protocol.training.data.leases import DataLeases
 from zswarm.protocol.training.deadline import Deadline
@@ -53,6 +53,16 @@ def _credits_by_card_alone() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(contributions, "of_members", by_card)
 
 
+def _left_out_samples_count() -> contextlib.AbstractContextManager[object]:
+    """The positions of a contribution that is left out go into the ledger all the same."""
+    return mock.patch.object(norm_limit, "without_left_out", lambda group: group)
+
+
+def _no_norm_limit() -> contextlib.AbstractContextManager[object]:
+    """No peer tells its group how large its contribution is."""
+    return mock.patch.object(norm_limit.NormLimit, "declare", lambda *_: None)
+
+
 def _trusted_leases() -> contextlib.AbstractContextManager[object]:
     """A round counts although two of its members have brought the same samples."""
     return mock.patch.object(ledger, "clash", lambda known, reports: "")
@@ -72,6 +82,7 @@ def _no_take_over() -> contextlib.AbstractContextManager[object]:
 
 
 WHOLE_RUN_MUTATIONS: dict[str, Mutation] = {
+    "left-out-samples-count": _left_out_samples_count,
     "trusted-leases": _trusted_leases,
     "lost-batches": _lost_batches,
     "no-take-over": _no_take_over,
@@ -82,4 +93,5 @@ TRAINING_MUTATIONS: dict[str, Mutation] = {
     "no-tie-break": _no_tie_break,
     "deadline-restarts": _deadline_restarts,
     "credits-by-card-alone": _credits_by_card_alone,
+    "no-norm-limit": _no_norm_limit,
 }

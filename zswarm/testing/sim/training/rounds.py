@@ -18,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from zswarm.errors import NoGroupError, OutcomeUnknownError, RoundError, RoundTimeout
+from zswarm.protocol.round import norm_limit
 from zswarm.protocol.training.events import Group, RoundEnded
 from zswarm.protocol.training.tasks import StartRound
 from zswarm.testing.sim.clock import Clock
@@ -56,6 +57,7 @@ class _SimRound:
     id: str
     steps: list[SimStep]
     began: float
+    weights: dict[str, float]
     result: Mean | None = None
     stalled: bool = False
     committing: bool = False
@@ -174,7 +176,10 @@ class SimRounds:
     # The round
 
     def _begin(self, group: list[SimStep]) -> None:
-        round_ = _SimRound(f"r{next(self._ids)}", group, self._clock.now)
+        asked = {step.host.name: (step.task.weight, step.task.norm) for step in group}
+        ratios = norm_limit.too_large(asked)
+        weights = {name: 0 if name in ratios else weight for name, (weight, _) in asked.items()}
+        round_ = _SimRound(f"r{next(self._ids)}", group, self._clock.now, weights)
         for step in group:
             self._queues[step.queue].remove(step)
             step.round = round_
@@ -194,7 +199,7 @@ class SimRounds:
         broken = self._broken_pairs(round_)
         if not broken:
             self._moving.remove(round_)
-            round_.committing, round_.result = True, _mean(round_.steps)
+            round_.committing, round_.result = True, _mean(round_)
             self.spy("commit", [step.host for step in round_.steps])
             self._clock.after(0.004, self._commit, round_)
         elif any(a.name not in b.live or b.name not in a.live for a, b in broken):
@@ -223,7 +228,7 @@ class SimRounds:
     def _commit(self, round_: _SimRound) -> None:
         rng, steps = self._rng, round_.steps
         parts = {step.host.name: step.task.metadata for step in steps}
-        group = Group(round_.id, parts, {step.host.name: step.task.weight for step in steps})
+        group = Group(round_.id, parts, round_.weights)
         hosts = [step.host for step in steps]
         if all(a.awake and self._net.linked(a, b) for a in hosts for b in hosts):
             for step in steps:
@@ -256,9 +261,10 @@ def _content(group: list[SimStep]) -> list[SimStep]:
     return group
 
 
-def _mean(steps: list[SimStep]) -> Mean | None:
+def _mean(round_: _SimRound) -> Mean | None:
     """The buffers are read only now, as the real ones are sent without a copy."""
-    held = [(s.task.weight, s.buffer()[s.shard]) for s in steps if s.buffer and s.task.weight > 0]
+    weighed = ((round_.weights[step.host.name], step) for step in round_.steps)
+    held = [(weight, s.buffer()[s.shard]) for weight, s in weighed if s.buffer and weight > 0]
     if len(held) < 2:
         return held[0][1] if held else None
     total = math.fsum(weight * mean.value for weight, mean in held)

@@ -18,7 +18,10 @@ _RECOVERY_TIMEOUTS = 12  # how long recovery may take, in units of peer_timeout
 
 
 class TrainingSchedule:
-    """The seed picks the method, the stages, the shards, each peer's pace and the faults."""
+    """The seed picks the method, the stages, the shards, each peer's pace and the faults.
+
+    Seeds that end in 4 or 6 set `max_norm_ratio`, and have peers with outsized gradients.
+    """
 
     _script_kind = SimScript
 
@@ -34,6 +37,11 @@ class TrainingSchedule:
         self._patience = rng.choice((None, None, None, 0.0, 1.5))
         self._protects = rng.random() < 0.2
         self._timeout = rng.choice((None, None, 30.0, 3.0, 1.0))
+        self._max_norm_ratio = 10.0 if seed % 10 in (4, 6) else None
+        self._bad_peers: list[int] = []  # by the order in which they start
+        if self._max_norm_ratio is not None:
+            self._bad_peers = rng.choices(range(self.size), k=rng.choice((1, 1, 1, 2, 3)))
+            self.tally["schedules with a bad contributor"] += 1
         self._faults = TrainingFaults(world, rng.choice((1, 1, 2, 2, 3, 4)), self._spawn)
         self.tally[
             "schedules of DiLoCo" if world.rule.local_steps else "schedules of Optimizer"
@@ -70,7 +78,10 @@ class TrainingSchedule:
             min_group_size=rng.choice((1, self._min_group_size)),
             max_group_size=self._max_group_size,
             allow_foreign_checkpoints=not self._protects or rng.random() < 0.3,
+            max_norm_ratio=self._max_norm_ratio,
         )
+        if len(self.world.scripts) - 1 in self._bad_peers:
+            script.outsized = rng.choice((1.0, 1.0, 0.3))
         script.edits = rng.random() < 0.05
         script.driver.download_seconds = rng.choice((0.05, 0.5, 3.0))
         script.driver.spy = self._faults.spy_on_task

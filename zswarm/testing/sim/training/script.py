@@ -9,7 +9,7 @@ from zswarm.protocol.training import events
 from zswarm.protocol.training.trainer_calls import COMMIT_WAIT, DEADLINE_SLACK
 from zswarm.testing.sim.clock import Violation
 from zswarm.testing.sim.training.driver import SimDriver
-from zswarm.testing.sim.training.invariants import Batch, TrainingInvariants
+from zswarm.testing.sim.training.invariants import OUTSIZED, Batch, TrainingInvariants
 
 _EXPECTED = (NoGroupError, NoDonorError, ZswarmTimeout, KeyboardInterrupt, ValueError)
 
@@ -22,6 +22,7 @@ class SimScript:
             evaluation or a hung data loader does.
         next_call: It makes this call in place of its next step().
         edits: It replaces the weights right after the constructor.
+        outsized: The share of its batches whose gradient is far too large.
         excused: The process has been frozen during the call in progress, so no deadline holds.
         errors: All that its calls have raised.
     """
@@ -36,7 +37,7 @@ class SimScript:
     ) -> None:
         self.driver, self._rng, self._checks = driver, rng, checks
         self._size, self._seconds = batch_size, batch_seconds
-        self.pause_for = 0.0
+        self.pause_for = self.outsized = 0.0
         self.next_call: events.LoadCalled | events.ReloadCalled | None = None
         self.edits = self.excused = self.joined = False
         self.errors: list[BaseException] = []
@@ -86,9 +87,13 @@ class SimScript:
         self._batches += 1
         name = f"batch {self._batches} of {driver.name}"
         driver.batch = Batch(
-            name, driver.name, self._size, self._rng.random(), driver.model.visible()
+            name, driver.name, self._size, self._gradient(), driver.model.visible()
         )
         driver.later(self._batch_seconds(), self._step, self._size)
+
+    def _gradient(self) -> float:
+        gradient = self._rng.random()
+        return OUTSIZED + gradient if gradient < self.outsized else gradient
 
     def _batch_seconds(self) -> float:
         pause, self.pause_for = self.pause_for, 0.0

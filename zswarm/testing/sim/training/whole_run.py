@@ -12,7 +12,7 @@ from zswarm.testing.sim.training.loader_script import LoaderScript
 from zswarm.testing.sim.training.model import Checkpoint
 from zswarm.testing.sim.training.schedule import TrainingSchedule
 from zswarm.testing.sim.training.script import SimScript
-from zswarm.wire.training import DataPlan
+from zswarm.wire.training import DataPlan, Ranges
 
 _STALL_TIMEOUTS = 15  # how long the run may make no progress, in units of peer_timeout
 _LONGEST = 600.0
@@ -33,6 +33,9 @@ class WholeRunSchedule(TrainingSchedule):
         self._max_steps = rng.choice((0, 0, 0, 0, 2, 4))
         bad = rng.randrange(self._plan.total)
         self._poisoned = (bad, bad + 1) if rng.random() < 0.15 else ()
+        self._mislabelled: Ranges = ()
+        if self._max_norm_ratio is not None and rng.random() < 0.2:
+            self._mislabelled = (bad := rng.randrange(self._plan.total), bad + 1)
         self._keeper = None
         if rng.random() < 0.25:
             self._keeper = SimKeeper(world.clock, rng, world.net, "keeper", world.shards)
@@ -46,6 +49,7 @@ class WholeRunSchedule(TrainingSchedule):
         assert isinstance(script, LoaderScript)
         script.driver.coordinator.run.settings.max_steps = self._max_steps
         script.plan, script.poisoned = self._plan, self._poisoned
+        script.mislabelled = self._mislabelled
         script.ahead, script.leaves = rng.choice((0, 0, 2, 4)), rng.random() < 0.5
         script.bad_batch = rng.choice(("step", "scaler", "late"))
         return script

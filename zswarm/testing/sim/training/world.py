@@ -76,6 +76,7 @@ class TrainingWorld:
         accumulating = OverlappedModel if self.rule.staleness else LargeBatchModel
         kind = DiLoCoModel if self.rule.local_steps else accumulating
         model = kind(name, self.rule, self.shards, rng.random(), self.checks)
+        model.measures_norms = run.max_norm_ratio is not None
         if resumes is not None:
             model.load(resumes)
         driver = SimDriver(self.clock, rng, self.net, self.rounds, run, model)
