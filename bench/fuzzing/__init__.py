@@ -10,6 +10,7 @@ TARGETS = {  # and the module of each
     **dict.fromkeys(("messages", "greetings", "addresses", "values", "schemas"), "wire"),
     **dict.fromkeys(("frames", "relay", "shared"), "network"),
     **dict.fromkeys(("layouts", "chunks", "differences", "codecs", "sparse"), "tensors"),
+    **dict.fromkeys(("keys", "certificates"), "members"),
     "peer": "machines",
     **dict.fromkeys(("progress", "metadata", "configs", "contributions"), "training"),
     "weights": "weights",
