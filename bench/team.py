@@ -65,7 +65,7 @@ class Team:
                 self.workers.extend(stack.enter_context(self._mpi_job()))
             stack.callback(close_all, self.workers)
             self.workers.extend(self._spawn(rank) for rank in range(len(self.workers), setup.peers))
-            self._addresses = self.join_all(**self._swarm_options())
+            self.addresses = self.join_all(**self._swarm_options())
             self._meters = [MemoryMeter(worker.process) for worker in self.workers]
             for rank, worker in enumerate(self.workers):
                 worker.begin("start", **self.averager_options(rank))
@@ -130,8 +130,8 @@ class Team:
         """Kill a peer, and let a new one take its rank."""
         self.workers[rank].kill()
         worker = self.workers[rank] = self._spawn(rank)
-        address = self._addresses[rank - 1]
-        self._addresses[rank] = worker.call("join", address=address, **self._swarm_options())
+        address = self.addresses[rank - 1]
+        self.addresses[rank] = worker.call("join", address=address, **self._swarm_options())
         self._meters[rank] = MemoryMeter(worker.process)
         worker.call("start", **self.averager_options(rank))
 
