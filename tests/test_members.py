@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tests.averaging import LARGE, assert_averaged, muted, outcomes, step_all
 from tests.net.raw import Raw
+from tests.net.wiretap import ATTACKS, Wiretap
 from tests.waiting import PATIENCE, until
 from zswarm import AuthError, ConfigError, JoinError, RemoteError, Swarm, keys
 from zswarm.net.identity import Identity
@@ -184,6 +185,43 @@ def test_older_news_takes_no_revocation_back(members):
     assert alice.revoked() == ["eve", "mallory"] and listed(alice) == ["bob", "owner"]
 
 
+def test_a_machine_that_returns_with_an_older_list_takes_nothing_back(members):
+    members.on("bob")
+    keys.revoke(members.owner_key, "eve")
+    owner = members.start("owner")
+    owner.revoke("mallory")
+    bob = members.start("bob", owner)
+    assert bob.revoked() == ["eve", "mallory"]
+    until(lambda: owner.revoked() == ["eve", "mallory"])
+    for listener in (owner, bob):
+        with pytest.raises(AuthError, match="revoked"):
+            members.start("mallory", listener)
+
+
+def test_a_revocation_from_another_swarm_counts_for_nothing(members):
+    alice, mallory = members.swarm("alice", "mallory")
+    foreign = Secret(keys.generate_owner_key()).owner_key.revoke("alice")
+    tell(mallory, alice, Gossip(revocations=(foreign,)))
+    assert alice.running and alice.stats()["malformed"] == 1
+
+
+def test_all_peers_of_a_member_are_out_and_its_clients_find_another_relay(members):
+    # What was sent through the lost relays is repeated after a beat, a fifth of this timeout.
+    owner, relay, other = members.swarm("owner", "mallory", "mallory", peer_timeout=5)
+    alice, bob, hidden = (
+        members.start(name, relay, client_mode=True, peer_timeout=5)
+        for name in ("alice", "bob", "mallory")
+    )
+    alice.wait_for_peers(5)
+    defiant(relay)
+    owner.revoke("mallory")
+    until(lambda: listed(alice) == ["bob", "owner"] and not other.running)
+    until(lambda: not hidden.running)
+    until(lambda: alice.engine.peer.view.card(bob.peer_id).relays == (owner.peer_id,))
+    bob.on("echo", lambda sender, value: value)
+    assert alice.request(bob.peer_id, "echo", 1) == 1
+
+
 def test_a_relay_that_has_not_heard_brings_nothing_from_a_revoked_member(members):
     relay = members.start("relay")
     alice, mallory = (members.start(name, relay, client_mode=True) for name in ("alice", "mallory"))
@@ -260,6 +298,26 @@ def test_on_the_path_a_revoked_member_reads_and_alters_nothing(members, stack):
     alice.send(owner.peer_id, "note", "a second letter")
     until(lambda: path.pass_on() or owner.stats()["malformed"])
     assert heard == ["a plain letter"]
+
+
+def test_on_the_path_it_reads_and_alters_no_tensor(members, stack, team):
+    tap = stack.enter_context(contextlib.closing(Wiretap()))
+    owner = members.start("owner", listen="127.0.0.1:0", announce=tap.address)
+    tap.target = owner.engine.transport._listener.bound.port
+    owner.revoke("mallory")
+    group = team([owner, members.start("alice", owner, client_mode=True)], size=4 * LARGE)
+    plain = group[1].tensor[1000:1004].numpy().tobytes()
+
+    def alter_once(one, two):
+        tap.attack = None
+        return ATTACKS["changed"](one, two)
+
+    tap.attack = True, alter_once
+    results = step_all(group)
+    assert_averaged(group, results)
+    assert "altered on its way" in str(results[0].setbacks)
+    # Streams leave CURVE, so this is all that the swarm's common keys would show.
+    assert tap.streams and not any(plain in recording.data for recording in tap.recordings)
 
 
 def test_a_member_can_neither_invite_nor_revoke(members):

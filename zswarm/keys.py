@@ -104,6 +104,8 @@ def invite(
     try:
         files.add_invited(name)
     except OSError as error:
+        if path is not None:  # or the next try would find that the file exists
+            os.unlink(os.path.expanduser(path))
         raise _cannot_note(files, error) from None
     return text
 

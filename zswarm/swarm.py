@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -15,7 +16,7 @@ from typing import Any, Protocol
 from zswarm import arguments
 from zswarm.errors import ConfigError, JoinError, RemoteError, ZswarmError, ZswarmTimeout
 from zswarm.net import descriptor_budget
-from zswarm.net.invitation import member_name
+from zswarm.net.invitation import OWNER, member_name
 from zswarm.net.secret import Secret
 from zswarm.protocol.bootstrap import JoinSwarm
 from zswarm.protocol.digest import fingerprint
@@ -34,6 +35,8 @@ from zswarm.wire.address import parse_addresses
 from zswarm.wire.base import Malformed
 from zswarm.wire.member import AveragerInfo, Role
 from zswarm.wire.values import decode_value, encode_value
+
+logger = logging.getLogger("zswarm")
 
 _FLUSH_SECONDS = 0.5
 _open_swarms: set[Swarm] = set()
@@ -155,6 +158,11 @@ class Swarm:
         if invitation is not None:
             self.name = f"{invitation.name}/{self.name}"[: limits.MAX_NAME]
             peers = peers or parse_addresses(invitation.peers, argument="the invitation")
+            if not peers and listen is None and not port_mapping and invitation.name != OWNER:
+                logger.warning(
+                    "the invitation holds no address and no initial peer is given, so this peer "
+                    "founds a swarm of its own. Ask the owner for the address of a peer."
+                )
         self._remote_allowed = arguments.flag("insecure", insecure) or key is not None
         client = arguments.flag("client_mode", client_mode)
         port_mapping = arguments.flag("port_mapping", port_mapping)

@@ -11,6 +11,19 @@ from tests.waiting import until
 from zswarm import ConfigError, Swarm, keys
 
 OWNER = ("--secret-file", "owner.key")
+# The files of a swarm that was made for this test.
+OWNER_KEY = "zswarm-key-v2:owner:vtxbal2lfhuht7qntexwiuyuspde2luxp2z6jmqlgfrspms2tzpmzxbi"
+INVITATION = (
+    "zswarm-key-v2:member:s3ccbkt7udptmnakghsj5kagtqpx7o66j2ewtbix33273suq5jgzrfcqyqqbt3jm7nbpp"
+    "gl3memodbnocui7wibrnj5z7vw3evlf7dmoeblnuuvfmfwgsy3fyqqhzu3qiif2ylflcpdkqmvs456436vnbbqeyhs"
+    "vacfo4rwxcugyblweiaf46kk6xpyope2noiaj2lgih3dyu67k5vouh4daiymbejkc45v3kq3rdbfbizjb57m2yf675"
+    "yr34g7aapvspo3sn2m7wu264twidxidsg2xiy3qhixs6mjsg4xdalrqfyytumzrgm3tpwxvmi"
+)
+STATE_FOLDER = "84a8c352dc184b4e081febe0"
+REVOCATION = (
+    '{"format":1,"member":"alice","signature":"7Jel+jf5ThqmTBfTFwMSFkhzvXCnc5D0I2c+4ihEHVyj1poK'
+    'wTi+dpD2SOflKJB+MaxFAvc5G04nUXDLLnT5AA=="}'
+)
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +89,7 @@ def test_a_revocation_is_kept_while_the_swarm_is_down(cli, monkeypatch):
         (["invite", "eve"], "no key was given"),
         (["invite", "../eve", *OWNER], "cannot be a member's name"),
         (["invite", "\x1b[2J", *OWNER], r"'\x1b[2j' cannot be"),
+        (["revoke", "alice/pc", *OWNER, "--peers", "127.0.0.1:1"], "the part before the slash"),
         (["invite", "Owner", *OWNER], "the owner's own peers"),
         (["invite", "gone", *OWNER], "is revoked"),
         (["invite", "eve", *OWNER, "-o", "owner.key"], "exists already"),
@@ -130,3 +144,60 @@ def test_no_damage_to_an_invitation_goes_unnoticed():
     for damaged in [*cut, *mistyped, key.replace("member", "owner")]:
         with pytest.raises(ConfigError, match="truncated or mistyped"):
             keys.describe_key(damaged)
+
+
+@pytest.mark.parametrize("kind", ["owner", "member"])
+@pytest.mark.parametrize(
+    "mangle",
+    [
+        lambda text: text[1:],
+        lambda text: text.rpartition(":")[2],
+        lambda text: text.replace("-", "\u2011"),
+        lambda text: text[:5] + "=\r\n" + text[5:],
+    ],
+    ids=["a short selection", "a double click", "a word processor's hyphens", "a soft line break"],
+)
+def test_a_key_without_its_beginning_is_not_taken_for_a_passphrase(kind, mangle):
+    key = keys.read_key_file("owner.key")
+    key = key if kind == "owner" else keys.invite(key, "alice", "127.0.0.1:1")
+    with pytest.raises(ConfigError, match="beginning is missing or changed"):
+        Swarm(secret=mangle(key))
+
+
+def test_an_owners_key_does_not_get_the_name_of_a_shared_one(cli):
+    Path("owner.key").unlink()
+    assert cli("keygen", "--owner").exit_code == 0
+    assert keys.describe_key(Path("owner.key")).kind == "owner" and not Path("swarm.key").exists()
+
+
+def test_a_node_does_not_offer_its_own_key_to_others():
+    with running("node", *OWNER) as node:
+        address, hint = node.stdout.readline(), node.stdout.readline()
+    assert hint.startswith("Invite with: zswarm invite") and hint.endswith(address)
+
+
+def test_an_invitation_that_leads_nowhere_draws_warnings(cli, caplog):
+    assert "on loopback" in cli("invite", "alice", *OWNER, "--peers", "127.0.0.1:1").stderr
+    assert "holds no address" in cli("invite", "bob", *OWNER).stdout
+    Swarm(secret=Path("bob.key"), listen="127.0.0.1:0").close()  # as a meeting point does
+    assert "a swarm of its own" not in caplog.text
+    Swarm(secret=Path("bob.key")).close()
+    assert "a swarm of its own" in caplog.text
+
+
+def test_an_invitation_that_cannot_be_noted_leaves_no_file(cli, monkeypatch):
+    monkeypatch.setenv("ZSWARM_STATE_DIR", "owner.key")
+    result = cli("invite", "alice", *OWNER)
+    assert result.exit_code == 2 and "Set ZSWARM_STATE_DIR" in result.output
+    assert not Path("alice.key").exists()
+
+
+def test_the_files_of_this_format_keep_their_meaning(monkeypatch):
+    Path("old.key").write_text(INVITATION)
+    folder = Path("state", STATE_FOLDER)
+    folder.mkdir(parents=True)
+    (folder / "any.revoked").write_text(REVOCATION)
+    monkeypatch.setenv("ZSWARM_STATE_DIR", "state")
+    expected = keys.KeyInfo("member", "alice", ("tcp://127.0.0.1:31377",), (), ("alice",))
+    assert keys.describe_key(Path("old.key")) == expected
+    assert keys.describe_key(OWNER_KEY).revoked == ("alice",)

@@ -16,8 +16,9 @@ from zswarm.text import printable
 def keygen(file: str, owner: bool) -> None:
     """Make a secret for a new swarm.
 
-    Writes it to FILE (by default ZSWARM_SECRET_FILE, or swarm.key), which only you can read. An
-    existing file is never replaced. With - the key goes to standard output.
+    Writes it to FILE (by default ZSWARM_SECRET_FILE, or swarm.key, or with --owner owner.key),
+    which only you can read. An existing file is never replaced. With - the key goes to standard
+    output.
 
     All machines share a plain key. An owner keeps theirs, and gives each member an invitation.
 
@@ -33,6 +34,9 @@ def keygen(file: str, owner: bool) -> None:
     if file == "-":
         click.echo(key)
         return
+    source = click.get_current_context().get_parameter_source("file")
+    if owner and source is click.core.ParameterSource.DEFAULT:
+        file = "owner.key"  # swarm.key is the file that people copy to every machine
     write_key_file(file, key)
     shown = printable(file)
     if owner:

@@ -53,13 +53,20 @@ def invite(join_options: JoinOptions, name: str, output: str | None) -> None:
             "together. For another person, choose another name.",
             err=True,
         )
+    if join_options.peers and all(address.is_loopback for address in join_options.peers):
+        click.echo(
+            "warning: --peers is on loopback, so the invitation leads to the machine that uses it. "
+            "Give an address that the member can reach.",
+            err=True,
+        )
     if path is None:
         click.echo(invitation)
         return
     shown = printable(path)
     peers = "" if join_options.peers else " --peers HOST:PORT"
+    lacking = "" if join_options.peers else " It holds no address, as --peers was not given."
     click.echo(
-        f"Wrote the invitation of '{name}' to {shown}. Send it over a private channel. "
+        f"Wrote the invitation of '{name}' to {shown}.{lacking} Send it over a private channel. "
         f"There, check the way in with\n  zswarm doctor --secret-file {shlex.quote(shown)}{peers}"
     )
 

@@ -120,7 +120,7 @@ def node(
         )
         if aux:
             stack.enter_context(assisting(swarm, aux))
-        lines = _invitation(swarm, join_options)
+        lines = _how_to_join(swarm, join_options)
         limit = None if keep_limit is None else math.ceil(keep_limit * 1e9)
         for run_id in dict.fromkeys(keep):
             keeper = Keeper(
@@ -143,10 +143,15 @@ def _holding(keeper: Keeper) -> str:
     return f"Keeping '{keeper.run_id}' from step {keeper.local_epoch}{end}."
 
 
-def _invitation(swarm: Swarm, join_options: JoinOptions) -> list[str]:
+def _how_to_join(swarm: Swarm, join_options: JoinOptions) -> list[str]:
     """The lines that tell a user how to join this node."""
     # A node that nobody can reach goes on as a client, so others must use the way that it came.
     address = swarm.address or str(join_options.peers[0])
+    if swarm.member is not None:  # this node's key is not for others, least of all an owner's
+        return [
+            address,
+            f"Invite with: zswarm invite NAME --secret-file OWNER_KEY --peers {address}",
+        ]
     admission = ", insecure=True" if join_options.insecure else ""
     if join_options.secret_file:
         admission = f", secret=Path({join_options.secret_file!r})"

@@ -80,12 +80,14 @@ def member_name(name: object) -> str:
         raise ConfigError(f"a member's name must be a str, not {type(name).__name__}.")
     # One spelling for each name, so that `revoke Alice` cannot miss alice.
     name = unicodedata.normalize("NFKC", name.strip()).lower()
-    if len(name) > limits.MAX_MEMBER_NAME or not re.fullmatch(r"\w[\w.@+-]*", name):
-        raise ConfigError(
-            f"'{printable(name, 60)}' cannot be a member's name. Use up to "
-            f"{limits.MAX_MEMBER_NAME} letters, digits and any of _.@+-, starting with a letter "
-            "or a digit."
+    if len(name) > limits.MAX_MEMBER_NAME or not re.fullmatch(r"(?!_)\w[\w.@+-]*", name):
+        remedy = (
+            "In a peer's name, the member is the part before the slash."
+            if "/" in name
+            else f"Use up to {limits.MAX_MEMBER_NAME} letters, digits and any of _.@+-, starting "
+            "with a letter or a digit."
         )
+        raise ConfigError(f"'{printable(name, 60)}' cannot be a member's name. {remedy}")
     if name == OWNER:
         raise ConfigError(f"'{OWNER}' is the name of the owner's own peers. Choose another.")
     return name

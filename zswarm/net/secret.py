@@ -196,6 +196,12 @@ def _parse(text: str, what: str) -> bytes | OwnerKey | Invitation | None:
         )
     key = "".join(unquoted(text).split()).strip("'\"").lower()
     if _FAMILY not in key:
+        # As a passphrase, a mangled invitation would found a swarm of its own, without a word.
+        if _has_lost_prefix(_MAIL_MARKS.sub("", key)):
+            raise ConfigError(
+                f"{what} is a zswarm key whose beginning is missing or changed. Copy it again, "
+                f"whole, from '{_FAMILY}' on."
+            )
         return None
     key = _MAIL_MARKS.sub("", key)
     if not key.startswith(_FAMILY) or key.count(_FAMILY) > 1:
@@ -204,13 +210,29 @@ def _parse(text: str, what: str) -> bytes | OwnerKey | Invitation | None:
         raise ConfigError(f"{what} is a key in a newer format. Upgrade zswarm.")
     kind, _, letters = key.rpartition(":")
     try:
-        data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
-        return _decode(kind + ":", data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:])
+        return _decode(kind + ":", *_body_and_checksum(letters))
     except (ValueError, *DECODE_ERRORS):
         noun = "invitation" if key.startswith(_INVITATION) else "key"
         raise ConfigError(
             f"{what} is a zswarm {noun} that was truncated or mistyped. Copy it again, whole."
         ) from None
+
+
+def _has_lost_prefix(key: str) -> bool:
+    """Whether the text ends as an owner's key or an invitation does: with their checksum."""
+    try:
+        body, checksum = _body_and_checksum(key.rpartition(":")[2])
+    except ValueError:
+        return False
+    return len(body) >= _KEY_BYTES and checksum in (
+        _checksum(_OWNER, body),
+        _checksum(_INVITATION, body),
+    )
+
+
+def _body_and_checksum(letters: str) -> tuple[bytes, bytes]:
+    data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
+    return data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
 
 
 def _encode(prefix: str, body: bytes) -> str:

@@ -259,7 +259,8 @@ class Engine:
 
     def _on_crash(self, cause: BaseException) -> None:
         if isinstance(cause, AuthError):
-            logger.error("%s", cause)
+            if self.peer.joining.joined:  # until then the constructor is waiting, and raises it
+                logger.error("%s", cause)
             self._stop(cause)
             return
         logger.error("the swarm stopped after an internal error", exc_info=cause)

@@ -7,7 +7,7 @@ PROTOCOL_VERSION = 2
 
 MAX_HEADER_BYTES = 2 * MIB  # one encoded message, without its payload
 MAX_PAYLOAD_BYTES = 16 * MIB  # the bulk frame that may follow a message
-MAX_MEMBER_NAME = 40
+MAX_MEMBER_NAME = 40  # characters in an invited name
 MAX_NAME = 200  # characters in a name, prefix, topic or key
 MAX_TEXT = 2000  # characters in a reason
 
