@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -14,10 +16,20 @@ from tests.averaging import LARGE, assert_averaged, muted, outcomes, step_all
 from tests.net.raw import Raw
 from tests.net.wiretap import ATTACKS, Wiretap
 from tests.waiting import PATIENCE, until
-from zswarm import AuthError, ConfigError, JoinError, RemoteError, Swarm, keys
+from zswarm import (
+    AuthError,
+    ConfigError,
+    DataLoader,
+    JoinError,
+    Optimizer,
+    RemoteError,
+    Swarm,
+    keys,
+)
 from zswarm.net.identity import Identity
 from zswarm.net.invitation import OwnerKey
 from zswarm.net.secret import Secret, invitation_text
+from zswarm.net.stream import stream
 from zswarm.protocol.membership import MemberRevoked
 from zswarm.wire.gossip import Gossip
 from zswarm.wire.greeting import MAGIC, Revoked
@@ -130,6 +142,33 @@ def test_a_member_revoked_in_a_round_is_out_and_the_others_agree(members, team, 
             doomed.result(PATIENCE)
         with pytest.raises(AuthError, match="revoked"):
             mallory.peers()
+
+
+def test_a_run_goes_on_without_a_revoked_trainer_and_counts_each_sample_once(members):
+    owner, *swarms = members.swarm("owner", "alice", "bob", "mallory", peer_timeout=10)
+    inputs = torch.randn(1024, 4, generator=torch.Generator().manual_seed(0))
+
+    def train(swarm):
+        model = torch.nn.Linear(4, 1)
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        options = {"run_id": "run", "target_batch_size": 64, "min_group_size": 2}
+        with Optimizer(swarm, sgd, model=model, **options) as opt:
+            for batch in DataLoader(opt, inputs, batch_size=8, epochs=1):
+                if swarm.member == "mallory" and not revoked.is_set():
+                    owner.revoke("mallory")  # it holds samples that it will never deliver
+                    revoked.set()
+                assert revoked.wait(PATIENCE)
+                opt.zero_grad()
+                model(batch).square().mean().backward()
+                opt.step()
+        return opt.total_samples, model.weight.tolist()
+
+    revoked = threading.Event()
+    with ThreadPoolExecutor(3) as pool:
+        alice, bob, mallory = (pool.submit(train, swarm) for swarm in swarms)
+        assert isinstance(mallory.exception(2 * PATIENCE), AuthError)
+        assert alice.result(2 * PATIENCE) == bob.result(2 * PATIENCE)
+    assert alice.result()[0] == len(inputs)
 
 
 def test_a_revoked_member_stays_out_after_the_whole_swarm_restarts(members):
@@ -300,21 +339,24 @@ def test_on_the_path_a_revoked_member_reads_and_alters_nothing(members, stack):
     assert heard == ["a plain letter"]
 
 
-def test_on_the_path_it_reads_and_alters_no_tensor(members, stack, team):
+def test_on_the_path_it_reads_and_alters_no_tensor(members, stack, team, monkeypatch):
+    monkeypatch.setattr(stream, "_SEALED_PIECE", 16384)  # so that every chunk has several frames
     tap = stack.enter_context(contextlib.closing(Wiretap()))
     owner = members.start("owner", listen="127.0.0.1:0", announce=tap.address)
     tap.target = owner.engine.transport._listener.bound.port
     owner.revoke("mallory")
-    group = team([owner, members.start("alice", owner, client_mode=True)], size=4 * LARGE)
-    plain = group[1].tensor[1000:1004].numpy().tobytes()
 
     def alter_once(one, two):
         tap.attack = None
         return ATTACKS["changed"](one, two)
 
-    tap.attack = True, alter_once
+    tap.attack = True, alter_once  # before a stream opens
+    alice = members.start("alice", owner, client_mode=True)
+    group = team([owner, alice], size=LARGE, bandwidth=1000)
+    plain = group[1].tensor[1000:1004].numpy().tobytes()
     results = step_all(group)
     assert_averaged(group, results)
+    assert tap.attacks_made
     assert "altered on its way" in str(results[0].setbacks)
     # Streams leave CURVE, so this is all that the swarm's common keys would show.
     assert tap.streams and not any(plain in recording.data for recording in tap.recordings)

@@ -70,6 +70,12 @@ def test_a_revoked_node_ends_and_says_why(cli, owner):
     assert "has revoked the invitation of 'bob'" in errors and "Traceback" not in errors
 
 
+def test_any_command_that_joins_spreads_what_its_machine_has_noted(cli, owner):
+    keys.revoke(Path("owner.key"), "bob")
+    assert cli("status", *OWNER, "--peers", owner.address).exit_code == 0
+    until(lambda: owner.revoked() == ["bob"])
+
+
 def test_a_revocation_is_kept_while_the_swarm_is_down(cli, monkeypatch):
     monkeypatch.setattr("zswarm.cli.members.OBSERVER_JOIN_SECONDS", 0.1)
     cli("invite", "bob", *OWNER)
