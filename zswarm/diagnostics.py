@@ -6,6 +6,7 @@ raise `ZswarmError` once it has closed.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from zswarm import arguments
@@ -18,7 +19,9 @@ from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.runtime.status_report import StatusReporter
 from zswarm.swarm import PeerInfo, Swarm
 from zswarm.wire.address import parse_address
+from zswarm.wire.base import Malformed
 from zswarm.wire.link import TcpReport
+from zswarm.wire.values import decode_value
 
 __all__ = [
     "LinkSpeed",
@@ -30,6 +33,7 @@ __all__ = [
     "measure_link",
     "own_info",
     "probe_nat",
+    "read_expiring",
     "resolve",
     "try_direct_link",
     "was_lost",
@@ -90,6 +94,18 @@ def fetch_report(swarm: Swarm, peer_id: str, timeout: float | None = 30.0) -> An
     if peer_id == swarm.peer_id:
         return swarm.engine.service(StatusReporter).report()
     return swarm.request(peer_id, REPORT_TOPIC, None, timeout)
+
+
+def read_expiring(swarm: Swarm, key: str) -> dict[str | None, tuple[Any, float]]:
+    """The readable values under a key, by subkey, each with the seconds until it expires."""
+    found = {}
+    records = swarm.engine.query(
+        lambda peer: [(each, peer.records.time_left(each)) for each in peer.records.read(key)]
+    )
+    for record, left in records:
+        with contextlib.suppress(Malformed, ImportError):  # a tensor, and no torch here
+            found[record.subkey] = decode_value(record.value), left
+    return found
 
 
 def own_info(swarm: Swarm) -> PeerInfo:

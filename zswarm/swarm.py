@@ -215,6 +215,11 @@ class Swarm:
         return self.address is None
 
     @property
+    def has_secret(self) -> bool:
+        """Whether a peer needs a secret or an invitation to join."""
+        return self._secret is not None
+
+    @property
     def running(self) -> bool:
         """False once the swarm has closed or crashed, and in a forked child."""
         return self.engine.running

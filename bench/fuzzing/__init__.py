@@ -14,6 +14,7 @@ TARGETS = {  # and the module of each
     "peer": "machines",
     **dict.fromkeys(("progress", "metadata", "configs", "contributions"), "training"),
     "weights": "weights",
+    **dict.fromkeys(("reports", "statuses", "histories"), "dashboard"),
 }
 
 

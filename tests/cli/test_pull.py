@@ -81,10 +81,9 @@ def test_status_finds_no_fault_with_a_follower_or_a_keeper(yard, cli, tmp_path):
     assert len(overview["runs"]) == 1 and overview["findings"] == []
 
 
-def test_keep_and_dir_need_each_other(cli, tmp_path):
-    for flags in (["--keep", "run"], ["--dir", tmp_path]):
-        result = cli("node", *flags)
-        assert result.exit_code == 2 and "--keep" in result.output
+def test_keep_needs_dir(cli):
+    result = cli("node", "--keep", "run")
+    assert result.exit_code == 2 and "--keep needs --dir" in result.output
 
 
 @pytest.mark.slow

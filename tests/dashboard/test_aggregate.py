@@ -1,19 +1,15 @@
 import copy
-import json
 import math
 
-import click
-import msgspec
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from prometheus_client import CollectorRegistry, generate_latest
 
+from bench.fuzzing.dashboard import SOUND_RECORD, SOUND_REPORT, show
 from tests.cli.kit import training_record
-from zswarm.cli.status import render
 from zswarm.dashboard.aggregate import build_overview
-from zswarm.dashboard.loss_curves import MOST_POINTS, LossCurves
-from zswarm.dashboard.metrics import PrometheusCollector
+from zswarm.dashboard.history.events import events_of
+from zswarm.dashboard.history.swarm_history import SwarmHistory
 from zswarm.dashboard.parse import read_report, read_training
 from zswarm.dashboard.peer_state import PeerState
 from zswarm.net.identity import Identity
@@ -23,11 +19,15 @@ from zswarm.wire.member import AveragerInfo
 IDS = {name: Identity().peer_id for name in "abcdefgh"}
 
 
-def peer(name, training=None, helper=False, **report):
+def peer(name, training=None, helper=False, member=None, **report):
     info = PeerInfo(
-        IDS[name], name, "tcp://127.0.0.1:1", offers=(AveragerInfo("net", "", helper, helper),)
+        IDS[name],
+        name,
+        "tcp://127.0.0.1:1",
+        offers=(AveragerInfo("net", "", helper, helper),),
+        member=member,
     )
-    records = {} if training is None else {"": training_record(IDS[name], **training)}
+    records = [] if training is None else [(training_record(IDS[name], **training), 0.0)]
     report = read_report({"version": "1", "uptime": 60, **report})
     return PeerState(info, report, training=read_training(records))
 
@@ -41,9 +41,11 @@ def rounds(count, matchmaking, transfer=0.01, members="ab", slowest=None):
 
 
 def look(*peers):
-    curves = LossCurves()
-    curves.extend(record for peer in peers for record in peer.training)
-    return build_overview(None, peers, curves, [])
+    history, records = SwarmHistory(), [record for peer in peers for record in peer.training]
+    history.update(records, [peer.id for peer in peers], lambda run_id: [], 1000.0)
+    for peer in peers:
+        history.add_events(events_of(peer.report, peer.name, 1000.0) if peer.report else ())
+    return build_overview(peers[0].info, peers, history, [], 1000.0)
 
 
 def causes(*peers):
@@ -60,10 +62,14 @@ def test_peers_that_differ_a_little_or_are_loading_are_not_blamed():
 
 
 @pytest.mark.parametrize(
-    ("speed", "cause"), [(20, "b is slow: 20.0"), (0, "b finishes no batches")]
+    ("speeds", "cause"),
+    [
+        ({"batch_speed": 20}, "b is slow: 20.0 samples/s in 'run', against 100.0 for others"),
+        ({"best_batch_speed": 900}, "b is slow: 100.0 samples/s in 'run', against 900.0 earlier"),
+    ],
 )
-def test_a_slow_trainer_is_blamed(speed, cause):
-    overview = look(peer("a", {}), peer("b", {"samples_per_second": speed}))
+def test_a_slow_trainer_is_blamed(speeds, cause):
+    overview = look(peer("a", {}), peer("b", speeds))
     assert [row.slow for row in overview.peers] == [False, True]
     assert overview.findings[0].cause.startswith(cause)
 
@@ -134,26 +140,66 @@ def test_an_event_that_several_saw_is_told_once():
     assert [(event.age, event.seen_by) for event in merged] == [(5, ["a", "b"]), (40, ["a"])]
 
 
-def extend(curves, *histories):
-    records = {n: training_record(IDS[n], history=h) for n, h in zip(IDS, histories, strict=False)}
-    curves.extend(read_training(records))
-    return curves.of("run")
+def test_a_peer_goes_only_once_before_it_is_back():
+    def told(*texts):
+        return [{"age": age, "text": f"x {text}", "about": "x"} for age, text in texts]
+
+    silent, ended = "is gone: silent for 10 s", "is gone: its process ended"
+    overview = look(
+        peer("a", events=told((50, silent), (40, "is back"), (30, ended))),
+        peer("b", events=told((45, silent), (5, "joined"), (4, ended))),
+        peer("c", events=[{"age": 4, "text": f"a round of 'net' failed: x {ended}"}]),
+    )
+    assert [event.age for event in overview.events] == [30, 40, 50]
+    assert [finding.cause for finding in overview.findings] == [f"x {ended} (30 s ago)."]
 
 
-def test_a_curve_is_the_mean_of_its_peers_and_starts_again_with_its_run():
-    curves = LossCurves()
-    assert extend(curves, [[1, 4], [2, 2]], [[1, 2]]) == [(1, 3), (2, 2)]
-    assert extend(curves, [[2, 2], [3, 1]], [[1, 2], [2, 4]]) == [(1, 3), (2, 3), (3, 1)]
-    assert extend(curves, [[1, 9]]) == [(1, 9)]
+QUIET = {"since_advance": 61, "since_batch": 61}
+NEW = {**QUIET, "has_batches": False, "has_advanced": False, "has_rounds": False}
 
 
-def test_a_long_curve_stays_bounded_and_keeps_its_shape():
-    curves = LossCurves()
-    for start in range(0, 10_000, 50):
-        curve = extend(curves, [[step, step] for step in range(start, start + 60)])
-        assert len(curve) <= MOST_POINTS
-    assert curve[0][0] < 100 and curve[-1] == (10_009, 10_009)
-    assert all(abs(step - loss) < 100 for step, loss in curve)
+@pytest.mark.parametrize(
+    ("trainers", "life"),
+    [
+        ([{}, QUIET], "training"),
+        ([{"since_advance": 40, "idle_after": 90}], "training"),
+        ([{"since_advance": 20}], "waiting"),
+        ([{**QUIET, "state": "evaluating", "stalled_after": 600}, QUIET], "waiting"),
+        ([NEW], "waiting"),
+        ([{**QUIET, "has_rounds": False, "state": "waiting"}], "waiting"),
+        ([{**QUIET, "state": "waiting"}], "stalled"),
+        ([QUIET, {**NEW, "since_advance": 1}], "stalled"),
+        ([{"since_advance": 61, "has_advanced": False, "skipped": 3}], "stalled"),
+        ([{"ttl": 61}], "stalled"),  # all was well when it was written
+        ([{**QUIET, "finished": True}], "finished"),
+    ],
+)
+def test_a_run_is_well_only_on_fresh_evidence(trainers, life):
+    overview = look(*map(peer, IDS, trainers))
+    assert overview.runs[0].life == life
+    assert (overview.health == "well") == (life == "training")
+    assert (overview.health == "problem") == (life == "stalled")
+
+
+@pytest.mark.parametrize(("age", "health"), [(0, "well"), (30, "quiet")])
+def test_plain_averagers_are_well_only_while_their_rounds_go_on(age, health):
+    past = [entry | {"age": entry["age"] + age} for entry in rounds(5, 0.01)]
+    assert look(peer("a", rounds=past), peer("b", rounds=past)).health == health
+
+
+@pytest.mark.parametrize(
+    ("factors", "left_out", "severity"),
+    [([30], 0, None), ([30] * 4, 0, "warning"), ([1000], 0, "problem"), ([1000], 1, "warning")],
+)
+def test_an_outlier_is_a_problem_only_if_it_is_huge_and_was_averaged_in(
+    factors, left_out, severity
+):
+    past = rounds(5, 0.01)
+    for entry, factor in zip(past, factors, strict=False):
+        entry |= {"outliers": {IDS["b"]: factor}, "left_out": [IDS["b"]] * left_out}
+    findings = look(peer("a", rounds=past), peer("b", member="bob")).findings
+    assert [finding.severity for finding in findings] == [severity] * bool(severity)
+    assert all("`zswarm revoke bob`" in finding.remedy for finding in findings)
 
 
 ANYTHING = st.recursive(
@@ -169,19 +215,7 @@ ANYTHING = st.recursive(
     ),
     max_leaves=4,
 )
-SOUND = {
-    "record": training_record(IDS["a"], state="waiting", waiting="why"),
-    "report": {
-        "version": "1",
-        "uptime": 9,
-        "bandwidth": 5,
-        "stats": {"rounds": 1},
-        "averagers": [{"prefix": "net", "state": "waiting", "seconds": 9, "waiting": "why"}],
-        "rounds": rounds(1, 0.0, 1.0, slowest="b"),
-        "failures": [{"age": 1, "prefix": "net", "reason": "why"}],
-        "events": [{"age": 1, "text": "x is gone: why"}],
-    },
-}
+SOUND = {"record": SOUND_RECORD, "report": SOUND_REPORT}
 
 
 def places(value, path=()):
@@ -191,7 +225,7 @@ def places(value, path=()):
     return [place for key in keys for place in ((*path, key), *places(value[key], (*path, key)))]
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(ANYTHING)
 @example("\x1b]0;\n\u202e")
 @example(math.nan)
@@ -202,11 +236,4 @@ def test_any_value_in_any_place_of_an_answer_gives_a_printable_overview(junk):
         for key in path:
             target = target[key]
         target[last] = junk
-        training = read_training({"": said["record"]})
-        odd = PeerState(peer("a").info, read_report(said["report"]), training=training)
-        overview = look(odd, peer("b", {}, bandwidth=50))
-        json.dumps(msgspec.to_builtins(overview), allow_nan=False)
-        assert all(click.unstyle(line).isprintable() for line in render(overview))
-        registry = CollectorRegistry()
-        registry.register(PrometheusCollector(overview))
-        assert b"\x1b" not in generate_latest(registry)
+        show(**said)

@@ -48,7 +48,7 @@ def test_viewers_share_an_overview(monkeypatch):
     asked = []
     with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
         answer_reports(other, lambda: asked.append(1))
-        collector.update_training()
+        collector.follow()
         assert not asked
         kit.together(*[collector.overview] * 8)
     assert len(asked) == 1
@@ -61,9 +61,9 @@ def test_the_peers_of_a_large_swarm_take_turns(monkeypatch):
         until(lambda: all(peer.answered for peer in collector.overview().peers))
 
 
-def test_the_record_of_a_peer_that_is_gone_does_not_count():
+def test_a_peer_that_is_gone_adds_nothing_to_a_run_that_goes_on():
     with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
-        publish(hub), publish(other, step=9)
+        publish(hub), publish(other, step=9, ttl=605)
         await_records(hub, 2)
         other.close()
         until(lambda: not hub.peers())
@@ -128,6 +128,20 @@ def test_a_slow_optimizer_is_the_straggler(yard):
     for job in jobs:
         job.result(60)
     assert straggler.peers == [slow.id]
+
+
+def test_followers_and_keepers_are_not_idle(yard, tmp_path):
+    trainer = yard.peer(target_batch_size=4)
+    trainer.train_to(2)
+    follower, keeper = (yard.swarm(name=name) for name in ("follower", "keeper"))
+    with (
+        zswarm.Follower(follower, kit.network(), run_id="run") as following,
+        zswarm.Keeper(keeper, run_id="run", directory=tmp_path),
+        OverviewCollector(trainer.swarm) as collector,
+    ):
+        following.update(30)
+        duties = [("following", "run"), ("keeping", "run")]
+        until(lambda: [(peer.state, peer.run) for peer in collector.overview().peers[:2]] == duties)
 
 
 def test_optimizers_that_meet_with_other_settings_have_the_setting_named(yard):

@@ -1,10 +1,7 @@
-"""The page in a real browser. Each test leaves a picture in the folder SCREENSHOTS, if set."""
+"""The page in a real browser, on records that are made up. test_run_life.py has real runs."""
 
 import contextlib
 import math
-import os
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,59 +15,24 @@ from zswarm.dashboard.peer_state import PeerState
 from zswarm.net.identity import Identity
 from zswarm.swarm import PeerInfo
 from zswarm.testing import local_swarm
+from zswarm.wire import training
 
-api = pytest.importorskip("playwright.sync_api")
-expect = api.expect
-expect.set_options(timeout=30_000)
-
-QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    found = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if found is None:
-        pytest.skip("needs Chromium on PATH")
-    with api.sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
-        with contextlib.closing(
-            playwright.chromium.launch(executable_path=found, args=flags)
-        ) as made:
-            yield made
+expect = pytest.importorskip("playwright.sync_api").expect
 
 
 @pytest.fixture
-def visit(browser, request):
-    """Also checks that the page logs no error, and loads nothing from elsewhere."""
-
+def visit(visit):
     @contextlib.contextmanager
-    def visiting(swarm, width=1280, **options):
-        errors, fetched = [], []
-        viewport = {"width": width, "height": 800}
-        with (
-            serve(swarm) as url,
-            contextlib.closing(browser.new_page(viewport=viewport, **options)) as page,
-        ):
-            page.on("pageerror", lambda error: errors.append(str(error)))
-            page.on("console", lambda message: errors.append(message.text))
-            page.on("request", lambda request: fetched.append(request.url))
-            page.goto(url)
-            expect(page.locator("#pulse")).to_have_text("live")
+    def visiting(swarm, **options):
+        with serve(swarm) as url, visit(url, **options) as page:
             yield page
-            assert page.evaluate("() => document.documentElement.scrollWidth") <= width
-            if folder := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
-        assert [error for error in errors if "503" not in error] == []
-        assert all(address.startswith(url) for address in fetched)
 
     return visiting
 
 
 def test_an_empty_swarm_says_how_to_join(visit):
     with zswarm.Swarm(role="node") as node, visit(node) as page:
-        expect(page.locator("#findings")).to_contain_text(f'zswarm.Swarm("{node.address}")')
+        expect(page.locator("#join")).to_contain_text(f"zswarm.Swarm('{node.address}')")
         expect(page.locator("#no-curve")).to_be_visible()
 
 
@@ -99,9 +61,9 @@ def test_four_peers_show_who_is_here_learning_slow_and_waiting(visit):
             expect(page.locator("#findings")).to_contain_text("peer-3 is slow")
             expect(page.locator("#findings")).to_contain_text("peer-1 says: peer-3 is computing")
             expect(page.locator("#rounds .bar i")).to_have_count(3)
-            expect(page.locator("#rounds .clip")).to_contain_text("peer-")
+            expect(page.locator("#rounds .wrap")).to_contain_text("peer-")
             page.check("#log")
-            assert page.evaluate("() => view.chart.data") == [[1, 2, 3], [4, 2, 1]]
+            assert page.evaluate("() => view.chart.plot.data") == [[1, 2, 3], [4, 2, 1]]
 
 
 def test_markup_from_peers_stays_text(visit):
@@ -118,9 +80,23 @@ def test_markup_from_peers_stays_text(visit):
             "failures": [{"age": 1, "prefix": "net", "reason": MARKUP}],
         }
         answer_reports(other, lambda: report)
+        table = training.History(
+            "0" * 32, 1, 1, 5, contributions=(training.Contribution(MARKUP, 5, 1),)
+        )
+        swarm.store(
+            training.contributions_key(MARKUP), training.encode_contributions(table), subkey="a"
+        )
         await_records(swarm, 2)
         with visit(swarm, width=420) as page:
-            for part in ("#peers", "#findings", "#events", "#runs", "#rounds", "#tile-speed"):
+            for part in (
+                "#peers",
+                "#findings",
+                "#events",
+                "#runs",
+                "#rounds",
+                "#numbers",
+                "#credit",
+            ):
                 expect(page.locator(part)).to_contain_text(MARKUP[:50])
             assert page.locator("main img, main script").count() == 0
             assert page.evaluate("() => window.ran") is None
@@ -141,7 +117,7 @@ def crowd(count):
             peer, step=59, target=4096, history=history, samples_per_second=speed
         )
         info = PeerInfo(peer, f"peer-{index}", f"tcp://127.0.0.1:{7000 + index}")
-        state = PeerState(info, training=read_training({"": record}))
+        state = PeerState(info, training=read_training([(record, 0.0)]))
         if index == 40:
             state.error = "no answer"
         else:
@@ -154,10 +130,9 @@ def test_a_hundred_peers_put_those_in_trouble_first_and_can_be_filtered_and_sort
 ):
     peers = list(crowd(100))
     records = [record for peer in peers for record in peer.training]
-    monkeypatch.setattr("zswarm.dashboard.parse.read_training", lambda value: records)
-    monkeypatch.setattr(
-        OverviewCollector, "_peer_states", lambda self: self.update_training() and peers
-    )
+    monkeypatch.setattr("zswarm.dashboard.parse.read_training", lambda values: records)
+    monkeypatch.setattr(OverviewCollector, "_members", lambda self: [peer.info for peer in peers])
+    monkeypatch.setattr(OverviewCollector, "_peer_states", lambda self: self.follow() and peers)
     with zswarm.Swarm() as swarm, visit(swarm) as page:
         names = page.locator("#peers .name")
         expect(page.locator("#tile-peers p")).to_have_text("99 training · 1 unreachable")

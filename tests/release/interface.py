@@ -191,7 +191,7 @@ class Interface:
     def _shows_everything(self):
         status = json.loads(self._get("status.json")[1])
         return (
-            all(status.values())
+            all(status[part] for part in ("peers", "runs", "rounds", "findings", "events"))
             and any(run["curve"] for run in status["runs"])
             and any(finding["kind"] == "diverged" for finding in status["findings"])
         )

@@ -19,7 +19,6 @@ from zswarm.cli.options import (
     seconds,
     warn_of_quotes,
 )
-from zswarm.dashboard import serve
 from zswarm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -43,7 +42,13 @@ if TYPE_CHECKING:
     callback=warn_of_quotes,
     help="Keep this run's newest state in --dir, and serve it to other peers. May be repeated.",
 )
-@option("--dir", "directory", metavar="DIR", callback=warn_of_quotes, help="The folder for --keep.")
+@option(
+    "--dir",
+    "directory",
+    metavar="DIR",
+    callback=warn_of_quotes,
+    help="Keep the runs' curves and events here across restarts, and the state of --keep.",
+)
 @seconds("--keep-every", 60.0, "The least time between two downloads of a kept run.")
 @amount(
     "--keep-limit",
@@ -65,6 +70,12 @@ if TYPE_CHECKING:
     help="A further host name under which the dashboard may be asked for. May be repeated.",
 )
 @option(
+    "--tensorboard",
+    metavar="DIR",
+    callback=warn_of_quotes,
+    help="Write the runs' curves to this folder, for TensorBoard. Needs zswarm[tensorboard].",
+)
+@option(
     "--name",
     callback=warn_of_quotes,
     help="How others call this node. By default host name and process id.",
@@ -83,6 +94,7 @@ def node(
     keep_limit: float | None,
     dashboard: str | None,
     dashboard_host: tuple[str, ...],
+    tensorboard: str | None,
     name: str | None,
     peer_timeout: float,
     join_timeout: float,
@@ -94,15 +106,18 @@ def node(
     \b
     Examples:
       zswarm node
-      zswarm node --listen :31337 --secret-file swarm.key --dashboard 8080
+      zswarm node --listen :31337 --secret-file swarm.key --dashboard 8080 --dir runs
       zswarm node --listen :31337 --secret-file swarm.key --aux my-run
       zswarm node --listen :31337 --secret-file swarm.key --keep my-run --dir runs
     """
     if keep and not directory:
         raise ConfigError("--keep needs --dir, the folder for the run's state")
-    if directory and not keep:
-        raise ConfigError("--dir is the folder for --keep: add --keep RUN_ID")
     with until_stopped(), contextlib.ExitStack() as stack:
+        from zswarm.dashboard.recorder import Recorder
+
+        recorder = Recorder(directory, tensorboard)
+        if dashboard:
+            from zswarm.dashboard.server import serving
         if aux:  # loading torch takes seconds, in which a member would answer pings late
             from zswarm.cli.auxiliary import assisting
         if keep:
@@ -118,6 +133,7 @@ def node(
                 join_timeout=join_timeout,
             )
         )
+        collector = stack.enter_context(recorder.watching(swarm))
         if aux:
             stack.enter_context(assisting(swarm, aux))
         lines = _how_to_join(swarm, join_options)
@@ -128,8 +144,8 @@ def node(
             )
             lines.append(_holding(stack.enter_context(keeper)))
         if dashboard:
-            url = stack.enter_context(serve(swarm, dashboard, hosts=dashboard_host))
-            lines.append(f"Dashboard: {url}")
+            page = serving(swarm, collector, dashboard, dashboard_host, join_options.secret_file)
+            lines.append(f"Dashboard: {stack.enter_context(page)}")
         click.echo("\n".join(lines))
         while True:
             time.sleep(1.0)

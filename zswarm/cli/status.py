@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import sys
 import time
@@ -19,8 +20,14 @@ if TYPE_CHECKING:
     from zswarm.dashboard.overview import Overview, PeerRow, Run
 
 _ROUNDS = _FAILURES = 5
+_ENDED_RUNS = 3
+_CONTRIBUTORS = 10
 _BAR = 20
-_COLOURS = {"unreachable": "red", "waiting": "yellow", "training": "green", "averaging": "green"}
+_COLOURS = {
+    **dict.fromkeys(("unreachable", "stalled"), "red"),
+    **dict.fromkeys(("waiting", "idle", "silent", "abandoned", "stale"), "yellow"),
+    **dict.fromkeys(("training", "averaging", "finished"), "green"),
+}
 
 
 @click.command()
@@ -32,7 +39,7 @@ _COLOURS = {"unreachable": "red", "waiting": "yellow", "training": "green", "ave
 def status(
     join_options: JoinOptions, watch: bool, interval: float, as_json: bool, join_timeout: float
 ) -> None:
-    """Show who is here, who is slow, and why anyone waits.
+    """Show how each run is doing, who is slow, and why anyone waits.
 
     It joins as an observer, which never counts toward a group.
 
@@ -74,16 +81,21 @@ def render(overview: Overview) -> Iterator[str]:
     """Yield the overview's lines, the most urgent first, as a small terminal shows only the top."""
     if not overview.peers:
         yield "No peer is live."
-    for run in overview.runs:
+    runs = recent_runs(overview)
+    for run in runs:
         yield _run_line(run)
-    if overview.runs:
+        yield from _life_lines(run)
+    if runs:
         yield ""
     for finding in overview.findings:
         yield from terminal.finding_lines(finding)
     if overview.findings:
         yield ""
     headings = ["PEER", "MODE", "STATE", ">STEP", ">SAMPLES/S", ">LOSS", ">MBIT/S", ">ROUND TRIP"]
-    yield from table([*headings, "ADDRESS"], map(_peer_cells, overview.peers))
+    headings += ["ADDRESS", "RUN"] if len(runs) > 1 else ["ADDRESS"]
+    yield from table(headings, (_peer_cells(peer)[: len(headings)] for peer in overview.peers))
+    for run in runs:
+        yield from _contribution_lines(run)
     if overview.rounds:
         yield ""
         yield from table(
@@ -105,16 +117,59 @@ def render(overview: Overview) -> Iterator[str]:
         )
 
 
+def recent_runs(overview: Overview) -> list[Run]:
+    """The runs that have trainers, and the latest few of the others."""
+    live = sum(run.peers > 0 for run in overview.runs)
+    return overview.runs[: live + _ENDED_RUNS]
+
+
 def _run_line(run: Run) -> str:
     parts = [f"step {run.step:,}", f"{run.peers} peer{'s' * (run.peers != 1)}"]
     parts.append(f"{number(run.samples_per_second)} samples/s")
-    if run.curve:
+    if bad := next((r.not_finite for r in run.readings if r.name == "loss"), None):
+        parts.append(click.style(f"loss {bad}", fg="red"))
+    elif run.curve:
         (step, before), (_, now) = run.curve[0], run.curve[-1]
         parts.append(f"loss {now:.4g}" + (f" ({before:.4g} at step {step:,})" * (before != now)))
-    if run.target:
+    if run.target and run.peers and run.life != "finished":
         filled = round(_BAR * min(run.samples / run.target, 1))
         parts.append(f"[{'#' * filled:.<{_BAR}}] {run.samples:,.0f}/{run.target:,.0f}")
     return f"{click.style(run.id, bold=True)}: {', '.join(parts)}"
+
+
+def _life_lines(run: Run) -> Iterator[str]:
+    life = "stale" if run.stale else run.life
+    yield f"  {click.style(life, fg=_COLOURS.get(life))}: {run.summary}"
+    parts = [] if run.done is None else [f"{math.floor(100 * run.done)}% done"]
+    if run.epoch is not None:
+        parts.append(f"{run.epoch:.2f}{f' of {run.epochs}' * bool(run.epochs)} epochs")
+    if run.time_left is not None:
+        parts.append(f"about {duration(run.time_left)} left")
+    parts += (
+        f"{r.name} {r.not_finite or number(r.value)}" for r in run.readings if r.name != "loss"
+    )
+    if parts:
+        yield f"  {', '.join(parts)}"
+
+
+def _contribution_lines(run: Run) -> Iterator[str]:
+    if (counts := run.contributions) is None or not counts.total_samples:
+        return
+    rest = counts.names[_CONTRIBUTORS:]
+    rows = [
+        (entry.name, entry.samples, f"{entry.steps:,}") for entry in counts.names[:_CONTRIBUTORS]
+    ]
+    rows.append((f"({len(rest)} more)", sum(entry.samples for entry in rest), NOTHING))
+    rows.append(("(unattributed)", counts.unattributed, NOTHING))
+    yield ""
+    yield from table(
+        [f"CONTRIBUTED TO {run.id}", ">SAMPLES", ">SHARE", ">STEPS"],
+        (
+            [name, f"{samples:,}", f"{samples / counts.total_samples:.1%}", steps]
+            for name, samples, steps in rows
+            if samples
+        ),
+    )
 
 
 def _peer_cells(peer: PeerRow) -> list[str]:
@@ -124,7 +179,10 @@ def _peer_cells(peer: PeerRow) -> list[str]:
         peer.mode,
         state + (click.style(", slow", fg="yellow") if peer.slow else ""),
         NOTHING if peer.step is None else f"{peer.step:,}",
-        *map(number, (peer.samples_per_second, peer.loss, peer.bandwidth)),
+        number(peer.samples_per_second),
+        peer.not_finite.get("loss") or number(peer.loss),
+        number(peer.bandwidth),
         duration(peer.round_trip),
         peer.address or NOTHING,
+        peer.run or NOTHING,
     ]

@@ -46,7 +46,9 @@ def duration(seconds: float | None) -> str:
         return NOTHING
     if seconds < 0.9995:
         return f"{seconds * 1000:.{2 if seconds < 0.01 else 3}g} ms"
-    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
 
 
 def advice(label: str, colour: str | None, cause: str, remedy: str, indent: int) -> list[str]:

@@ -1,7 +1,8 @@
 """Shows what a swarm is doing: as a web page, as JSON, and for Prometheus.
 
-`collector` asks the peers, `parse` checks their answers, and `aggregate` builds an `Overview` from
-them. `app` and `server` serve that. Nothing here imports torch.
+`collector` asks the peers, and `parse` checks their answers. `history/` remembers runs and events,
+for which `recorder` keeps looking while nobody else does. `life` judges each run, and `aggregate`
+builds an `Overview` from all that. `app` and `server` serve it. Nothing here imports torch.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ def serve(swarm: Swarm, address: str | int = "", *, hosts: Iterable[str] = ()) -
         ConfigError: `address` cannot be read.
         JoinError: The address cannot be listened on.
     """
+    from zswarm.dashboard.recorder import Recorder
     from zswarm.dashboard.server import serving  # Flask is slow to import
 
-    with serving(swarm, address, hosts) as url:
+    with Recorder().watching(swarm) as collector, serving(swarm, collector, address, hosts) as url:
         yield url

@@ -3,51 +3,92 @@
 from __future__ import annotations
 
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
 from zswarm._version import __version__
 from zswarm.dashboard.findings import find_faults, long_wait, rank_findings
-from zswarm.dashboard.loss_curves import LossCurves
-from zswarm.dashboard.overview import Finding, Overview, PeerRow, Run
-from zswarm.dashboard.parse import finite
+from zswarm.dashboard.history.runs import not_finite
+from zswarm.dashboard.history.swarm_history import SwarmHistory
+from zswarm.dashboard.life import ENDED
+from zswarm.dashboard.overview import Event, Finding, Health, Overview, PeerRow, RoundRow, Run
+from zswarm.dashboard.parse import TrainerRecord, finite
 from zswarm.dashboard.peer_state import PeerState
+from zswarm.dashboard.rounds import merge_rounds, run_of
+from zswarm.dashboard.run_findings import find_idle_peers, find_outliers, find_run_faults
+from zswarm.dashboard.run_summary import is_current, summarize_run
 from zswarm.dashboard.stragglers import find_stragglers
-from zswarm.dashboard.timeline import merge_events, merge_rounds
+from zswarm.swarm import PeerInfo
 from zswarm.text import printable
-from zswarm.wire.training import TrainingStatus
 
-_ROUNDS, _EVENTS, _RUNS, _METRICS = 40, 60, 64, 32
+_ROUNDS = 40
+_FRESH_ROUND = 10.0  # seconds, or three times the gap between rounds if that is longer
 
 
 def build_overview(
-    address: str | None,
+    viewer: PeerInfo,
     peers: Sequence[PeerState],
-    curves: LossCurves,
+    history: SwarmHistory,
     mismatches: Sequence[Finding],
+    now: float,
 ) -> Overview:
-    """Merge the peers' reports and records, and look for faults and stragglers in them.
+    """Merge the peers' reports and records with the history, and look for faults in them.
 
-    `address` is that of the peer that looks. `mismatches` are passed in, because finding them needs
-    the network.
+    `viewer` is the peer that looks. `mismatches` are passed in, because finding them needs the
+    network. `now` is by the history's clock.
     """
-    rounds, events = merge_rounds(peers), merge_events(peers)
-    mismatched = {peer for finding in mismatches for peer in finding.peers}
+    past, rounds, outliers = history.export(now), merge_rounds(peers), list(find_outliers(peers))
+    here = [printable(viewer.name, 60)]
+    events = [
+        Event(
+            max(now - e.at, 0.0), e.failure, e.text, e.seen_by or here, printable(e.about) or None
+        )
+        for e in past.events
+    ]
+    trainers = defaultdict(list)
+    for peer in peers:
+        for record in peer.training:
+            trainers[record.run_id].append((peer, record))
+    runs: dict[str, Run] = {}
+    findings = [*mismatches, *outliers]
+    for entry in past.runs:
+        if entry.id not in runs:  # otherwise a later run has taken its id
+            own = trainers[entry.id]
+            runs[entry.id] = run = summarize_run(entry, own, history.is_stale(entry, now), now)
+            findings += find_run_faults(run, entry.left, own, outliers)
+    for round_ in rounds[:_ROUNDS]:
+        round_.run = run_of(round_.prefix, (run.id for run in runs.values()))
+
     # A peer with another model misses every round. That is one finding, not two.
+    mismatched = {peer for finding in mismatches for peer in finding.peers}
     stragglers = [f for f in find_stragglers(peers, rounds) if f.peers[0] not in mismatched]
     slow = {finding.peers[0] for finding in stragglers}
-    # Joins are many in a large swarm, and must not push the failures out.
-    kept = sorted(events, key=lambda event: not event.failure)[:_EVENTS]
+    idle = find_idle_peers([peer for peer in peers if peer.id not in mismatched])
+    findings = rank_findings([*findings, *stragglers, *find_faults(peers, events), *idle])
     return Overview(
         version=__version__,
-        address=address,
+        address=viewer.address,
+        health=_health(findings, list(runs.values()), rounds),
+        catching_up=history.is_catching_up(now),
         peers=sorted((_row(peer, peer.id in slow) for peer in peers), key=_by_name),
-        runs=_runs(peers, curves),
+        runs=sorted(runs.values(), key=lambda run: (-run.peers, not run.peers and run.age, run.id)),
         rounds=rounds[:_ROUNDS],
-        findings=rank_findings([*mismatches, *stragglers, *find_faults(peers, events)]),
-        events=sorted(kept, key=lambda event: event.age),
+        findings=findings,
+        events=events,
     )
+
+
+def _health(findings: Sequence[Finding], runs: Sequence[Run], rounds: Sequence[RoundRow]) -> Health:
+    """No finding is not enough for "well": something has to be seen to advance."""
+    if findings:
+        return findings[0].severity
+    if any(run.stale for run in runs):
+        return "stale"
+    if lives := {run.life for run in runs if run.life not in ENDED}:
+        return "well" if lives == {"training"} else "quiet"
+    ages = [round_.age for round_ in rounds[:_ROUNDS] if round_.run is None]  # of plain averagers
+    gap = (ages[-1] - ages[0]) / (len(ages) - 1) if len(ages) > 1 else 0.0
+    return "well" if ages and ages[0] < max(_FRESH_ROUND, 3 * gap) else "quiet"
 
 
 def _by_name(row: PeerRow) -> tuple[str, str]:
@@ -57,7 +98,10 @@ def _by_name(row: PeerRow) -> tuple[str, str]:
 
 def _row(peer: PeerState, slow: bool) -> PeerRow:
     info, report, wait = peer.info, peer.report, long_wait(peer)
-    record = min(peer.training, key=lambda r: (r.state == "idle", r.run_id), default=None)
+    record = min(
+        peer.training, key=lambda r: (r.state in ("idle", "finished"), r.run_id), default=None
+    )
+    metrics = record.metrics if record else {}
     row = PeerRow(
         id=peer.id,
         name=peer.name,
@@ -67,14 +111,19 @@ def _row(peer: PeerState, slow: bool) -> PeerRow:
         answered=report is not None if report or peer.error else None,
         slow=slow,
         waiting=wait[1] if wait else record.waiting if record else "",
-        run=printable(record.run_id) if record else None,
+        run=printable(record.run_id) if record else peer.duty and printable(peer.duty[1]),
         step=record.step if record else None,
-        samples_per_second=record.samples_per_second if record else None,
-        loss=finite(record.metrics.get("loss")) if record else None,
+        samples_per_second=record.samples_per_second
+        if record and is_current(peer, record)
+        else None,
+        loss=finite(metrics.get("loss")),
         bandwidth=report.bandwidth if report else None,
-        round_trip=info.round_trip,
+        round_trip=None if peer.error else info.round_trip,
         version=report.version if report else None,
         stats=report.stats if report else {},
+        member=info.member and printable(info.member),
+        age=record.age if record else peer.age if report else None,
+        not_finite={name: kind for name, value in metrics.items() if (kind := not_finite(value))},
     )
     if info.offers and all(offer.auxiliary for offer in info.offers):
         row.mode = "aux"
@@ -83,12 +132,14 @@ def _row(peer: PeerState, slow: bool) -> PeerRow:
     return row
 
 
-def _state(peer: PeerState, record: TrainingStatus | None) -> str:
+def _state(peer: PeerState, record: TrainerRecord | None) -> str:
     """The word in the STATE column."""
     if peer.error:
         return "unreachable"
     if record is not None:
-        return record.state
+        return record.state if is_current(peer, record) else "silent"
+    if peer.duty is not None:
+        return peer.duty[0]
     if peer.report is None:
         return "not asked"
     if any(averager.state == "averaging" for averager in peer.report.averagers):
@@ -96,35 +147,3 @@ def _state(peer: PeerState, record: TrainingStatus | None) -> str:
     if any(averager.state == "waiting" for averager in peer.averagers):
         return "waiting"
     return "ready" if peer.info.role == "node" else "idle"
-
-
-def _runs(peers: Sequence[PeerState], curves: LossCurves) -> list[Run]:
-    """Summarize each training run. The one with the most peers comes first."""
-    runs: dict[str, list[tuple[PeerState, TrainingStatus]]] = defaultdict(list)
-    for peer in peers:
-        for record in peer.training:
-            runs[record.run_id].append((peer, record))
-    found = []
-    for run_id in sorted(runs, key=lambda run_id: (-len(runs[run_id]), run_id))[:_RUNS]:
-        records = [record for _, record in runs[run_id]]
-        furthest = max(records, key=lambda record: record.step)
-        working = [record for peer, record in runs[run_id] if not peer.error]
-        metrics: dict[str, list[float]] = defaultdict(list)
-        for record in working:
-            for name, value in record.metrics.items():
-                if finite(value) is not None and (name in metrics or len(metrics) < _METRICS):
-                    metrics[name].append(value)
-        found.append(
-            Run(
-                id=printable(run_id),
-                kind=printable(furthest.kind, 20),
-                peers=len(records),
-                step=furthest.step,
-                samples=sum(record.samples for record in working if record.step == furthest.step),
-                target=furthest.target or None,
-                samples_per_second=sum(record.samples_per_second for record in working),
-                metrics={name: statistics.fmean(values) for name, values in metrics.items()},
-                curve=curves.of(run_id),
-            )
-        )
-    return found

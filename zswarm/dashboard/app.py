@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 import flask
 import msgspec
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
@@ -29,7 +30,9 @@ _HEADERS = {
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]+))(?::[0-9]*)?")
 
 
-def make_app(overview: Callable[[], Overview], names: Collection[str]) -> flask.Flask:
+def make_app(
+    overview: Callable[[], Overview], join_script: Callable[[], str], names: Collection[str]
+) -> flask.Flask:
     """Build the application, which calls `overview` for each request of data.
 
     `names` are the host names that requests may use, beside localhost and IP addresses.
@@ -61,7 +64,14 @@ def make_app(overview: Callable[[], Overview], names: Collection[str]) -> flask.
 
     @app.get("/status.json")
     def status() -> flask.Response:
-        return flask.Response(msgspec.json.encode(overview()), mimetype="application/json")
+        shown = overview()
+        if (run_id := flask.request.args.get("run")) is not None:
+            shown = _with_details_of(run_id, shown)
+        return flask.Response(msgspec.json.encode(shown), mimetype="application/json")
+
+    @app.get("/join.txt")
+    def join() -> flask.Response:
+        return _plain(join_script(), 200)
 
     @app.get("/metrics")
     def metrics() -> flask.Response:
@@ -71,6 +81,16 @@ def make_app(overview: Callable[[], Overview], names: Collection[str]) -> flask.
         return flask.Response(encode(registry), content_type=content_type)
 
     return app
+
+
+def _with_details_of(run_id: str, overview: Overview) -> Overview:
+    """Leave out the curves and contributions of all runs but this one, or else the first."""
+    chosen = min(overview.runs, key=lambda run: run.id != run_id, default=None)
+    runs = [
+        run if run is chosen else replace(run, curve=[], curves={}, contributions=None)
+        for run in overview.runs
+    ]
+    return replace(overview, runs=runs)
 
 
 def _plain(text: str, status: int) -> flask.Response:

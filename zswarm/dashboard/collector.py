@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import math
 import threading
 import time
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from zswarm import diagnostics
 from zswarm.dashboard import parse
 from zswarm.dashboard.aggregate import build_overview
-from zswarm.dashboard.loss_curves import LossCurves
+from zswarm.dashboard.history import archive
+from zswarm.dashboard.history.events import events_of
+from zswarm.dashboard.history.swarm_history import SwarmHistory
 from zswarm.dashboard.mismatches import MismatchFinder
 from zswarm.dashboard.overview import Overview
-from zswarm.dashboard.parse import PeerReport
+from zswarm.dashboard.parse import PeerReport, TrainerRecord
 from zswarm.dashboard.peer_state import PeerState
-from zswarm.errors import ZswarmTimeout
+from zswarm.errors import ZswarmError, ZswarmTimeout
 from zswarm.runtime.rpc import REPORT_TOPIC
 from zswarm.swarm import PeerInfo, Swarm
 from zswarm.text import printable
-from zswarm.wire.training import STATUS_KEY, TrainingStatus
+from zswarm.wire import training
 
+HISTORY_TOPIC = "zswarm/history"  # -> a node's `Archive`, encoded
 ANSWER_SECONDS = 2.0
 MOST_ASKED = 256  # for one overview; in a larger swarm, the peers take turns
 
+_MOST_HISTORIES = 4
 _THREADS = 32
 _FRESH_SECONDS = 0.5
 _PEERS_PER_SECOND = 50  # the most that viewers can make us ask, on average
@@ -50,26 +55,33 @@ class OverviewCollector:
     Args:
         swarm: Any member of the swarm to look at.
         timeout: The seconds that a peer has to answer.
+        history: One that a `Recorder` keeps. Without it, the swarm's nodes are asked for theirs.
     """
 
-    def __init__(self, swarm: Swarm, timeout: float = ANSWER_SECONDS) -> None:
+    def __init__(
+        self, swarm: Swarm, timeout: float = ANSWER_SECONDS, history: SwarmHistory | None = None
+    ) -> None:
         self._swarm, self._timeout = swarm, timeout
         self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "zswarm-collect")
         self._mismatches = MismatchFinder(swarm, timeout)
-        self._curves = LossCurves()
-        self._lock = threading.Lock()
+        self._history, self._lacks_history = history or SwarmHistory(), history is None
+        self._lock, self._following = threading.Lock(), threading.Lock()
         self._asking: dict[str, concurrent.futures.Future[_Answer]] = {}
         self._answers: dict[str, _Answer] = {}
         self._latest: Overview | None = None
         self._stale_at = -math.inf
 
-    def update_training(self) -> list[TrainingStatus]:
-        """Read the optimizers' records, and extend the loss curves. This sends nothing."""
-        try:
-            records = parse.read_training(self._swarm.get(STATUS_KEY))
-        except ImportError:  # a tensor in a record, and no torch here
-            records = []
-        self._curves.extend(records)
+    def follow(self) -> list[TrainerRecord]:
+        """Bring the history up to date, and return the trainers' records. This sends nothing."""
+        swarm = self._swarm
+        with self._following:  # or older records could follow newer ones into the history
+            live = {info.peer_id for info in self._members()}
+            values, now = diagnostics.read_expiring(swarm, training.STATUS_KEY), time.time()
+            records = parse.read_training(values.values())
+            self._history.update(records, live, self._contributions, now)
+        own = parse.read_report(diagnostics.fetch_report(swarm, swarm.peer_id))
+        if own is not None and diagnostics.own_info(swarm).role != "observer":
+            self._history.add_events(events_of(own, printable(swarm.name, 60), time.time()))
         return records
 
     def overview(self) -> Overview:
@@ -77,9 +89,8 @@ class OverviewCollector:
         with self._lock:
             if self._latest is None or time.monotonic() >= self._stale_at:
                 peers = self._peer_states()
-                self._latest = build_overview(
-                    self._swarm.address, peers, self._curves, self._mismatches.find(peers)
-                )
+                viewer, mismatches = diagnostics.own_info(self._swarm), self._mismatches.find(peers)
+                self._latest = build_overview(viewer, peers, self._history, mismatches, time.time())
                 asked = min(len(peers), MOST_ASKED)
                 self._stale_at = time.monotonic() + max(_FRESH_SECONDS, asked / _PEERS_PER_SECOND)
             return self._latest
@@ -99,24 +110,65 @@ class OverviewCollector:
 
     def _peer_states(self) -> list[PeerState]:
         asked = self._members()
+        nodes = [info.peer_id for info in asked if info.role == "node" and self._lacks_history]
+        histories = [self._pool.submit(self._adopt_history, n) for n in nodes[:_MOST_HISTORIES]]
         self._ask_peers([info.peer_id for info in asked])
+        concurrent.futures.wait(histories)
+        self._lacks_history = False
         # One that we failed to reach may count as dead by now. Show it all the same.
         members = {info.peer_id: info for info in asked if self._lost_while_asked(info.peer_id)}
         members.update((info.peer_id, info) for info in self._members())
-        training: dict[str, list[TrainingStatus]] = defaultdict(list)
-        for record in self.update_training():
-            training[record.peer].append(record)
-        now, states = time.monotonic(), []
-        for peer, info in members.items():
-            state = PeerState(info, training=training[peer])
-            if (answer := self._answers.get(peer)) is not None:
-                state.report, state.error = answer.report, answer.error
-                state.age = now - answer.at
-                # Peers that always have something to say to each other never ping.
-                if info.round_trip is None and answer.report and peer != self._swarm.peer_id:
-                    state.info = replace(info, round_trip=answer.seconds)
-            states.append(state)
-        return states
+        states = {peer: self._state_of(info) for peer, info in members.items()}
+        self._assign(states, self.follow())
+        now = time.time()
+        self._history.add_events(
+            event
+            for state in states.values()
+            if state.report is not None
+            for event in events_of(state.report, state.name, now - state.age)
+        )
+        return list(states.values())
+
+    def _state_of(self, info: PeerInfo) -> PeerState:
+        if (answer := self._answers.get(info.peer_id)) is None:
+            return PeerState(info)
+        # Peers that always have something to say to each other never ping.
+        if info.round_trip is None and answer.report and info.peer_id != self._swarm.peer_id:
+            info = replace(info, round_trip=answer.seconds)
+        return PeerState(info, answer.report, time.monotonic() - answer.at, answer.error)
+
+    def _assign(self, states: dict[str, PeerState], records: Sequence[TrainerRecord]) -> None:
+        """Give each trainer its records, and each other peer its duty in a run."""
+        for record in records:
+            if (state := states.get(record.peer)) is not None and not record.closed:
+                state.training.append(record)
+                for rank in states.keys() & record.ranks:
+                    states[rank].duty = "rank", record.run_id
+            elif state is not None and record.finished:
+                state.duty = "finished", record.run_id
+        unknown = {peer for peer, state in states.items() if not (state.training or state.duty)}
+        for run_id in self._history.run_ids() if unknown else ():
+            values = diagnostics.read_expiring(self._swarm, training.progress_key(run_id))
+            for peer in unknown & values.keys():
+                progress = training.decode_progress(values[peer][0])
+                if progress is not None and progress.phase is training.Phase.KEEPING:
+                    states[peer].duty = "keeping", run_id
+                elif progress is not None and progress.phase is training.Phase.FOLLOWING:
+                    states[peer].duty = "following", run_id
+
+    def _contributions(self, run_id: str) -> list[tuple[training.History, float]]:
+        """The tables that peers have published for a run, each with its age."""
+        values = diagnostics.read_expiring(self._swarm, training.contributions_key(run_id))
+        return [
+            (table, training.CONTRIBUTIONS_TTL - time_left)
+            for value, time_left in values.values()
+            if (table := training.decode_contributions(value)) is not None
+        ]
+
+    def _adopt_history(self, node: str) -> None:
+        with contextlib.suppress(ZswarmError, ValueError, ImportError):  # it need not have one
+            past = archive.decode(self._swarm.request(node, HISTORY_TOPIC, None, self._timeout))
+            self._history.adopt(past, time.time() - past.written_at)
 
     def _lost_while_asked(self, peer: str) -> bool:
         if peer not in self._answers or not self._answers[peer].error:
@@ -154,4 +206,6 @@ class OverviewCollector:
         except Exception as raised:
             error = printable(str(raised).partition(f"{REPORT_TOPIC!r}: ")[2] or str(raised))
         now = time.monotonic()
+        if now - began > 2 * self._timeout:
+            error = ""  # it was this process that froze
         return _Answer(now, report, error, now - began)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from zswarm.dashboard.history.events import lost_peer
 from zswarm.dashboard.overview import Event, Finding
-from zswarm.dashboard.peer_state import PeerState, list_names, quoted
+from zswarm.dashboard.peer_state import PeerState
+from zswarm.dashboard.rounds import run_of
 from zswarm.dashboard.stragglers import LONG_WAIT
-from zswarm.dashboard.timeline import lost_peer
+from zswarm.dashboard.wording import list_names, quoted
 from zswarm.text import printable
 
 _OF_A_KIND = 4
@@ -17,11 +18,10 @@ _RECENT_SECONDS = 120.0
 
 
 def find_faults(peers: Sequence[PeerState], events: Sequence[Event]) -> list[Finding]:
-    """All findings but stragglers and mismatches, which have modules of their own."""
+    """Stragglers, mismatches and the faults of runs have modules of their own."""
     return [
         *_silent(peers),
         *_lost(peers, events),
-        *_not_finite(peers),
         *_without_reducer(peers),
         *_waiting(peers),
         *_other_versions(peers),
@@ -45,7 +45,7 @@ def rank_findings(findings: Iterable[Finding]) -> list[Finding]:
 def long_wait(peer: PeerState) -> tuple[str, str] | None:
     """The run or prefix on which this peer has long been waiting, and its own reason. Or None."""
     for record in peer.training:
-        if record.state == "waiting" and record.waiting:
+        if record.state == "waiting" and record.waiting and record.waited >= LONG_WAIT:
             return record.run_id, record.waiting
     for averager in peer.averagers:
         if averager.state == "waiting" and averager.seconds >= LONG_WAIT:
@@ -72,8 +72,10 @@ def _silent(peers: Sequence[PeerState]) -> Iterator[Finding]:
 def _lost(peers: Sequence[PeerState], events: Sequence[Event]) -> Iterator[Finding]:
     """Peers that recently vanished without saying that they leave, and have not come back."""
     accounted = {peer.name for peer in peers}
+    others = any(peer.training or (peer.info.offers and peer.info.role == "peer") for peer in peers)
+    outlook = " The others go on, and it may join again." if others else ""
     for event in events:
-        name = lost_peer(event.text)
+        name = lost_peer(event.text) if event.peer else None
         if name is not None and name not in accounted and event.age < _RECENT_SECONDS:
             accounted.add(name)
             yield Finding(
@@ -81,21 +83,8 @@ def _lost(peers: Sequence[PeerState], events: Sequence[Event]) -> Iterator[Findi
                 "warning",
                 [],
                 f"{event.text} ({event.age:.0f} s ago).",
-                "Check its machine, network and log. The others go on, and it may join again.",
+                f"Check its machine, network and log.{outlook}",
             )
-
-
-def _not_finite(peers: Sequence[PeerState]) -> Iterator[Finding]:
-    for peer in peers:
-        for record in peer.training:
-            if not math.isfinite(loss := record.metrics.get("loss", 0.0)):
-                yield Finding(
-                    "diverged",
-                    "problem",
-                    [peer.id],
-                    f"{peer.name} reports a loss of {loss} in {quoted(record.run_id)}.",
-                    "Check its data and precision, lower the learning rate, or set max_grad_norm.",
-                )
 
 
 def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
@@ -106,9 +95,7 @@ def _without_reducer(peers: Sequence[PeerState]) -> Iterator[Finding]:
             prefixes[offer.prefix].append(peer)
     # Name the run, where there is one: its user never chose the prefixes under it.
     stuck = {
-        next(
-            (r.run_id for r in members[0].training if prefix.startswith(r.run_id)), prefix
-        ): members
+        run_of(prefix, (record.run_id for record in members[0].training)) or prefix: members
         for prefix, members in prefixes.items()
         if len(members) > 1
         and all(p.info.client_mode and not p.info.hole_punching for p in members)

@@ -11,7 +11,9 @@ from typing import Any
 
 from zswarm.dashboard import parse
 from zswarm.dashboard.overview import Finding
-from zswarm.dashboard.peer_state import PeerState, list_names, quoted
+from zswarm.dashboard.peer_state import PeerState
+from zswarm.dashboard.rounds import run_of
+from zswarm.dashboard.wording import list_names, quoted
 from zswarm.runtime.rpc import SCHEMA_TOPIC
 from zswarm.swarm import Swarm
 from zswarm.text import printable
@@ -59,8 +61,9 @@ class MismatchFinder:
 
     def find(self, peers: Sequence[PeerState]) -> list[Finding]:
         splits = list(self._of_runs(peers))
-        runs = tuple(f"{split.prefix}/" for split in splits)
-        splits += (split for split in _of_prefixes(peers) if not split.prefix.startswith(runs))
+        runs = {record.run_id for peer in peers for record in peer.training}
+        split_runs = {split.prefix for split in splits}
+        splits += (s for s in _of_prefixes(peers) if run_of(s.prefix, runs) not in split_runs)
         # A run has several prefixes, and one odd model shows under each. Report it once.
         distinct: dict[frozenset[str], _Split] = {}
         for split in splits:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -21,9 +22,10 @@ T = TypeVar("T")
 Number = Annotated[float, Meta(ge=0, le=1e18)]
 Whole = Annotated[int, Meta(ge=0, le=2**62)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME)]
+ByPeer = Annotated[dict[Name, Annotated[float, Meta(ge=0)]], Meta(max_length=limits.MAX_GROUP)]
 
 _KEPT = 32  # of each list in a report, and of the metrics of a run
-_CURVE = 256
+_Points = Annotated[list[tuple[Whole, float]], Meta(max_length=256)]
 _LINES = 30
 _COUNTER = re.compile(r"[a-z][a-z_]{0,39}")
 
@@ -55,6 +57,8 @@ class RoundEntry(Struct):
     phases: Phases
     attempts: Whole = 1
     slowest: Name | None = None
+    outliers: ByPeer = {}  # how many times the median contribution theirs was
+    left_out: Annotated[list[Name], Meta(max_length=limits.MAX_GROUP)] = []
 
 
 class FailureEntry(Struct):
@@ -66,6 +70,7 @@ class FailureEntry(Struct):
 class EventEntry(Struct):
     age: Number
     text: str
+    about: Name = ""  # the id of the peer that came or went
 
 
 class PeerReport(Struct):
@@ -73,12 +78,29 @@ class PeerReport(Struct):
 
     version: str
     uptime: float
+    peer_timeout: float
     bandwidth: float | None  # Mbit/s
     stats: dict[str, int]
     averagers: list[AveragerState]
     rounds: list[RoundEntry]
     failures: list[FailureEntry]
     events: list[EventEntry]
+
+
+class TrainerRecord(TrainingStatus):
+    """A `TrainingStatus`, checked. `curves` has the loss too."""
+
+    age: float = 0.0
+
+    @property
+    def quiet_for(self) -> float:
+        """The seconds for which there has been no sign that this trainer advances the run."""
+        return self.age + self.since_advance
+
+    @property
+    def position(self) -> tuple[int, int, int]:
+        """How far its model is, in the order of `History`."""
+        return self.total_samples, self.rounds, self.step
 
 
 def read(value: Any, shape: Any) -> Any:
@@ -106,6 +128,7 @@ def read_report(value: Any) -> PeerReport | None:
     return PeerReport(
         version=printable(value["version"], 40),
         uptime=read(value.get("uptime"), Number) or 0.0,
+        peer_timeout=read(value.get("peer_timeout"), Number) or 10.0,
         bandwidth=read(value.get("bandwidth"), Number) or None,
         stats=stats,
         averagers=_shortened(_each(value.get("averagers"), AveragerState, limits.MAX_OFFERS)),
@@ -115,23 +138,27 @@ def read_report(value: Any) -> PeerReport | None:
             for entry in _each(value.get("failures"), FailureEntry)
         ],
         events=[
-            EventEntry(entry.age, printable(entry.text))
+            EventEntry(entry.age, printable(entry.text), entry.about)
             for entry in _each(value.get("events"), EventEntry)
         ],
     )
 
 
-def read_training(records: Any) -> list[TrainingStatus]:
-    found = {(r.peer, r.run_id): r for r in read_records(records, TrainingStatus)}
-    for record in found.values():
+def read_training(values: Iterable[tuple[Any, float]]) -> list[TrainerRecord]:
+    """The readable ones of the trainers' records. Each comes with the seconds until it expires."""
+    found = {}
+    for value, time_left in itertools.islice(values, limits.MAX_MEMBERS):
+        if (record := read(value, TrainerRecord)) is None:
+            continue
+        record.age = max(record.ttl - time_left, 0.0)
         record.waiting = paragraph(record.waiting)
-        record.metrics = {
-            printable(name, 64): number
-            for name, value in _items(record.metrics, _KEPT)
-            if (number := read(value, float)) is not None
-        }
-        points = _each(record.history, tuple[Whole, float], _CURVE)
-        record.history = [(step, loss) for step, loss in points if abs(loss) < 1e30]
+        record.metrics = _by_name(record.metrics, float)
+        record.reported = _by_name(record.reported, Number)
+        record.curves = _by_name(record.curves, _Points)
+        record.curves["loss"] = read(record.history, _Points) or []
+        for name, points in record.curves.items():
+            record.curves[name] = [point for point in points if finite(point[1]) is not None]
+        found[record.peer, record.run_id] = record
     return list(found.values())
 
 
@@ -154,6 +181,12 @@ def _each(value: Any, shape: type[T], most: int = _KEPT) -> list[T]:
 def _items(value: Any, most: int) -> list[tuple[str, Any]]:
     pairs = itertools.islice(value.items(), most) if isinstance(value, dict) else ()
     return [(key, item) for key, item in pairs if isinstance(key, str)]
+
+
+def _by_name(value: Any, shape: Any) -> dict[str, Any]:
+    """The entries of a dict from the names that report() was given to values of this shape."""
+    entries = ((name, read(item, shape)) for name, item in _items(value, _KEPT))
+    return {printable(name, 64): item for name, item in entries if item is not None}
 
 
 def _shortened(averagers: list[AveragerState]) -> list[AveragerState]:

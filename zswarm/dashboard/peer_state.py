@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Literal
 
-from zswarm.dashboard.parse import AveragerState, PeerReport
+from zswarm.dashboard.parse import AveragerState, PeerReport, TrainerRecord
 from zswarm.swarm import PeerInfo
 from zswarm.text import printable
-from zswarm.wire.training import TrainingStatus
 
 
 @dataclass
@@ -22,7 +21,9 @@ class PeerState:
     report: PeerReport | None = None
     age: float = 0.0  # of the report
     error: str = ""  # why there is none
-    training: list[TrainingStatus] = field(default_factory=list)
+    training: list[TrainerRecord] = field(default_factory=list)
+    # What a peer without such a record does for a run, if anything, and that run's id.
+    duty: tuple[Literal["rank", "following", "keeping", "finished"], str] | None = None
 
     @property
     def id(self) -> str:
@@ -38,13 +39,3 @@ class PeerState:
         helping = {offer.prefix for offer in self.info.offers if offer.helper}
         averagers = self.report.averagers if self.report else ()
         return [averager for averager in averagers if averager.prefix not in helping]
-
-
-def list_names(peers: Collection[PeerState], most: int = 4) -> str:
-    """The peers' names for a sentence, such as "a, b, c, d and 3 more"."""
-    names = sorted(peer.name for peer in peers)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def quoted(prefix: str) -> str:
-    return f"'{printable(prefix, 80)}'"

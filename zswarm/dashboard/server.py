@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import flask
@@ -16,22 +16,27 @@ from waitress.server import create_server
 
 from zswarm.dashboard.app import make_app
 from zswarm.dashboard.collector import OverviewCollector
-from zswarm.errors import JoinError, ZswarmError
+from zswarm.dashboard.join_hint import join_script
+from zswarm.errors import JoinError
 from zswarm.net.resolve import resolve
 from zswarm.swarm import Swarm
 from zswarm.wire.address import Address, parse_address
 
 logger = logging.getLogger("zswarm")
 
-_FOLLOW_SECONDS = 1.0
-
 
 @contextlib.contextmanager
-def serving(swarm: Swarm, address: str | int, hosts: Iterable[str]) -> Iterator[str]:
-    """The implementation of `zswarm.dashboard.serve`."""
+def serving(
+    swarm: Swarm,
+    collector: OverviewCollector,
+    address: str | int,
+    hosts: Iterable[str],
+    key_file: str | None = None,
+) -> Iterator[str]:
+    """The implementation of `zswarm.dashboard.serve`. `key_file` is named in the hint to join."""
     wanted = _parse_listen_address(address)
     names = {name.lower().rstrip(".") for name in (wanted.host, *hosts)}
-    with _bind(wanted) as sock, OverviewCollector(swarm) as collector:
+    with _bind(wanted) as sock:
         bound = Address(*sock.getsockname()[:2])
         if not bound.is_loopback:
             names.add(socket.gethostname().lower())
@@ -40,7 +45,8 @@ def serving(swarm: Swarm, address: str | int, hosts: Iterable[str]) -> Iterator[
                 "can reach port %d",
                 bound.port,
             )
-        with _http_thread(make_app(collector.overview, names), sock), _curve_thread(collector):
+        app = make_app(collector.overview, lambda: join_script(swarm, key_file), names)
+        with _http_thread(app, sock):
             shown = Address("localhost", bound.port) if bound.is_wildcard else bound
             yield f"http{str(shown).removeprefix('tcp')}/"
 
@@ -81,34 +87,11 @@ def _http_thread(app: flask.Flask, sock: socket.socket) -> Iterator[None]:
         asyncore_use_poll=True,  # select() fails beside the many sockets of a large swarm
     )
 
-    def stop() -> None:
-        server.task_dispatcher.shutdown(timeout=5.0)
-        server.trigger.pull_trigger(lambda: wasyncore.close_all(channels))
-
-    with _thread(server.run, stop):
-        yield
-
-
-@contextlib.contextmanager
-def _curve_thread(collector: OverviewCollector) -> Iterator[None]:
-    """Read the peers' losses every second, or the curves would have gaps while nobody looks."""
-    stopped = threading.Event()
-
-    def run() -> None:
-        with contextlib.suppress(ZswarmError):
-            while not stopped.wait(_FOLLOW_SECONDS):
-                collector.update_training()
-
-    with _thread(run, stopped.set):
-        yield
-
-
-@contextlib.contextmanager
-def _thread(run: Callable[[], None], stop: Callable[[], None]) -> Iterator[None]:
-    thread = threading.Thread(target=run, name="zswarm-dashboard", daemon=True)
+    thread = threading.Thread(target=server.run, name="zswarm-dashboard", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        stop()
+        server.task_dispatcher.shutdown(timeout=5.0)
+        server.trigger.pull_trigger(lambda: wasyncore.close_all(channels))
         thread.join()

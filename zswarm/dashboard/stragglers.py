@@ -7,17 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from zswarm.dashboard.overview import Finding, RoundRow
-from zswarm.dashboard.parse import AveragerState
-from zswarm.dashboard.peer_state import PeerState, list_names, quoted
-from zswarm.wire.training import TrainingStatus
+from zswarm.dashboard.parse import AveragerState, TrainerRecord
+from zswarm.dashboard.peer_state import PeerState
+from zswarm.dashboard.wording import list_names, quoted
 
-SLOW_FACTOR = 3.0  # how far below the others' median counts as slow
+SLOW_FACTOR = 3.0  # how far below the others' median, or its own best, counts as slow
 LONG_WAIT = 2.0  # seconds
 
 _RECENT_SECONDS, _RECENT_ROUNDS = 120.0, 10
 _NOTICEABLE = 0.25  # seconds of a phase below which nobody is worth blaming
 _MISSED_ROUNDS = 3
-_WARM_UP = 5.0  # seconds after its start in which a peer may have finished no batch
 
 
 def find_stragglers(peers: Sequence[PeerState], rounds: Sequence[RoundRow]) -> list[Finding]:
@@ -44,27 +43,27 @@ def _typical(values: Sequence[float]) -> float:
 
 
 def _slow_trainers(peers: Sequence[PeerState]) -> _Stragglers:
-    """Peers that process far fewer samples a second than the others of their run."""
-    runs: dict[str, list[tuple[PeerState, TrainingStatus]]] = defaultdict(list)
+    """Peers that compute far more slowly than the others of their run, or than they did before.
+
+    The speeds are medians over batches, so that a wait, a freeze or an evaluation does not count.
+    """
+    runs: dict[str, list[tuple[PeerState, TrainerRecord]]] = defaultdict(list)
     for peer in peers:
         for record in peer.training if peer.report else ():
-            if record.state != "loading":
+            if record.batch_speed and record.state in ("training", "averaging", "waiting"):
                 runs[record.run_id].append((peer, record))
     for run_id, members in runs.items():
-        typical = _typical([r.samples_per_second for _, r in members if r.samples_per_second])
-        for peer, record in members if typical else ():
-            speed, run = record.samples_per_second, quoted(run_id)
-            assert peer.report is not None
-            if speed == 0 and peer.report.uptime > _WARM_UP:
+        typical = _typical([record.batch_speed for _, record in members])
+        for peer, record in members:
+            speed, best = record.batch_speed, record.best_batch_speed
+            cause = f"is slow: {speed:,.1f} samples/s in {quoted(run_id)}, against"
+            if speed * SLOW_FACTOR < best:
+                remedy = "See what else runs on its machine, and check its heat and data loading."
+                yield peer, f"{cause} {best:,.1f} earlier", remedy
+            elif speed * SLOW_FACTOR < typical:
                 yield (
                     peer,
-                    f"finishes no batches of {run}, while others do {typical:,.0f} samples/s",
-                    "See whether its script is stuck in data loading, evaluation or saving.",
-                )
-            elif 0 < speed * SLOW_FACTOR < typical:
-                yield (
-                    peer,
-                    f"is slow: {speed:,.1f} samples/s in {run}, against {typical:,.1f} for others",
+                    f"{cause} {typical:,.1f} for others",
                     "Give it smaller batches, so that its work arrives in time, and check its "
                     "device and data loading.",
                 )

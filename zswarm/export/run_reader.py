@@ -271,7 +271,8 @@ class RunReader:
         records, runs = self.swarm.get(training.STATUS_KEY), set()
         for record in records.values() if isinstance(records, dict) else ():
             with contextlib.suppress(msgspec.ValidationError):
-                runs.add(msgspec.convert(record, training.TrainingStatus).run_id)
+                if not (status := msgspec.convert(record, training.TrainingStatus)).closed:
+                    runs.add(status.run_id)
         return ", ".join(f"'{printable(run)}'" for run in sorted(runs - {self.run_id})[:_MAX_ROWS])
 
     def close(self) -> None:

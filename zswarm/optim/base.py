@@ -446,7 +446,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         raise ConfigError(f"a run's parameter groups are fixed. {UNFREEZING}.")
 
     def report(self, **metrics: Any) -> None:
-        """Give up to 32 numbers to the dashboard. `loss` also makes its curve.
+        """Give up to 32 numbers to the dashboard. Each gets a curve by global step.
 
         Raises:
             ConfigError: A value is not one number, or there are too many names.

@@ -35,7 +35,7 @@ class Context:
         self.wake_at = math.inf  # when the next tick is wanted
         self.actions: list[Any] = []
         self.counters: Counter[str] = Counter()
-        self.log: deque[tuple[float, str]] = deque(maxlen=200)
+        self.log: deque[tuple[float, str, str]] = deque(maxlen=200)  # see `note`
         self.watched: dict[object, tuple[str, ...]] = {}  # owner -> the peers that it needs
         self.to_self: deque[tuple[Message, Payload]] = deque()  # handled after this event
 
@@ -77,9 +77,12 @@ class Context:
         else:
             self.watched.pop(owner, None)
 
-    def note(self, text: str) -> None:
-        """Add to the bounded log that explains this peer's state."""
-        self.log.append((self.real, text))
+    def note(self, text: str, about: str = "") -> None:
+        """Add to the bounded log that explains this peer's state.
+
+        `about` is the id of the peer that came or went, if that is the news.
+        """
+        self.log.append((self.real, text, about))
 
 
 class StateMachine:

@@ -119,7 +119,7 @@ class Membership(StateMachine):
         arrived = member.id not in view.live
         view.put(member)
         if arrived and member.role != "observer":
-            self.ctx.note(f"{view.label(member.id)} joined")
+            self.ctx.note(f"{view.label(member.id)} joined", member.id)
         if not overlay.is_small(view):
             self._spread(member)
         return True
@@ -143,7 +143,7 @@ class Membership(StateMachine):
             table.pop(peer, None)
         if member.role != "observer":
             ctx.counters["peers_lost"] += 1
-            ctx.note(f"{view.label(peer)} is gone: {reason}")
+            ctx.note(f"{view.label(peer)} is gone: {reason}", peer)
         ctx.emit(Disconnect(peer))
         self.lost.append((peer, reason))
         if not overlay.is_small(view):
@@ -156,7 +156,7 @@ class Membership(StateMachine):
         dead = self.ctx.view.dead[peer]
         if not dead.death.left:
             self.ctx.view.put(dead.member)
-            self.ctx.note(f"{self.ctx.view.label(peer)} is back")
+            self.ctx.note(f"{self.ctx.view.label(peer)} is back", peer)
             self.ctx.send(peer, Gossip(deaths=(dead.death,)))
 
     def sync(self, peer: str, *, mutual: bool = True, force: bool = False) -> None:

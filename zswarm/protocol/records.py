@@ -59,6 +59,10 @@ class Records(StateMachine):
         entries = self._keys.get(key, {}).values()
         return [entry.record for entry in entries if entry.expires > self.ctx.real]
 
+    def time_left(self, record: Record) -> float:
+        """The seconds until a record that `read` has just returned expires."""
+        return self._keys[record.key][record.subkey].expires - self.ctx.real
+
     def merge(self, record: Record) -> bool:
         """Keep the record if it is newer than ours and there is room. Returns whether it is."""
         old = self._keys.get(record.key, {}).get(record.subkey)

@@ -67,6 +67,8 @@ class RoundLog:
                     "attempts": result.attempts,
                     "bytes_sent": result.bytes_sent,
                     "slowest": slowest,
+                    "outliers": result.outliers,
+                    "left_out": list(result.left_out),
                 }
                 for at, prefix, result, slowest in self._rounds
             ]

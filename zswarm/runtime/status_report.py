@@ -36,6 +36,15 @@ class StatusReporter:
         """What this peer is doing, with its recent rounds, failures and membership events."""
         return self._engine.query(self._report) | self._averagers.round_log.export()
 
+    def round_in_flight(self, prefixes: list[str]) -> str:
+        """The id of a round that this peer is in under one of these prefixes, or else ""."""
+
+        def find(peer: Peer) -> str:
+            steps = (peer.steps.steps.get(prefix) for prefix in prefixes)
+            return next((step.round.id for step in steps if step and step.round), "")
+
+        return self._engine.query(find)
+
     def stop(self, error: BaseException) -> None:
         """Nothing to do: callers wait in `Engine.query`, which fails them."""
 
@@ -60,10 +69,12 @@ class StatusReporter:
         return {
             "version": __version__,
             "uptime": now - self._started,
+            "peer_timeout": peer.ctx.peer_timeout,
             "bandwidth": peer.steps.bandwidth.total * 8e-6,  # Mbit/s; 0 until measured
             "averagers": [self._describe(peer, each, now) for each in self._averagers.drivers()],
             "events": [
-                {"age": now - at, "text": text} for at, text in list(peer.ctx.log)[-_EVENTS:]
+                {"age": now - at, "text": text, "about": about}
+                for at, text, about in list(peer.ctx.log)[-_EVENTS:]
             ],
             "stats": self._stats(peer),
         }

@@ -35,6 +35,8 @@ MISMATCH_KEY = "zswarm/mismatch"
 MISMATCH_TTL = 120.0
 CONTRIBUTIONS_PREFIX = "zswarm/contributions/"
 CONTRIBUTIONS_TTL = 86400.0
+RECENT_BATCHES = 16  # among which a `TrainingStatus` counts the skipped ones
+MAX_SHOWN_RANKS = 256  # that it lists
 
 MAX_TALLY = 2**59  # steps, rounds and samples
 MAX_RANKS = 2048  # of one FSDP job
@@ -263,7 +265,10 @@ class RoundMetadata(Struct, frozen=True, array_like=True, gc=False):
 
 
 class TrainingStatus(Struct):
-    """What one optimizer tells people, through the dashboard and `zswarm status`."""
+    """What one optimizer tells people, through the dashboard and `zswarm status`.
+
+    Times are seconds before the record was written.
+    """
 
     run_id: Name
     peer: PeerId
@@ -272,11 +277,41 @@ class TrainingStatus(Struct):
     samples: Figure = 0
     target: Figure | None = None
     samples_per_second: Figure = 0.0
-    state: Literal["training", "averaging", "loading", "waiting", "idle"] = "training"
+    state: Literal[
+        "training", "averaging", "loading", "waiting", "evaluating", "idle", "finished"
+    ] = "training"
     waiting: str = ""
-    # Readers check these two entry by entry, so that one bad number does not hide a peer.
+    waited: Seconds = 0.0
+    # Readers check these four entry by entry, so that one bad number does not hide a peer.
     metrics: Any = None  # a dict from names to floats, which may be NaN
     history: Any = None  # a list of (step, loss)
+    curves: Any = None  # a dict of such lists, for the other names
+    reported: Any = None  # a dict from names to the time of their latest report
+    ttl: Seconds = 0.0  # with which it was stored, so that a reader can tell its age
+    closed: bool = False  # the optimizer's last record
+    ranks: Annotated[tuple[PeerId, ...], Meta(max_length=MAX_SHOWN_RANKS)] = ()  # beside rank 0
+    # From the model's `History`.
+    origin: Token = ""
+    rounds: Tally = 0
+    total_samples: Tally = 0
+    finished: bool = False
+    # Where the run has an end, or a loader.
+    done: Annotated[float, Meta(ge=0, le=1)] | None = None
+    time_left: Seconds | None = None
+    max_steps: Tally = 0
+    epoch: Figure | None = None  # the passes over the data so far
+    epochs: Tally = 0
+    # See optim/driver/activity.py.
+    since_batch: Seconds = 0.0  # or since it joined
+    since_advance: Seconds = 0.0  # likewise
+    has_batches: bool = True
+    has_advanced: bool = True
+    has_rounds: bool = True  # it has been in a round since it joined
+    idle_after: Seconds = 10.0
+    stalled_after: Seconds = 60.0
+    skipped: Annotated[int, Meta(ge=0, le=RECENT_BATCHES)] = 0
+    batch_speed: Figure = 0.0
+    best_batch_speed: Figure = 0.0
 
 
 class MismatchNote(Struct):

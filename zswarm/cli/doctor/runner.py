@@ -16,6 +16,7 @@ from zswarm.cli.doctor.checks import Check
 from zswarm.cli.doctor.nat import check_nat
 from zswarm.cli.exits import Exit
 from zswarm.cli.options import JoinOptions
+from zswarm.cli.status import recent_runs
 from zswarm.dashboard.collector import OverviewCollector
 from zswarm.diagnostics import initial_peer_id, resolve
 from zswarm.errors import ConfigError
@@ -124,6 +125,11 @@ def _check_swarm(swarm: Swarm) -> list[Check]:
     answered = sum(peer.answered is True for peer in overview.peers)
     count = f"{answered} of {len(overview.peers)} answered"
     found = [Check(subject, "peers", "ok" if answered == len(overview.peers) else "warn", count)]
+    for run in recent_runs(overview):
+        if run.life != "stalled" or run.stale:  # a stall is among the findings
+            well = run.life in ("training", "finished") and not run.stale
+            detail = f"'{run.id}' is {'stale' if run.stale else run.life}. {run.summary}"
+            found.append(Check(subject, "run", "ok" if well else "warn", detail))
     for finding in overview.findings:
         check = Check(subject, finding.kind, "warn", finding.cause, finding.remedy)
         if finding.severity == "problem":

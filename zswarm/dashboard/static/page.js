@@ -1,70 +1,81 @@
-// Draws status.json. Peers' words only ever become text nodes and title attributes.
+// Draws status.json, and says when that is stale.
 "use strict";
 
 const POLL_MS = 1000;
+const STALE_MS = 4000;
 const MOST_ROWS = 500;
+const OLD_SECONDS = 5; // from which a figure is shown with its age
 const PHASES = ["matchmaking", "transfer", "commit"];
 const TONES = {
-  training: "good", averaging: "accent", loading: "accent", waiting: "warning", unreachable: "problem",
+  training: "good", finished: "accent", averaging: "accent", loading: "accent", evaluating: "accent",
+  waiting: "warning", silent: "warning", abandoned: "warning", stale: "warning",
+  stalled: "problem", unreachable: "problem",
 };
 
-const view = { overview: null, run: null, sort: null, descending: false, chart: null, asking: false };
-const $ = (id) => document.getElementById(id);
+const view = {
+  overview: null,
+  heardAt: 0, // when `overview` came
+  trouble: "", // why there is no newer one
+  asking: false,
+  run: new URLSearchParams(location.search).get("run"),
+  sort: null,
+  descending: false,
+  chart: new Chart($("chart"), $("reading")),
+  cards: new Map(), // of the other reported numbers, by name
+};
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children);
-  return made;
-}
+const lifeOf = (run) => (run.stale ? "stale" : run.life);
+const isStale = () => view.trouble !== "" || Date.now() - view.heardAt > STALE_MS;
 
-const pill = (text, tone) => element("span", `pill ${tone ?? "quiet"}`, text);
-const cell = (className, ...children) => element("td", className, ...children);
-const clipped = (className, text, title = text) => Object.assign(cell(`clip ${className}`, text), { title });
-const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-
-function number(value, digits = 3) {
-  if (value == null) return "–";
-  const size = Math.abs(value);
-  if (size >= 1e12 || (size > 0 && size < 1e-4)) return value.toExponential(1);
-  const options = size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
-  return value.toLocaleString("en", options);
-}
-
-function duration(seconds) {
-  if (seconds == null) return "–";
-  return seconds < 1 ? `${number(seconds * 1000, 2)} ms` : `${number(seconds, 2)} s`;
-}
-
-function ago(seconds) {
-  if (seconds < 120) return `${Math.round(seconds)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${number(Math.round(seconds / 3600))} h`;
-}
-
-// Redrawing what has not changed would drop the reader's selection.
-function fill(parent, children) {
-  const same = (child, index) => child.isEqualNode(parent.children[index]);
-  if (children.length !== parent.children.length || !children.every(same)) parent.replaceChildren(...children);
-}
-
-function showEither(content, placeholder, filled) {
-  $(content).hidden = !filled;
-  $(placeholder).hidden = filled;
+function chooseRun(id) {
+  view.run = id;
+  history.replaceState(null, "", `?${new URLSearchParams({ run: id })}`);
 }
 
 function tile(id, value, note, tone = "") {
-  $(id).querySelector("b").textContent = value;
-  Object.assign($(id).querySelector("p"), { textContent: note, className: tone });
+  setText($(id).querySelector("b"), value, tone === "problem" ? tone : "");
+  setText($(id).querySelector("p"), note, tone);
 }
 
-function drawHeader(overview, run) {
-  $("address").textContent = overview.address ?? "";
-  $("version").textContent = `zswarm ${overview.version}`;
-  fill($("runs"), overview.runs.map(({ id }) => new Option(id, id)));
+function drawHeader({ address, version, runs }, run) {
+  setText($("address"), address ?? "");
+  setText($("version"), `zswarm ${version}`);
+  fill($("runs"), runs.map((each) => new Option(`${each.id} (${lifeOf(each)})`, each.id)));
   $("runs").value = run?.id ?? "";
-  $("runs").hidden = overview.runs.length < 2;
-  $("run-name").textContent = overview.runs.length === 1 ? run.id : "";
-  document.title = run ? `step ${number(run.step)} · ${run.id} · zswarm` : "zswarm";
+  $("runs").hidden = runs.length < 2;
+  setText($("run-name"), runs.length === 1 ? run.id : "");
+  const state = isStale() ? "stale" : run && `${lifeOf(run)} · step ${count(run.step)}`;
+  document.title = [state, run?.id, "zswarm"].filter(Boolean).join(" · ");
+}
+
+function drawFreshness() {
+  const stale = isStale();
+  const seconds = (Date.now() - view.heardAt) / 1000;
+  const trouble = view.trouble || "the node does not answer";
+  document.body.classList.toggle("stale", stale);
+  setText($("pulse"), stale ? trouble : "live", `pill ${stale ? "problem" : "good"}`);
+  $("stale").hidden = !stale || !view.overview;
+  setText($("stale"), `Stale: ${trouble}. All below is as it was ${ago(seconds)} ago.`);
+}
+
+function drawLife(run) {
+  $("life").hidden = !run;
+  if (!run) return;
+  const life = lifeOf(run);
+  setText($("life").querySelector(".pill"), isStale() ? `was ${run.life}` : life, `pill ${isStale() ? "quiet" : TONES[life]}`);
+  const missing = run.id === view.run ? "" : `No run '${view.run}' is known here, so this is '${run.id}'. `;
+  const dated = run.life !== "training" && run.since_advance != null && !isStale();
+  // To the minute, or the text would flicker.
+  setText($("summary"), missing + run.summary + (dated ? ` Last advance: ${clockTime(run.since_advance)}.` : ""));
+  const parts = [
+    run.done != null && `${Math.floor(100 * run.done)}% done`,
+    run.max_steps && `step ${count(run.step)} of ${count(run.max_steps)}`,
+    run.epoch != null && `${run.epoch.toFixed(2)}${run.epochs ? ` of ${run.epochs}` : ""} epochs`,
+    run.time_left != null && `about ${ago(run.time_left)} left`,
+  ].filter(Boolean);
+  $("end").hidden = !parts.length;
+  Object.assign($("end").querySelector("progress"), { hidden: run.done == null, value: run.done ?? 0 });
+  setText($("end").querySelector("p"), parts.join(" · "));
 }
 
 // Compares the newest tenth of the curve with the tenth that lies half a curve back.
@@ -74,82 +85,120 @@ function trend(curve) {
   const from = Math.floor((curve.length - width) / 2);
   const before = mean(curve.slice(from, from + width));
   const change = (mean(curve.slice(-width)) - before) / Math.abs(before || 1);
-  const since = `since step ${number(curve[from][0])}`;
+  const since = `since step ${count(curve[from][0])}`;
   if (Math.abs(change) < 0.01) return [`flat ${since}`, ""];
   const percent = number(Math.abs(change) * 100, 2);
   return change < 0 ? [`↓ ${percent}% ${since}`, "good"] : [`↑ ${percent}% ${since}`, "warning"];
 }
 
+// A reported number as [figure, note, tone]. NaN takes the place of the last finite value.
+function describe(reading, curve) {
+  if (!reading) return ["–", ""];
+  const [step, last] = curve.at(-1) ?? [];
+  const age = reading.age > OLD_SECONDS ? `reported ${ago(reading.age)} ago` : "";
+  const note = (text) => [text, age].filter(Boolean).join(" · ");
+  if (reading.not_finite) {
+    const finite = last == null ? "never finite" : `last finite: ${number(last, 4)} at step ${count(step)}`;
+    return [NOT_FINITE[reading.not_finite], note(finite), "problem"];
+  }
+  if (reading.name !== "loss") return [number(reading.value ?? last, 4), age];
+  const [change, tone] = curve.length > 1 ? trend(curve) : ["", ""];
+  return [number(last ?? reading.value, 4), note(change), age ? "" : tone];
+}
+
 function drawTiles({ peers }, run) {
   const counts = new Map();
   for (const { state } of peers) counts.set(state, (counts.get(state) ?? 0) + 1);
-  const states = [...counts].sort((a, b) => b[1] - a[1]).map(([state, count]) => `${count} ${state}`);
-  tile("tile-peers", number(peers.length), states.join(" · "));
+  const states = [...counts].sort((a, b) => b[1] - a[1]).map(([state, many]) => `${many} ${state}`);
+  tile("tile-peers", count(peers.length), states.join(" · "));
 
+  const going = run?.peers > 0 && run.life !== "finished";
   const progress = $("tile-step").querySelector("progress");
-  progress.hidden = !run?.target;
-  if (run?.target) progress.value = Math.min(run.samples / run.target, 1);
-  const gathered = run && `${number(run.samples)}${run.target ? ` of ${number(run.target)}` : ""}`;
-  tile("tile-step", number(run?.step), run ? `${gathered} samples toward the next` : "no optimizer yet");
+  progress.hidden = !(going && run.target);
+  if (!progress.hidden) progress.value = Math.min(run.samples / run.target, 1);
+  let note = run ? `${count(run.total_samples)} samples in all` : "no optimizer yet";
+  if (going) note = `${number(run.samples)}${run.target ? ` of ${number(run.target)}` : ""} samples toward the next`;
+  tile("tile-step", count(run?.step), note);
 
-  const curve = run?.curve ?? [];
-  tile("tile-loss", number(curve.at(-1)?.[1], 4), ...(curve.length > 1 ? trend(curve) : [""]));
-  const others = Object.entries(run?.metrics ?? {}).filter(([name]) => name !== "loss").slice(0, 3);
-  const notes = run ? [`from ${plural(run.peers, "peer")}`, ...others.map(([k, v]) => `${k} ${number(v)}`)] : [];
-  tile("tile-speed", number(run?.samples_per_second), notes.join(" · "));
+  tile("tile-loss", ...describe(run?.readings.find(({ name }) => name === "loss"), run?.curve));
+  const source = going ? `from ${plural(run.peers, "peer")}` : run ? "nobody trains" : "";
+  tile("tile-speed", going ? number(run.samples_per_second) : "–", run?.stale ? "" : source);
 }
 
-function drawFindings({ findings, peers, address }) {
-  const rows = findings.map(({ kind, severity, cause, remedy }) => {
+const nobodyTrains = ({ runs, rounds, peers }) =>
+  !runs.length && !rounds.length && peers.every(({ state }) => state === "ready" || state === "idle");
+
+// What to say when there is no finding, as [label, tone, sentence].
+function verdict(overview, run) {
+  if (isStale() || overview.health === "stale") return ["stale", "warning", "How the swarm is doing now is not known."];
+  if (overview.health === "well") {
+    const own = !run || run.life === "training";
+    return own ? ["all well", "good", "It advances, and nobody is slow, idle or unreachable."] : null;
+  }
+  if (run) return null;
+  if (!nobodyTrains(overview)) return ["quiet", "quiet", "No round has ended lately."];
+  return ["empty", "quiet", overview.catching_up ? "The node has just started. No trainer has found it yet." : "Nobody trains yet."];
+}
+
+function drawFindings(overview, run) {
+  const rows = overview.findings.map(({ kind, severity, cause, remedy }) => {
     const [headline, ...detail] = cause.split("\n");
     const row = element("li", "", pill(kind, severity), element("p", "", headline));
     if (detail.length) row.append(element("p", "detail", detail.join("\n")));
     if (remedy) row.append(element("p", "quiet", remedy));
     return row;
   });
-  if (!rows.length && peers.every(({ state }) => state === "ready")) {
-    const invitation = address ? ["Nobody trains yet. Join with ", element("code", "", `zswarm.Swarm("${address}")`)] : ["Nobody trains yet."];
-    rows.push(element("li", "", pill("empty"), element("p", "", ...invitation)));
-  } else if (!rows.length) {
-    rows.push(element("li", "", pill("all well", "good"), element("p", "", "Nobody is slow, waiting or unreachable.")));
-  }
+  const [label, tone, sentence] = (!rows.length && verdict(overview, run)) || [];
+  if (label) rows.push(element("li", "", pill(label, tone), element("p", "", sentence)));
   fill($("findings"), rows);
+  $("findings").hidden = !rows.length;
+  $("join").hidden = !nobodyTrains(overview) || !$("join").querySelector("pre").textContent;
 }
 
-function makeChart(logarithmic) {
-  const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
-  const axis = { stroke: colour("--quiet"), grid: { stroke: colour("--line"), width: 1 }, ticks: { show: false } };
-  const read = ({ cursor: { idx }, data }) => {
-    $("reading").textContent = idx == null ? "" : `step ${number(data[0][idx])}: ${number(data[1][idx], 4)}`;
-  };
-  const labels = (_, ticks) => ticks.map((tick) => (tick == null ? "" : number(tick, 4)));
-  const steps = Array.from({ length: 19 }, (_, power) => [1, 2, 5].map((n) => n * 10 ** power)).flat();
-  return new uPlot({
-    width: $("chart").clientWidth, height: $("chart").clientHeight,
-    legend: { show: false }, cursor: { y: false, drag: { x: false } },
-    scales: { x: { time: false }, y: { distr: logarithmic ? 3 : 1 } },
-    axes: [{ ...axis, size: 30, incrs: steps }, { ...axis, size: 56, values: labels }],
-    series: [{}, { stroke: colour("--accent"), width: 2, fill: "#5b6cf018" }],
-    hooks: { setCursor: [read] },
-  }, [[], []], $("chart"));
-}
-
-function drawCurve(run) {
+function drawLoss(run) {
   const logarithmic = $("log").checked;
   const curve = (run?.curve ?? []).filter(([, loss]) => !logarithmic || loss > 0);
   showEither("chart", "no-curve", curve.length > 0);
-  if (!curve.length) return;
-  view.chart ??= makeChart(logarithmic);
-  view.chart.setData([curve.map(([step]) => step), curve.map(([, loss]) => loss)]);
+  if (curve.length) view.chart.draw(curve, logarithmic);
 }
 
-function drawRounds({ rounds, runs, peers }, run) {
-  const of = (owner, { prefix }) => prefix.startsWith(`${owner.id}/`);
-  const shown = rounds.filter((round) => (run && of(run, round)) || !runs.some((other) => of(other, round)));
+function makeCard(name) {
+  const [figure, note, readout, plot] = [element("b"), element("p"), element("span", "quiet"), element("div", "plot")];
+  const card = element("div", "card", element("div", "title", element("h2", "", name), figure), plot,
+    element("div", "title", note, readout));
+  $("numbers").append(card);
+  return { card, figure, note, chart: new Chart(plot, readout) };
+}
+
+function drawNumbers(run) {
+  const readings = (run?.readings ?? []).filter(({ name }) => name !== "loss");
+  for (const [name, { card, chart }] of view.cards) {
+    if (readings.some((reading) => reading.name === name)) continue;
+    chart.remove();
+    card.remove();
+    view.cards.delete(name);
+  }
+  $("numbers").hidden = !readings.length;
+  // All cards first, since each new one narrows the others.
+  for (const { name } of readings) if (!view.cards.has(name)) view.cards.set(name, makeCard(name));
+  const curves = new Map(Object.entries(run?.curves ?? {}));
+  for (const reading of readings) {
+    const { figure, note, chart } = view.cards.get(reading.name);
+    const curve = curves.get(reading.name) ?? [];
+    const [value, text, tone = ""] = describe(reading, curve);
+    setText(figure, value, tone);
+    setText(note, text, tone || "quiet");
+    chart.draw(curve);
+  }
+}
+
+function drawRounds({ rounds, peers }, run) {
+  const shown = rounds.filter((round) => round.run === null || round.run === run?.id);
   const total = ({ phases }) => PHASES.reduce((sum, phase) => sum + phases[phase], 0);
   const longest = Math.max(...shown.map(total), 1e-9);
   const slow = new Set(peers.filter((peer) => peer.slow).map(({ id }) => id));
   showEither("timeline", "no-rounds", shown.length > 0);
+  setText($("no-rounds"), run?.step ? "No live peer tells of a round." : "No round yet.");
   fill($("rounds"), shown.map((round) => {
     const bar = element("div", "bar", ...PHASES.map((phase) => {
       const part = element("i", phase);
@@ -158,7 +207,7 @@ function drawRounds({ rounds, runs, peers }, run) {
       return part;
     }));
     bar.style.width = `${(100 * total(round)) / longest}%`;
-    const slowest = clipped(`legend ${slow.has(round.slowest) ? "warning" : ""}`, round.slowest_name ?? "",
+    const slowest = wrapped(`legend ${slow.has(round.slowest) ? "warning" : ""}`, round.slowest_name ?? "",
       round.slowest ? `${round.slowest_name} was last in ${round.slowest_in}` : "");
     if (round.slowest) slowest.prepend(element("i", round.slowest_in));
     const retries = round.attempts > 1 ? [pill(`${round.attempts} attempts`, "problem"), " "] : [];
@@ -168,27 +217,32 @@ function drawRounds({ rounds, runs, peers }, run) {
 }
 
 function speedCell(peer, fastest) {
-  const filled = element("i");
-  filled.style.width = `${(100 * peer.samples_per_second) / fastest}%`;
   if (peer.samples_per_second == null) return cell("n", "–");
-  return cell("n", number(peer.samples_per_second), element("span", "speed", filled));
+  return cell("n", number(peer.samples_per_second), meter(peer.samples_per_second / fastest));
 }
 
 function stateCell(peer) {
-  const made = cell("", pill(peer.state, TONES[peer.state]), ...(peer.slow ? [pill("slow", "warning")] : []));
+  const made = cell("state", pill(peer.state, TONES[peer.state]));
+  if (peer.slow) made.append(pill("slow", "warning"));
+  if (peer.age > OLD_SECONDS) made.append(element("span", "quiet", ` as of ${ago(peer.age)} ago`));
   return Object.assign(made, { title: peer.waiting });
 }
 
+function lossCell({ loss, not_finite: { loss: bad } }) {
+  return bad ? cell("n problem", NOT_FINITE[bad]) : cell("n", number(loss, 4));
+}
+
 const COLUMNS = [
-  ["name", "Name", "", (peer) => clipped("name", peer.name, `${peer.name}\n${peer.id}\nzswarm ${peer.version ?? "?"}`)],
+  ["name", "Name", "", (peer) => wrapped("name", peer.name, `${peer.name}\n${peer.id}\nzswarm ${peer.version ?? "?"}`)],
   ["mode", "Mode", "", (peer) => cell("quiet", peer.mode)],
   ["state", "State", "", stateCell],
-  ["step", "Step", "n", (peer) => Object.assign(cell("n", number(peer.step)), { title: peer.run ?? "" })],
+  ["run", "Run", "", (peer) => wrapped("", peer.run ?? "–")],
+  ["step", "Step", "n", (peer) => cell("n", count(peer.step))],
   ["samples_per_second", "Samples/s", "n", speedCell],
-  ["loss", "Loss", "n", (peer) => cell("n", number(peer.loss, 4))],
+  ["loss", "Loss", "n", lossCell],
   ["bandwidth", "Mbit/s", "n", (peer) => cell("n", number(peer.bandwidth))],
   ["round_trip", "Round trip", "n", (peer) => cell("n", duration(peer.round_trip))],
-  ["address", "Address", "", (peer) => clipped("quiet", peer.address ?? "–")],
+  ["address", "Address", "", (peer) => wrapped("quiet address", peer.address ?? "–")],
 ];
 
 // Unless the reader sorts by a column, whoever needs attention comes first.
@@ -208,52 +262,91 @@ function drawPeers({ peers }) {
   const words = (peer) => [peer.name, peer.mode, peer.state, peer.run, peer.address, peer.slow ? "slow" : ""];
   const shown = peers.filter((peer) => words(peer).join(" ").toLowerCase().includes(wanted)).sort(comparePeers);
   const fastest = peers.reduce((most, peer) => Math.max(most, peer.samples_per_second), 1e-9);
-  const rows = shown.slice(0, MOST_ROWS).map((peer) =>
-    element("tr", peer.slow ? "slow" : "", ...COLUMNS.map(([, , , draw]) => draw(peer, fastest))));
+  // A narrow screen shows each peer as a card, with the labels beside the cells and no empty cell.
+  const cellsOf = (peer) => COLUMNS.map(([, title, , draw]) => {
+    const made = draw(peer, fastest);
+    made.dataset.label = title;
+    made.classList.toggle("blank", made.textContent === "–");
+    return made;
+  });
+  const rows = shown.slice(0, MOST_ROWS).map((peer) => element("tr", peer.slow ? "slow" : "", ...cellsOf(peer)));
   if (shown.length > MOST_ROWS) {
     const rest = cell("quiet", `${shown.length - MOST_ROWS} more: filter or sort to see them.`);
     rows.push(element("tr", "", Object.assign(rest, { colSpan: COLUMNS.length })));
   }
   fill($("peers"), rows);
+  showEither("roster", "no-peers", rows.length > 0);
+  setText($("no-peers"), wanted ? `No peer matches '${$("filter").value.trim()}'.` : "No peer is live.");
+}
+
+function drawContributions(run) {
+  const counts = run?.contributions;
+  $("credit").hidden = !counts?.total_samples;
+  if ($("credit").hidden) return;
+  setText($("credit").querySelector("span"), `${count(counts.total_samples)} samples, up to step ${count(counts.step)}`);
+  const row = (className, { name, samples, steps }) => {
+    const share = samples / counts.total_samples;
+    return element("tr", "", wrapped(className, name), cell("n", count(samples)),
+      cell("n", `${(100 * share).toFixed(1)}%`, meter(share)), cell("n", count(steps)));
+  };
+  const rest = counts.unattributed ? [row("quiet", { name: "unattributed", samples: counts.unattributed })] : [];
+  fill($("contributions"), [...counts.names.map((entry) => row("name", entry)), ...rest]);
 }
 
 function drawEvents({ events }) {
   showEither("log-book", "no-events", events.length > 0);
   fill($("events"), events.map(({ age, failure, text, seen_by: seenBy }) =>
     element("tr", "", cell("n quiet", `${ago(age)} ago`), cell(failure ? "text problem" : "text", text),
-      clipped("quiet", `seen by ${seenBy[0]}${seenBy.length > 1 ? " and others" : ""}`, seenBy.join(", ")))));
+      wrapped("quiet", `seen by ${seenBy[0]}${seenBy.length > 1 ? " and others" : ""}`, seenBy.join(", ")))));
 }
 
 function draw() {
   const { overview } = view;
+  if (overview || view.trouble) drawFreshness();
   if (!overview) return;
   const run = overview.runs.find(({ id }) => id === view.run) ?? overview.runs[0];
+  if (run && view.run === null) chooseRun(run.id); // so that the page stays with it when it ends
   drawHeader(overview, run);
+  drawLife(run);
   drawTiles(overview, run);
-  drawFindings(overview);
-  drawCurve(run);
+  drawFindings(overview, run);
+  drawLoss(run);
   drawRounds(overview, run);
+  drawNumbers(run);
   drawPeers(overview);
+  drawContributions(run);
   drawEvents(overview);
 }
 
-// A hidden tab asks nothing, so the node asks its peers nothing.
-async function poll() {
-  setTimeout(poll, POLL_MS);
-  if (document.hidden || view.asking) return;
+async function get(path) {
+  const response = await fetch(path, { signal: AbortSignal.timeout(15000) });
+  if (!response.ok) throw new Error(`status ${response.status}`);
+  return response;
+}
+
+async function refresh() {
+  if (view.asking) return;
   view.asking = true;
-  let live = false;
   try {
-    const response = await fetch("status.json", { signal: AbortSignal.timeout(15000) });
-    if (response.ok) [view.overview, live] = [await response.json(), true];
+    const overview = await (await get(`status.json?${new URLSearchParams({ run: view.run ?? "" })}`)).json();
+    if (nobodyTrains(overview)) setText($("join").querySelector("pre"), await (await get("join.txt")).text());
+    // A node that has restarted without its history knows less than this page, until its peers are back.
+    if (overview.catching_up && !overview.runs.length && view.overview?.runs.length) {
+      view.trouble = "the node has restarted, and waits for its peers";
+    } else {
+      Object.assign(view, { overview, heardAt: Date.now(), trouble: "" });
+    }
   } catch {
-    // The header says so.
+    view.trouble = "the node does not answer";
   }
   view.asking = false;
-  document.body.classList.toggle("stale", !live);
-  const textContent = live ? "live" : "the node does not answer";
-  Object.assign($("pulse"), { textContent, className: `pill ${live ? "good" : "problem"}` });
   draw();
+}
+
+// A hidden tab asks nothing, so the node asks its peers nothing.
+function poll() {
+  if (view.overview && isStale()) draw(); // a request to a frozen node neither fails nor returns
+  if (!document.hidden) refresh();
 }
 
 for (const [key, title, className] of COLUMNS) {
@@ -269,16 +362,11 @@ for (const [key, title, className] of COLUMNS) {
 }
 $("filter").addEventListener("input", draw);
 $("runs").addEventListener("change", () => {
-  view.run = $("runs").value;
+  chooseRun($("runs").value);
   draw();
+  refresh();
 });
-$("log").addEventListener("change", () => {
-  view.chart?.destroy();
-  view.chart = null;
-  draw();
-});
-new ResizeObserver(() => {
-  const { clientWidth: width, clientHeight: height } = $("chart");
-  if (width) view.chart?.setSize({ width, height });
-}).observe($("chart"));
+$("log").addEventListener("change", draw);
+document.addEventListener("visibilitychange", poll);
+setInterval(poll, POLL_MS);
 poll();

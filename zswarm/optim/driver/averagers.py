@@ -162,6 +162,10 @@ class RunAveragers:
             return ""
         return self._in_run_terms(in_flight[0], in_flight[0].waiting_for())
 
+    @property
+    def prefixes(self) -> list[str]:
+        return [averager.prefix for averager in self._all]
+
     def _in_run_terms(self, averager: Averager, text: str) -> str:
         """Users know their `run_id`, and not the prefixes that we derive from it."""
         return text.replace(averager.prefix, self._options.run_id)

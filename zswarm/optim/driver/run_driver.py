@@ -90,7 +90,7 @@ class RunDriver:
         self._closers.insert(1, self._checkpointer.close)  # once the others have stopped waiting
         with group.raising_together():
             if group.rank == 0:
-                self._open_coordinator(config, peers if group.sharded else (), batch_size)
+                self._open_coordinator(config, peers, batch_size)
         self._closers.insert(0, swarm.attach(self))
         self._closers.append(self._script_checks.close)
         if self.runner.communicates:
@@ -121,9 +121,7 @@ class RunDriver:
         runner.transfer = StateTransfer(swarm, algorithm, options, self._group.shard)
         self._closers.append(runner.transfer.close)
 
-    def _open_coordinator(
-        self, config: RunConfig, shards: tuple[str, ...], batch_size: int
-    ) -> None:
+    def _open_coordinator(self, config: RunConfig, ranks: tuple[str, ...], batch_size: int) -> None:
         swarm, algorithm, options = self._swarm, self._algorithm, self._options
         largest = max(1, *(buffer.nbytes for buffer in algorithm.buffers))
         settings = RunSettings(
@@ -137,7 +135,7 @@ class RunDriver:
             patience=options.patience,
             min_group_size=options.min_group_size,
             max_group_size=options.max_group_size,
-            shards=shards,
+            shards=ranks if self._group.sharded else (),
             sharing=options.allow_state_sharing,
             batch_size=batch_size * self._group.size,
             allow_foreign_checkpoints=options.allow_foreign_checkpoints,
@@ -161,8 +159,8 @@ class RunDriver:
         self._closers.append(self._configs.close)
         self._closers.append(ProgressTracker(swarm, dispatcher).close)
         self._closers.append(BackgroundThread(dispatcher, self._leader, self.runner).close)
-        explain_round = self.runner.averagers.waiting_for
-        self._reporter = Reporter(swarm, dispatcher, self._configs, algorithm.kind, explain_round)
+        averagers = self.runner.averagers
+        self._reporter = Reporter(swarm, dispatcher, self._configs, algorithm, ranks, averagers)
         self._closers.append(self._reporter.close)
         self._closers.append(algorithm.access.close)  # before the threads that may wait for it
         # First of all, so that the others stop waiting for us and no new task starts.
@@ -188,10 +186,10 @@ class RunDriver:
         if self.dispatcher is None:
             end = follow_rank_0(self._group, self.runner, signals)
         else:
-            if isinstance(called, events.StepCalled) and self._reporter is not None:
-                self._reporter.seen += called.size
             end = self._lead(self.dispatcher, called, signals, self._group.size > 1)
             self._leader.end_call(end)
+            if isinstance(called, events.StepCalled) and self._reporter is not None:
+                self._reporter.note_step(called, end)
         self.batch_spent, self.refusal = end.batch_spent, end.refusal
         if end.error is not None:
             try:

@@ -118,7 +118,7 @@ class Schedule:
             machine = process.machine
             lines += [
                 ((at - machine.clock_offset) / machine.clock_rate, f"  {process.name}: {text}")
-                for at, text in process.peer.ctx.log
+                for at, text, _ in process.peer.ctx.log
             ]
         return sorted(lines, key=lambda line: line[0])
 

@@ -1,20 +1,16 @@
-"""Merges the reports of several peers on the same rounds and events."""
+"""Merges the reports of several peers on the same rounds."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from zswarm.dashboard.overview import Event, RoundRow
+from zswarm.dashboard.overview import RoundRow
 from zswarm.dashboard.parse import Phases, RoundEntry
 from zswarm.dashboard.peer_state import PeerState
 from zswarm.text import printable
-
-_SAME_MOMENT = 3.0  # seconds within which equal texts from two peers are one event
-_NAMED = 8
-_GOODBYE = "it left"
 
 
 def merge_rounds(peers: Sequence[PeerState]) -> list[RoundRow]:
@@ -36,6 +32,11 @@ def merge_rounds(peers: Sequence[PeerState]) -> list[RoundRow]:
             told = {p: replace(e, phases=_after_matchmaking(e)) for p, e in entries.items()}
             rounds.append(_merge(told, dict.fromkeys(told, 0.0), by_id))
     return sorted(rounds, key=lambda round_: round_.age)
+
+
+def run_of(prefix: str, run_ids: Iterable[str]) -> str | None:
+    """The run to which a prefix belongs. One run's id may begin with another's and a slash."""
+    return max((run for run in run_ids if prefix.startswith(f"{run}/")), key=len, default=None)
 
 
 def _after_matchmaking(entry: RoundEntry) -> Phases:
@@ -67,46 +68,3 @@ def _merge(
     if (slowest := merged.slowest) is not None:
         merged.slowest_name = peers[slowest].name if slowest in peers else slowest[:8]
     return merged
-
-
-def merge_events(peers: Sequence[PeerState]) -> list[Event]:
-    """Return the peers' failures and membership events without repeats, the newest first."""
-    told: list[tuple[float, bool, str, str]] = []
-    for peer in peers:
-        if peer.report is not None:
-            told += (
-                (
-                    entry.age + peer.age,
-                    True,
-                    f"{printable(entry.prefix)}: {entry.reason}",
-                    peer.name,
-                )
-                for entry in peer.report.failures
-            )
-            told += (
-                (event.age + peer.age, lost_peer(event.text) is not None, event.text, peer.name)
-                for event in peer.report.events
-                if not _is_initial_member_list(event.text, event.age, peer)
-            )
-    latest: dict[str, Event] = {}
-    events: list[Event] = []
-    for age, failure, text, name in sorted(told):
-        same = latest.get(text)
-        if same is None or age - same.age > _SAME_MOMENT:
-            latest[text] = Event(age, failure, text, [name])
-            events.append(latest[text])
-        elif name not in same.seen_by and len(same.seen_by) < _NAMED:
-            same.seen_by.append(name)
-    return events
-
-
-def lost_peer(text: str) -> str | None:
-    """If the event is about a peer that went without saying so, return that peer's name."""
-    name, told, reason = text.rpartition(" is gone: ")
-    return name if told and reason != _GOODBYE else None
-
-
-def _is_initial_member_list(text: str, age: float, reporter: PeerState) -> bool:
-    """Whether a "joined" event only means that the reporter itself had just joined."""
-    assert reporter.report is not None
-    return text.endswith(" joined") and reporter.report.uptime - age < 1.0

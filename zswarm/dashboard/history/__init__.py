@@ -1,0 +1,1 @@
+"""What outlives a run's peers: its last figures, its curves, and the swarm's events."""
