@@ -19,7 +19,7 @@ from tests.optim.kit import (
     values,
 )
 from tests.tensors.test_top_k import rounded
-from zswarm import ConfigError, NoGroupError
+from zswarm import ConfigError, NoGroupError, SchemaMismatchError
 from zswarm.tensors.top_k import TILE, from_tiles, to_tiles
 
 OPTIONS = {"sync_every": 2, "density": 1 / 64, "patience": LOCKSTEP}
@@ -103,6 +103,12 @@ def test_fragments_overlap_clients_and_stages_keep_one_model(yard):
     converge(*peers)
     assert_same(*map(agreed, peers))
     assert not torch.equal(agreed(peers[0])["2.weight"], MODEL[2].weight)
+
+
+def test_a_peer_with_another_density_is_told_so_in_those_words(yard):
+    start(yard, 1)
+    with pytest.raises(SchemaMismatchError, match="density is 1/32 here, 1/64 there"):
+        start(yard, 1, density=1 / 32)
 
 
 @pytest.mark.parametrize(

@@ -209,4 +209,4 @@ def _optimizer_of(trainer: Trainer) -> SwarmOptimizer:
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, SwarmOptimizer):
             return optimizer
-    raise ConfigError("configure_optimizers() must return a zswarm.Optimizer or zswarm.DiLoCo")
+    raise ConfigError("configure_optimizers() must return a zswarm.Optimizer, DiLoCo or SparseLoCo")

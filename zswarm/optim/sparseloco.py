@@ -24,7 +24,7 @@ class SparseLoCo(LocalStepsOptimizer):
     """Like `DiLoCo`, but a peer sends only the largest entries of its progress, in two bits each.
 
     It keeps the rest, and adds it to its next progress. The other arguments, and the errors, are
-    those of `DiLoCo`. See docs/training.md.
+    those of `DiLoCo`. See docs/thin-links.md.
 
     Args:
         density: The share of the entries that is sent, from 1/4096 to 1/4.
@@ -94,7 +94,7 @@ class SparseLoCo(LocalStepsOptimizer):
         )
 
         def make(replica: Replica, every: int, parts: int, overlap: int) -> SparseLoCoAlgorithm:
-            return SparseLoCoAlgorithm(replica, every, outer_lr, parts, overlap)
+            return SparseLoCoAlgorithm(replica, every, round(kept) / TILE, outer_lr, parts, overlap)
 
         super().__init__(
             swarm,

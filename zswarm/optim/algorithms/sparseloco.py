@@ -23,10 +23,20 @@ class SparseLoCoAlgorithm(DiLoCoAlgorithm):
     keeps_momentum = False
 
     def __init__(
-        self, replica: Replica, sync_every: int, lr: float, fragments: int, overlap: int
+        self,
+        replica: Replica,
+        sync_every: int,
+        density: float,
+        lr: float,
+        fragments: int,
+        overlap: int,
     ) -> None:
         super().__init__(replica, sync_every, lr, 0.0, fragments, overlap)
+        self._density = density
         self._last_errors: list[Tensor] | None = None
+
+    def settings(self) -> dict[str, object]:
+        return {"density": f"1/{1 / self._density:.4g}", **super().settings()}
 
     def _arrange(self, pseudo_gradient: Tensor) -> None:
         top_k.to_tiles(pseudo_gradient)

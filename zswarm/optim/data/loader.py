@@ -39,7 +39,7 @@ class DataLoader:
     and making it and each next() are collective calls. See docs/data.md.
 
     Args:
-        opt: The run's `Optimizer` or `DiLoCo`.
+        opt: The run's `Optimizer`, `DiLoCo` or `SparseLoCo`.
         dataset: A map-style dataset: it has a length, and takes indices.
         batch_size: Of this rank. Peers may differ in it, and so may a resumed run.
         epochs: The run ends after so many, or a fraction such as 1.5. None: the data never ends.
@@ -223,7 +223,8 @@ def _unwrapped(opt: Any) -> SwarmOptimizer:
         found = inner
     if not isinstance(found, SwarmOptimizer):
         raise ConfigError(
-            f"the first argument must be a zswarm.Optimizer or DiLoCo, not a {type(opt).__name__}: "
+            "the first argument must be a zswarm.Optimizer, DiLoCo or SparseLoCo, "
+            f"not a {type(opt).__name__}: "
             "call zswarm.DataLoader(opt, dataset, batch_size)"
         )
     return found

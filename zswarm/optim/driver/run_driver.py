@@ -86,6 +86,7 @@ class RunDriver:
                 swarm.connect([addresses[0]])
             if self.runner.communicates:
                 self._open_connections(codecs)
+        self._script_checks.check_buffers(self._algorithm, codecs)
         self._checkpointer.resume()
         self._closers.insert(1, self._checkpointer.close)  # once the others have stopped waiting
         with group.raising_together():

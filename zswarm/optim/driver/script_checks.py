@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,10 @@ from zswarm.optim.algorithms.base import Algorithm
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 from zswarm.optim.driver.clipping_detector import ClippingDetector
 from zswarm.optim.options import Options
+from zswarm.tensors.codecs import Codec
+from zswarm.tensors.compression import padded
+from zswarm.text import printable
+from zswarm.wire.limits import MIB
 
 logger = logging.getLogger("zswarm.optim")
 
@@ -20,7 +25,7 @@ _MOVES_TO_WARN = 3  # a rate that is changed by hand now and then is no schedule
 
 
 class ScriptChecks:
-    """Each warning comes once, from rank 0. All ranks make the same calls of the first two methods.
+    """Each warning comes once, from rank 0. All ranks call `before_batch` and `after_call` alike.
 
     A method that takes local steps has a rate and a clipping for each of those, as plain torch has.
     """
@@ -36,6 +41,25 @@ class ScriptChecks:
         self._batch_step: int | None = None  # `local_epoch` as the latest batch came
         self._in_call = self._has_loader = False
         self._trainer = threading.current_thread()
+
+    def check_buffers(self, algorithm: Algorithm, codecs: Mapping[str, Codec]) -> None:
+        """At the start: whether the model's buffers, which travel whole, undo its compression."""
+        rounds = algorithm.buffers[: algorithm.rule.fragments]
+        slots = [slot for each in rounds for slot in each.slots]
+        sizes = {s.name: s.shape.numel() * s.dtype.itemsize for s in slots if s.buffer}
+        compressed = sum(
+            codecs[s.name].wire_bytes(padded(s.shape.numel(), codecs[s.name]), s.dtype)
+            for s in slots
+            if not s.buffer
+        )
+        dense = 4 * sum(weights.numel() for weights in self._replica.weights())
+        if compressed < dense / 2 and (total := sum(sizes.values())) > max(compressed, MIB):
+            self._warn(
+                f"the model's buffers travel uncompressed, and take {total / 1e6:.3g} MB of each "
+                f"message beside {compressed / 1e6:.3g} MB for its parameters. The largest is "
+                f"'{printable(max(sizes, key=sizes.__getitem__))}'. Register constant ones, such "
+                "as masks and position tables, with persistent=False."
+            )
 
     def before_batch(self, gradients: list[Tensor | None], from_loader: bool) -> None:
         """At the start of a step() that has a batch to count."""
