@@ -18,7 +18,7 @@ from tests.optim.kit import (
 )
 from tests.tensors.group import randn, same_bits
 from zswarm import ConfigError
-from zswarm.optim.algorithms.low_rank import expand, orthonormal
+from zswarm.optim.algorithms.low_rank import expand, inner_products, orthonormal
 
 OPTIONS = {"target_batch_size": 16, "low_rank": 2, "patience": LOCKSTEP}
 torch.manual_seed(0)
@@ -48,6 +48,8 @@ def test_unequal_peers_equal_power_iteration_on_the_whole_batch(yard):
             p, q = wanted @ b, wanted.T @ a
             matrix.grad = p @ b.T + a @ (q.T - a.T @ p @ b.T)
             error.copy_(wanted - matrix.grad)
+            top = nn.functional.normalize(matrix.grad.T @ p[:, 0], dim=0)
+            q[:, 0] = b[:, 0].lerp(top, 0.05)
             bases[index] = torch.linalg.qr(p).Q, torch.linalg.qr(q).Q
         inner.step()
     assert peers[0].opt.local_epoch == 6
@@ -99,8 +101,9 @@ def test_the_arithmetic_has_the_same_bits_with_any_number_of_threads():
     for threads in (1, 4, usual):
         torch.set_num_threads(threads)
         expand(basis := orthonormal(left), right, out := torch.empty(700, 300))
-        results.append(out)
-    assert same_bits(results[0], results[1])
+        results.append((out, inner_products(left, basis)))
+    assert all(map(same_bits, results[0], results[1]))
+    torch.testing.assert_close(results[0][1], left @ basis.T, atol=1e-4, rtol=0)
     torch.testing.assert_close(basis @ basis.T, torch.eye(4))
     torch.testing.assert_close(out, basis.T @ right)
 

@@ -9,7 +9,10 @@ P and Q, made orthonormal, are the next bases, which is one step of power iterat
 computes Q from the new P instead, and so needs a second round. With one round the whole step is a
 mean, so stages, shards and the replay of a joiner need nothing more.
 
-What a peer's factors miss of its own gradient is added to its next one.
+What a peer's factors miss of its own gradient is added to its next one. So the bases turn to where
+most of that error has piled up, and a direction is sent several steps late. That does most harm
+along a layer's strongest input, where the loss is most curved. Above rank 1, B's first column
+therefore follows the long-run top direction of the gradients, which is then never late.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ from zswarm.protocol.training.tasks import Update
 from zswarm.wire.training import History, RoundMetadata
 
 _BLOCK_ELEMENTS = 1 << 16  # of a matrix that are rebuilt at a time, to stay in the cache
+_TURN = 0.05  # the share by which a step moves B's first column
 
 
 @dataclass(slots=True)
@@ -57,9 +61,19 @@ class _Matrix:
     def product(self, factors: Tensor) -> tuple[Tensor, Tensor]:
         """The left and the right of the `expand` that rebuilds the matrix from P and Q."""
         (a, b), (p, q) = self.bases, factors.split_with_sizes(self.shape, dim=1)
-        overlap = np.stack([np.cumsum(row * a.double().numpy(), 1)[:, -1] for row in p.numpy()])
-        expand(torch.from_numpy(overlap).to(b.dtype), b, in_both := torch.empty_like(b))
+        expand(inner_products(p, a), b, in_both := torch.empty_like(b))
         return torch.cat([p, a]), torch.cat([b, q - in_both])
+
+    def rebuild(self, factors: Tensor, out: Tensor) -> None:
+        """Write the matrix that the group's P and Q stand for, and go on to the next bases."""
+        left, right = self.product(factors)
+        expand(left, right, out.view(self.shape))
+        p, q = factors.split_with_sizes(self.shape, dim=1)
+        a = orthonormal(p)
+        if len(q) > 1:
+            expand(inner_products(left, a[:1]), right, top := torch.empty_like(q[:1]))
+            q = torch.cat([self.bases[1][:1] * (1 - _TURN) + orthonormal(top) * _TURN, q[1:]])
+        self.bases = [a, orthonormal(q)]
 
 
 class LowRank(LargeBatch):
@@ -132,8 +146,7 @@ class LowRank(LargeBatch):
             if (matrix := self._matrices.get(index)) is None:
                 gradient.copy_(mean)
             else:
-                expand(*matrix.product(mean), gradient.view(matrix.shape))
-                matrix.bases = list(map(orthonormal, mean.split_with_sizes(matrix.shape, dim=1)))
+                matrix.rebuild(mean, gradient)
         self._take_step(update, None)
 
     def adopt_weights(self) -> None:
@@ -175,7 +188,7 @@ class LowRank(LargeBatch):
         }
 
 
-# The two functions below give the same bits on any hardware and with any number of threads, which
+# The functions below give the same bits on any hardware and with any number of threads, which
 # torch's matrix products and QR do not. They use only single IEEE operations, in a fixed order.
 
 
@@ -189,6 +202,13 @@ def expand(left: Tensor, right: Tensor, out: Tensor) -> None:
         np.multiply(columns[0], rights[0], out=block)
         for column, row in zip(columns[1:], rights[1:], strict=True):
             block += np.multiply(column, row, out=term[: len(block)])
+
+
+def inner_products(rows: Tensor, others: Tensor) -> Tensor:
+    """rows others', for two sets of a few long rows."""
+    wide = others.double().numpy()
+    products = np.stack([np.cumsum(row * wide, 1)[:, -1] for row in rows.numpy()])
+    return torch.from_numpy(products).to(rows.dtype)
 
 
 def orthonormal(factor: Tensor) -> Tensor:
