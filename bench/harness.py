@@ -59,7 +59,7 @@ class Run:
     profile_folder: Path | None = None
     py_spy_options: str = ""
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
-    _launchers: dict[tuple[str, Path | None], Launcher] = field(default_factory=dict)
+    _launchers: dict[tuple[object, ...], Launcher] = field(default_factory=dict)
     _profiles: int = 0
 
     def systems(self, *default: str, on_request: Sequence[str] = ()) -> list[str]:
@@ -98,18 +98,28 @@ class Run:
             yield None
 
     def spawn(
-        self, system: str, actor: str, host: netlab.Host | None, /, **arguments: Any
+        self,
+        system: str,
+        actor: str,
+        host: netlab.Host | None,
+        /,
+        preload: Sequence[str] = (),
+        **arguments: Any,
     ) -> Worker:
-        """Start `actor`, a "module:Class", in the environment that has `system`."""
-        python, imports = sys.executable, (*_IMPORTS, "zswarm.averager", "zswarm.swarm")
+        """Start `actor`, a "module:Class", in the environment that has `system`.
+
+        The modules in `preload` are imported once for all workers, and not by each.
+        """
+        python = sys.executable
+        imports = (*_IMPORTS, "zswarm.averager", "zswarm.swarm", *preload)
         if system == "hivemind":
             if host is None or (found := find_hivemind()) is None:
                 raise Unavailable("hivemind needs its own environment and a network namespace")
             python, imports = found, (*_IMPORTS, "hivemind")
         checkout = self.baseline if system == "baseline" else None
-        if (python, checkout) not in self._launchers:
-            self._launchers[python, checkout] = Launcher(python, imports, checkout)
-        return self._launchers[python, checkout].spawn(actor, host, **arguments)
+        if (key := (python, imports, checkout)) not in self._launchers:
+            self._launchers[key] = Launcher(python, imports, checkout)
+        return self._launchers[key].spawn(actor, host, **arguments)
 
     @contextlib.contextmanager
     def profiling(self, worker: Worker) -> Iterator[None]:

@@ -48,6 +48,8 @@ class Setup:
 
 
 class Team:
+    actor: str | None = None  # in place of the system's own
+
     def __init__(self, run: Run, setup: Setup) -> None:
         self.run, self.setup = run, setup
         self.workers: list[Worker] = []
@@ -151,7 +153,7 @@ class Team:
         setup, host = self.setup, self.hosts[rank]
         return self.run.spawn(
             setup.system,
-            ACTORS[setup.system],
+            self.actor or ACTORS[setup.system],
             host,
             rank=rank,
             size=setup.peers,

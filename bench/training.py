@@ -62,7 +62,7 @@ def _samples_a_second(
                 table.figures.append(failed(label, error))
                 continue
             counts = [_samples_until(logs, step, batch) for step in edges]
-            times = [max(_first_at(log, step)["end"] for log in logs) for step in edges]
+            times = [max(first_at(log, step)["end"] for log in logs) for step in edges]
             rates = [
                 (counts[i + 1] - counts[i]) / (times[i + 1] - times[i]) for i in range(_WINDOWS)
             ]
@@ -113,7 +113,7 @@ def diloco(run: Run) -> Iterator[Table]:
                 hosts = [lab.host(rate=100, delay=0.025) for _ in range(peers)]
                 options = {"sync_every": sync_every, **options}
                 weights, logs = _train(run, system, hosts, batch, steps, options, secret=True)
-            shares, seconds = zip(*(_blocked(log) for log in logs), strict=True)
+            shares, seconds = zip(*(blocked_share(log) for log in logs), strict=True)
             label = method if system == "zswarm" else f"{method}, baseline"
             table.add(label, shares, "%")
             periods[label].append(max(seconds) / (steps - 1))
@@ -172,15 +172,15 @@ def _model(weights: int) -> str:
     return f"a transformer of {weights / 1e6:.1f}M weights"
 
 
-def _first_at(log: Batches, step: int) -> dict[str, float]:
+def first_at(log: Batches, step: int) -> dict[str, float]:
     return next(batch for batch in log if batch["step"] >= step)
 
 
 def _samples_until(logs: list[Batches], step: int, batch: int) -> float:
     """zswarm drops a batch that ended too late, so its own count goes. The others use them all."""
-    if "samples" in (last := _first_at(logs[0], step)):
+    if "samples" in (last := first_at(logs[0], step)):
         return last["samples"]
-    return sum(batch * (log.index(_first_at(log, step)) + 1) for log in logs)
+    return sum(batch * (log.index(first_at(log, step)) + 1) for log in logs)
 
 
 def _idle(logs: list[Batches]) -> list[float]:
@@ -188,9 +188,9 @@ def _idle(logs: list[Batches]) -> list[float]:
     return [batch["inside"] for before, batch in pairs if 0 < before["step"] == batch["step"]]
 
 
-def _blocked(log: Batches) -> tuple[float, float]:
+def blocked_share(log: Batches) -> tuple[float, float]:
     """The percentage, and the seconds that it is of, after one global step of warm-up."""
-    warm = _first_at(log, 1)
+    warm = first_at(log, 1)
     seconds = log[-1]["end"] - warm["end"]
     blocked = sum(batch["inside"] - batch["adam"] for batch in log[log.index(warm) + 1 :])
     return 100 * blocked / seconds, seconds

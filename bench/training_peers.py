@@ -28,17 +28,18 @@ class Trainer:
         if device == "cuda":
             torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.manual_seed(0)
-        layers = [
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
-            for _ in range(LAYERS)
-        ]
-        self.model = nn.Sequential(
-            nn.Embedding(ALPHABET, WIDTH), *layers, nn.Linear(WIDTH, ALPHABET)
-        ).to(self.device)
+        self.model = self.make_model().to(self.device)
         self.adam = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
         self.cleanup = contextlib.ExitStack()
         torch.manual_seed(1 + rank)
         self._first = self._weights()
+
+    def make_model(self) -> nn.Module:
+        layers = [
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
+            for _ in range(LAYERS)
+        ]
+        return nn.Sequential(nn.Embedding(ALPHABET, WIDTH), *layers, nn.Linear(WIDTH, ALPHABET))
 
     def loss(self, model: nn.Module) -> torch.Tensor:
         tokens = torch.randint(ALPHABET, (self.batch, LENGTH), device=self.device)
@@ -83,8 +84,9 @@ class ZswarmTrainer(Trainer):
         import zswarm
 
         self.swarm.wait_for_peers(self.size - 1, timeout=_TIMEOUT)
-        kind = zswarm.DiLoCo if "sync_every" in options else zswarm.Optimizer
-        options |= {"batch_size_per_step": self.batch, "min_group_size": self.size}
+        kind: Any = zswarm.DiLoCo if "sync_every" in options else zswarm.Optimizer
+        kind = zswarm.SparseLoCo if "density" in options else kind
+        options = {"batch_size_per_step": self.batch, "min_group_size": self.size} | options
         self.opt = kind(self.swarm, self.adam, run_id="bench", timeout=_TIMEOUT, **options)
         self._adam_began = self._adam_seconds = 0.0
         self.adam.register_step_pre_hook(self._before_adam)

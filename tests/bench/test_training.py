@@ -10,7 +10,7 @@ def log(*steps, **same):
 def test_the_blocked_share_leaves_out_warm_up_and_the_wrapped_optimizer():
     batches = log(0, 1, 1, 2, inside=0.3, adam=0.1)
     batches[1]["inside"] = 100.0
-    assert training._blocked(batches) == pytest.approx((20.0, 2.0))
+    assert training.blocked_share(batches) == pytest.approx((20.0, 2.0))
 
 
 def test_samples_are_each_peers_batches_unless_the_system_counts_them():
