@@ -52,6 +52,7 @@ class LanguageTrainer(ZswarmTrainer):
         else:
             options["max_grad_norm"] = 1.0
         super().start(model=self.model, **options)
+        self.cleanup.callback(self.opt.close, linger=0)
 
     def _clip(self, *_: object) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

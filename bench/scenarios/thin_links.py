@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bench.convergence.methods import METHODS, savings
@@ -20,17 +20,24 @@ from bench.training import Batches, blocked_share, first_at
 
 _PEERS, _RATE, _ROUND_TRIP = 4, 20, 0.1
 _LINK = f"{_PEERS} peers, TCP with a secret at {_RATE} Mbit/s, {_ROUND_TRIP * 1e3:g} ms round trip"
-_WARM_UP = 3  # global steps
+_WARM_UP = 2  # global steps
+_SMALL = {"width": 128, "layers": 1}
+_DEVICE_WAIT = 0.1  # seconds in a batch, for which a trainer with a GPU would leave the CPU idle
 
 
 def _train(
-    run: Run, trainer: dict[str, Any], options: dict[str, Any], steps: int, pause: float = 0.0
+    run: Run,
+    trainer: dict[str, Any],
+    options: dict[str, Any],
+    steps: int,
+    waits: Sequence[float] = (0.0,) * _PEERS,
 ) -> list[Batches]:
-    """On home links. Each batch of the last peer takes `pause` longer."""
+    """On home links. `waits` are the seconds that each peer sleeps in a batch."""
     with run.lab() as lab:
         hosts = [lab.host(rate=_RATE, delay=_ROUND_TRIP / 4) for _ in range(_PEERS)]
         with Group(run, hosts, trainer, options | {"max_steps": steps}) as group:
-            group.workers[-1].call("slow_down", seconds=pause)
+            for worker, seconds in zip(group.workers, waits, strict=True):
+                worker.call("slow_down", seconds=seconds)
             logs = call_all(group.workers, "train", steps=steps)
             group.require_one_model()
     return logs
@@ -39,42 +46,50 @@ def _train(
 @scenario
 def overlap(run: Run) -> Iterator[Table]:
     """Samples a second with overlap=True, where a round takes as long as a global batch."""
-    trainer, steps = {"width": 128, "layers": 1, "batch": 8}, _WARM_UP + run.rounds(8)
-    target = 256
-    _, batch_seconds, round_seconds = _pace(
-        _train(run, trainer, {"target_batch_size": target}, _WARM_UP + 2)
-    )
-    options = {"target_batch_size": round(target * round_seconds / batch_seconds)}
+    yield _overlap(run, batch=1, wait=_DEVICE_WAIT, first_target=32)
 
-    table = Table(f"Global batch {options['target_batch_size']}, {_LINK}", [])
+
+@scenario
+def overlap_cpu(run: Run) -> Iterator[Table]:
+    """The same with trainers that never wait for a device, and so fill the cores."""
+    yield _overlap(run, batch=8, wait=0.0, first_target=512)
+
+
+def _overlap(run: Run, batch: int, wait: float, first_target: int) -> Table:
+    trainer, waits = _SMALL | {"batch": batch}, [wait] * _PEERS
+    logs = _train(run, trainer, {"target_batch_size": first_target}, _WARM_UP + 2, waits)
+    _, batch_seconds, round_seconds = _pace(logs)
+    target = round(first_target * round_seconds / batch_seconds)
+
+    table = Table(f"Global batch {target}, a wait of {wait:g} s in each batch, {_LINK}", [])
     for overlapped in (False, True, True, False):
-        logs = _train(run, trainer, options | {"overlap": overlapped}, steps)
+        options = {"target_batch_size": target, "overlap": overlapped}
+        logs = _train(run, trainer, options, _WARM_UP + run.rounds(6), waits)
         rate, batch_seconds, round_seconds = _pace(logs)
         table.add("overlap" if overlapped else "plain", [rate], "samples/s")
         if not overlapped:
             table.add("plain: a global batch", [batch_seconds], "s")
             table.add("plain: a round", [round_seconds], "s")
     table.ratio("overlap", "plain", at_least=1.7)
-    yield table
+    return table
 
 
 @scenario
 def slow_peer(run: Run) -> Iterator[Table]:
     """The batches that a slow peer keeps, with and without overlap=True."""
-    trainer, steps = {"width": 128, "layers": 1, "batch": 8}, _WARM_UP + run.rounds(12)
-    pause, plain = 0.6, {"target_batch_size": 800}
-    table = Table(f"One peer's batches take {pause} s longer, {_LINK}", [])
+    steps, waits = _WARM_UP + run.rounds(12), [*[_DEVICE_WAIT] * (_PEERS - 1), 0.7]
+    table = Table(f"One peer's batches take {waits[-1]} s, not {_DEVICE_WAIT} s, {_LINK}", [])
     for label, options in {
-        "plain": plain,
-        "overlap": plain | {"overlap": True},
-        "overlap, patience=2": plain | {"overlap": True, "patience": 2.0},
+        "plain": {},
+        "overlap": {"overlap": True},
+        "overlap, patience=1": {"overlap": True, "patience": 1.0},
     }.items():
-        logs = _train(run, trainer, options, steps, pause)
+        logs = _train(run, _SMALL | {"batch": 1}, options | {"target_batch_size": 30}, steps, waits)
         batches = [batch for batch in logs[-1] if _WARM_UP <= batch["began_at"] < steps - 2]
         table.add(f"{label}: the group", [_pace(logs)[0]], "samples/s")
         kept = statistics.mean(batch["accepted"] for batch in batches)
         table.add(f"{label}: kept, of {len(batches)}", [100 * kept], "%")
-        if "overlap" in options:
+        if options:
             lost = sum(not b["accepted"] and b["step"] - b["began_at"] <= 1 for b in batches)
             table.targets.append(Target(f"{label}: lost at one step old", lost, 0, unit=""))
     yield table
