@@ -20,6 +20,7 @@ from zswarm.tensors.codecs import Codec, expect_length
 TILE_SIDE = 64
 TILE = TILE_SIDE * TILE_SIDE
 MOST_KEPT = TILE // 4
+_CACHED = 1 << 16  # values that are worked on at a time, to stay in the cache
 _NAME = re.compile(rf"top([1-9][0-9]{{0,3}})of{TILE}")
 _POSITIONS = np.arange(TILE, dtype=np.uint32)
 _SIZE_BITS = np.uint32(0x7FFFFFFF & ~(TILE - 1))  # a float's, without its sign and its last bits
@@ -63,21 +64,29 @@ class TopK(Codec):
         if values.dtype is not torch.float32:
             values = values.clamp(-_LARGEST, _LARGEST).float()
         tiles, low_bits = values.numpy().reshape(-1, TILE), self._low_bits
-        # With its position in place of its last bits, each size is unique and names its place.
-        # Partitioning those integers is several times faster than topk() or argpartition().
-        keys = tiles.view(np.uint32) & _SIZE_BITS
-        keys |= _POSITIONS
-        keys.partition(TILE - self.kept, axis=1)
-        indices = np.sort(keys[:, -self.kept :] & np.uint32(TILE - 1), axis=1).astype(np.int64)
-        codes, magnitudes = two_bit.quantize(np.take_along_axis(tiles, indices, axis=1))
+        indices, count = self._largest(tiles), len(tiles)
+        codes, magnitudes = two_bit.quantize(tiles.take(indices + _row_starts(count, TILE)))
 
         fields = ((indices & ((1 << low_bits) - 1)) << 2 | codes).astype("<u2")
-        bits = np.unpackbits(fields[..., None].view(np.uint8), axis=2, bitorder="little")
-        marks = np.zeros((len(tiles), self._mark_bits), np.uint8)
-        np.put_along_axis(marks, (indices >> low_bits) + np.arange(self.kept), 1, axis=1)
-        row = np.concatenate([bits[..., : low_bits + 2].reshape(len(tiles), -1), marks], axis=1)
+        bits = np.unpackbits(fields.view(np.uint8), bitorder="little").reshape(count, -1, 16)
+        row = np.zeros((count, self._field_bits + self._mark_bits), np.uint8)
+        row[:, : self._field_bits] = bits[..., : low_bits + 2].reshape(count, -1)
+        marked = (indices >> low_bits) + np.arange(self.kept) + self._field_bits
+        row.ravel()[marked + _row_starts(*row.shape)] = 1
         packed = np.packbits(row, axis=1, bitorder="little")
         return np.concatenate([magnitudes.view(np.uint8), packed], axis=1).ravel().data
+
+    def _largest(self, tiles: two_bit.Floats) -> NDArray[np.int64]:
+        """The places of each tile's largest values, in order."""
+        largest = np.empty((len(tiles), self.kept), np.uint32)
+        for start in range(0, len(tiles), step := _CACHED // TILE):
+            # With its position in place of its last bits, each size is unique and names its place.
+            # Partitioning those integers is several times faster than topk() or argpartition().
+            keys = tiles[start : start + step].view(np.uint32) & _SIZE_BITS
+            keys |= _POSITIONS
+            keys.partition(TILE - self.kept, axis=1)
+            largest[start : start + step] = keys[:, -self.kept :]
+        return np.sort(largest & np.uint32(TILE - 1), axis=1).astype(np.int64)
 
     def unpack(self, payload: memoryview, elements: int) -> SparseChunk:
         """Raises `ValueError` unless each tile names `kept` different places within itself."""
@@ -86,22 +95,30 @@ class TopK(Codec):
         count, kept, width = len(rows), self.kept, self._low_bits + 2
         levels = two_bit.levels(rows[:, :4].copy().view(np.uint16))
         bits = np.unpackbits(rows[:, 4:], axis=1, bitorder="little")
-        marks = bits[:, self._field_bits :][:, : self._mark_bits]
+        marks = bits[:, self._field_bits :][:, : self._mark_bits].astype(bool)
         if (np.count_nonzero(marks, axis=1) != kept).any():
             raise ValueError("a tile with the wrong number of indices")
-        fields = bits[:, : self._field_bits].reshape(count, kept, width) @ (
-            1 << np.arange(width, dtype=np.uint16)
-        )
-        high = np.nonzero(marks)[1].reshape(count, kept) - np.arange(kept)
+        if width == 8:  # as at the default density
+            fields = rows[:, 4 : 4 + kept]
+        else:
+            places = 1 << np.arange(width, dtype=np.uint16)
+            fields = bits[:, : self._field_bits].reshape(count, kept, width) @ places
+        high = np.flatnonzero(marks).reshape(count, kept) - _row_starts(*marks.shape)
+        high -= np.arange(kept)
         indices = high << self._low_bits | fields >> 2
         if (indices[:, 1:] <= indices[:, :-1]).any():
             raise ValueError("a tile whose indices repeat, or are out of order")
-        indices += np.arange(0, elements, TILE)[:, None]
+        indices += _row_starts(count, TILE)
         return SparseChunk(indices, (fields & 3).astype(np.uint8), levels)
 
     def decode(self, payload: memoryview, out: Tensor) -> None:
         chunk = self.unpack(payload, len(out))
         out.zero_().numpy()[chunk.indices] = two_bit.look_up(chunk.levels, chunk.codes)
+
+
+def _row_starts(rows: int, length: int) -> NDArray[np.int64]:
+    """Added to each row's indices, it makes them flat, which numpy follows much faster."""
+    return np.arange(0, rows * length, length, dtype=np.int64)[:, None]
 
 
 def to_tiles(values: Tensor) -> None:
@@ -111,8 +128,9 @@ def to_tiles(values: Tensor) -> None:
     rows cannot be cut into tiles.
     """
     if (bands := _bands(values)) is not None:
-        tiled = bands.view(len(bands), TILE_SIDE, -1, TILE_SIDE).transpose(1, 2).contiguous()
-        bands.copy_(tiled.view_as(bands))
+        for some in bands.split(max(_CACHED // bands.shape[1], 1)):
+            tiled = some.view(len(some), TILE_SIDE, -1, TILE_SIDE).transpose(1, 2).contiguous()
+            some.copy_(tiled.view_as(some))
 
 
 def from_tiles(tiled: Tensor) -> Tensor:
