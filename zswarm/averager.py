@@ -137,7 +137,7 @@ class Averager:
 
     @property
     def mode(self) -> Mode:
-        """This peer's part in a round: NODE contributes and reduces, CLIENT and AUX do one each."""
+        """This peer's part in a round. See `Mode`."""
         if self._request.auxiliary:
             return Mode.AUX
         return Mode.CLIENT if self.swarm.client_mode else Mode.NODE

@@ -6,6 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.net.peers import PATIENCE
+from zswarm import system
+from zswarm.net import descriptor_budget
 from zswarm.wire.address import parse_address
 from zswarm.wire.link import (
     Connect,
@@ -97,3 +99,13 @@ def test_without_a_listener_an_attempt_fails_at_once(start):
     alone = start(listen=None)
     alone.perform(PreparePunch("other", 7))
     assert "no connection to a listener" in alone.expect(DirectLinkDown).reason
+
+
+def test_attempts_leave_the_last_descriptors_to_other_connections(prepared, monkeypatch):
+    _, (a, b), _ = prepared()
+    free = descriptor_budget.TO_DIAL + 8
+    monkeypatch.setattr(system, "has_free_descriptors", lambda needed: needed <= free)
+    a.perform(PreparePunch(b.id, 2))
+    replaced, refused = a.expect(DirectLinkDown), a.expect(DirectLinkDown)
+    assert (replaced.attempt, refused.attempt) == (1, 2)
+    assert "file descriptors" in refused.reason

@@ -132,3 +132,28 @@ def test_a_crowd_of_clients_opens_no_links():
     world.leave(world.peers[-1])
     world.clock.run(3.0)
     assert len(direct(world.peers[1])) == limits.MAX_PUNCHING_CLIENTS - 1
+
+
+def test_a_step_with_a_short_timeout_does_not_spend_it_waiting_for_a_link():
+    world, node, clients = behind([OPEN, RANDOM], Mode.NODE, settle=0.0, chunks=4)
+    node.averager.step(timeout=1.0)
+    step(world, clients)
+    assert group(node) == ids([node, *clients])
+
+
+def test_a_client_that_hosts_says_who_has_not_called_step():
+    world, _, clients = behind([OPEN] * 3, settle=2.0, minimum=3)
+    host, ready, late = sorted(clients, key=lambda client: client.process.id)
+    step(world, [host, ready], timeout=3.0)
+    rows = {peer: text for peer, _, text in host.averager.last.text.rows}
+    assert rows[ready.process.id] == "ready"
+    assert "has not called step()" in rows[late.process.id]
+
+
+def test_a_full_group_of_clients_that_cannot_reduce_takes_in_one_that_can():
+    world, _, (*unable, able) = behind([None, None, OPEN], settle=2.0, target=2, minimum=2)
+    for client in unable:
+        client.averager.step(timeout=TIMEOUT)
+    world.clock.run(0.5)
+    step(world, [able], timeout=TIMEOUT)
+    assert len(group(able)) == 2 and reducers(able) == ids([able])

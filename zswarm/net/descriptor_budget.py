@@ -11,6 +11,7 @@ from zswarm import system
 
 FOR_PROGRAM = 16  # what no link may take
 TO_DIAL = FOR_PROGRAM + 8
+TO_PUNCH = TO_DIAL + 72  # attempts at direct links come many at once, and take more as they go on
 TO_START = TO_DIAL + 24  # the reactor, ZeroMQ's threads and the listener
 
 

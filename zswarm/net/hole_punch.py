@@ -16,6 +16,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from zswarm.net import descriptor_budget
 from zswarm.net.connection_pool import ConnectionPool
 from zswarm.net.context import TransportContext
 from zswarm.net.dial import dialable
@@ -34,8 +35,8 @@ from zswarm.wire.punching import PunchPort
 
 # A router that has forgotten a mapping drops its packets and tells nobody. We find that out a
 # little before a round would blame the peer for the silence.
-_CHECKS_A_TIMEOUT, _SILENT_CHECKS = 6, 4
-_LONGEST_PAUSE = 10.0  # seconds; some routers forget a quiet mapping within half a minute
+_CHECKS_PER_TIMEOUT, _SILENT_CHECKS = 6, 4
+_LONGEST_CHECK_INTERVAL = 10.0  # seconds; some routers forget a quiet mapping within half a minute
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +59,7 @@ class HolePuncher:
         self, context: TransportContext, pool: ConnectionPool, peer_timeout: float
     ) -> None:
         self._context, self._pool = context, pool
-        self._pause = min(peer_timeout / _CHECKS_A_TIMEOUT, _LONGEST_PAUSE)
+        self._check_interval = min(peer_timeout / _CHECKS_PER_TIMEOUT, _LONGEST_CHECK_INTERVAL)
         self._attempts: dict[str, _Attempt] = {}
         pool.on_removed.append(self._on_removed)
 
@@ -66,6 +67,9 @@ class HolePuncher:
         self.end(action.peer, "the peer has asked for a new link")
         attempt = _Attempt(action.peer, action.attempt, secrets.token_bytes(16))
         self._attempts[action.peer] = attempt
+        if shortage := descriptor_budget.shortage(descriptor_budget.TO_PUNCH):
+            self.end(action.peer, shortage)
+            return
         on_seen = functools.partial(self._on_port_seen, attempt)
         try:
             attempt.port = OuterPort(self._context, links_to_listeners(self._pool)[:1], on_seen)
@@ -141,7 +145,7 @@ class HolePuncher:
         link = attempt.link = Stream(self._context, sock, card, session, dialled=True, punched=True)
         with contextlib.suppress(OSError):
             link.host = sock.getpeername()[0]
-        self._set_timer(attempt, self._pause, lambda: self._check(attempt, link))
+        self._set_timer(attempt, self._check_interval, lambda: self._check(attempt, link))
         self._pool.adopt(link)
         if link.open:
             self._context.emit(DirectLinkUp(attempt.peer, attempt.number))
@@ -156,7 +160,7 @@ class HolePuncher:
         if attempt.silent_checks >= _SILENT_CHECKS:
             self.end(attempt.peer, "the direct link fell silent; a NAT may have forgotten it")
         else:
-            self._set_timer(attempt, self._pause, lambda: self._check(attempt, link))
+            self._set_timer(attempt, self._check_interval, lambda: self._check(attempt, link))
             link.send_link_message(KeepAlive(wants_answer=True))
 
     def _on_removed(self, link: Link) -> None:

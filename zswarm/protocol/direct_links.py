@@ -28,10 +28,10 @@ from zswarm.wire.base import Payload
 from zswarm.wire.link import DirectLinkDown, DirectLinkUp, PreparePunch, Punch, PunchPrepared
 from zswarm.wire.punching import PunchAnswer, PunchOffer, PunchPort
 
-_WORTH_WAITING = 1.5  # seconds for which a group waits for a promising attempt, plus round trips
+_AWAITED_SECONDS = 1.5  # for which a group waits for a promising attempt, plus round trips
 _ROUND_TRIPS = 12  # that an attempt takes: two greetings, the offer, the dial and the proofs
 _LONGEST_PAUSE = 600.0
-_LASTING = 6  # a link that has held for so many `peer_timeout`s has its failures forgiven
+_STABLE_TIMEOUTS = 6  # a link that holds for so many `peer_timeout`s has its failures forgiven
 
 
 class State(enum.Enum):
@@ -55,8 +55,8 @@ class Pair:
 
     state: State = State.IDLE
     attempt: int = 0
-    ours: PunchPort | None = None
-    offer: PunchPort | None = None  # theirs, if they offered
+    our_port: PunchPort | None = None
+    their_offer: PunchPort | None = None  # None if it is we who offer
     due: float = 0.0  # idle: the end of the pause. Offered: the next repeat.
     awaited_until: float = 0.0  # the peer is in `view.punching` until then
     up_since: float = math.inf
@@ -130,9 +130,9 @@ class DirectLinks(StateMachine):
         ctx = self.ctx
         self._attempts += 1
         pair.state, pair.attempt, pair.up_since = State.PREPARING, self._attempts, math.inf
-        pair.ours, pair.offer = None, offer
+        pair.our_port, pair.their_offer = None, offer
         round_trip = max(ctx.view.round_trip.values(), default=0.0)
-        pair.awaited_until = ctx.now + _WORTH_WAITING + _ROUND_TRIPS * round_trip
+        pair.awaited_until = ctx.now + _AWAITED_SECONDS + _ROUND_TRIPS * round_trip
         ctx.wake(pair.awaited_until)
         ctx.view.set_path(peer, punching=pair.promising)
         ctx.emit(PreparePunch(peer, pair.attempt))
@@ -140,19 +140,19 @@ class DirectLinks(StateMachine):
     def _on_prepared(self, event: PunchPrepared) -> None:
         if (pair := self._current(event.peer, event.attempt)) is None:
             return
-        pair.ours = event.port
-        if pair.offer is None:
+        pair.our_port = event.port
+        if pair.their_offer is None:
             pair.state = State.OFFERED
             self._send_offer(event.peer, pair)
         else:
             pair.state = State.DIALLING
-            self.ctx.send(event.peer, PunchAnswer(pair.offer.nonce, pair.ours))
-            self.ctx.emit(Punch(event.peer, pair.offer, offerer=False))
+            self.ctx.send(event.peer, PunchAnswer(pair.their_offer.nonce, pair.our_port))
+            self.ctx.emit(Punch(event.peer, pair.their_offer, offerer=False))
 
     def _send_offer(self, peer: str, pair: Pair) -> None:
-        assert pair.ours is not None
-        self.ctx.send(peer, PunchOffer(pair.ours))
-        pair.due = self.ctx.now + min(self.ctx.beat, _WORTH_WAITING) / 4
+        assert pair.our_port is not None
+        self.ctx.send(peer, PunchOffer(pair.our_port))
+        pair.due = self.ctx.now + min(self.ctx.beat, _AWAITED_SECONDS) / 4
         self.ctx.wake(pair.due)
 
     def _on_offer(self, sender: str, offer: PunchOffer, _: Payload) -> None:
@@ -160,18 +160,20 @@ class DirectLinks(StateMachine):
             self._membership.sync(sender)  # its card has not come yet, and it will ask again
         if (pair := self._pair(sender)) is None:
             return
-        if offer.port == pair.offer:
+        if offer.port == pair.their_offer:
             if pair.state is State.DIALLING:
-                assert pair.ours is not None
-                self.ctx.send(sender, PunchAnswer(offer.port.nonce, pair.ours))
+                assert pair.our_port is not None
+                self.ctx.send(sender, PunchAnswer(offer.port.nonce, pair.our_port))
             return
-        offering = pair.offer is None and pair.state in (State.PREPARING, State.OFFERED)
+        offering = pair.their_offer is None and pair.state in (State.PREPARING, State.OFFERED)
         if not (offering and self.ctx.me < sender):  # of two offers that cross, the lower id's wins
             self._prepare(sender, pair, offer.port)
 
     def _on_answer(self, sender: str, answer: PunchAnswer, _: Payload) -> None:
         pair = self.pairs.get(sender)
-        if pair and pair.state is State.OFFERED and pair.ours and pair.ours.nonce == answer.offer:
+        if pair is None or pair.our_port is None:
+            return
+        if pair.state is State.OFFERED and pair.our_port.nonce == answer.offer:
             pair.state = State.DIALLING
             self.ctx.emit(Punch(sender, answer.port, offerer=True))
 
@@ -188,7 +190,7 @@ class DirectLinks(StateMachine):
             return
         if pair.promising:
             ctx.note(f"no direct link to {ctx.view.label(event.peer)}: {event.reason}")
-        if ctx.now - pair.up_since >= _LASTING * ctx.peer_timeout:
+        if ctx.now - pair.up_since >= _STABLE_TIMEOUTS * ctx.peer_timeout:
             pair.failures = 0
         # A link that breaks soon counts as a failure too, since each break may cost a round.
         pause = min(ctx.beat * (2 ** min(pair.failures, 20) - 1), _LONGEST_PAUSE)

@@ -182,7 +182,10 @@ class Steps(StateMachine):
 
     def _seek_group(self, step: Step) -> None:
         call = step.call
-        request = call.request
+        # Direct links only save time, so waiting for them must leave most of a timeout unspent.
+        left = min(step.deadline - self.ctx.real, call.matchmaking_timeout or math.inf)
+        link_patience = min(call.request.patience, max(left, 0.0) / 4)
+        request = replace(call.request, link_patience=link_patience)
         if step.excused:
             request = replace(request, excuse=tuple(step.excused[-limits.MAX_GROUP :]))
         if not request.declared:

@@ -104,6 +104,7 @@ class GroupRequest(Part, frozen=True):
     dense_bytes: Count = 0  # above 0 if its chunks are sparse: the size of a reduced result
     paths: ClientPaths | None = None  # from a client that is willing to reduce
     norm: DeclaredNorm | None = None
+    link_patience: Seconds = 0.0  # how long a group may wait for direct links that are under way
 
 
 class Join(Message, frozen=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from zswarm.protocol.matchmaking.grouping import NO_REDUCER
+from zswarm.protocol.matchmaking.grouping import NO_REDUCER, OPENING_LINKS
 from zswarm.protocol.view import View
 from zswarm.text import printable
 from zswarm.wire.rounds import GroupRequest, Waiting
@@ -83,7 +83,7 @@ def explain(
             text = UNREACHABLE
         elif peer == host and host_is_silent:
             text = "gathers the group, but has not answered"
-        elif host == me and member.address is None and view.me.address is None:
+        elif host == me and member.address is None and not (view.me.address or view.me.punches):
             text = "a client"
         elif host_is_silent:
             text = "alive"  # only the host knows who has called step()
@@ -99,6 +99,8 @@ def explain(
     if lacks_reducer(view, prefix) or reason == NO_REDUCER:
         reason = NO_REDUCER
         remedy = f"Let one peer listen, or run `zswarm node --aux {printable(prefix)}` for them."
+    elif reason == OPENING_LINKS:
+        remedy = "That ends by itself within seconds, with the links or through a relay."
     elif len(view.live) == 1:
         remedy = "No other peer is in this swarm. Start them with this one among initial_peers."
     elif any(text == OTHER_MODEL for _, _, text in rows):

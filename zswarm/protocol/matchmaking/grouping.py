@@ -14,6 +14,7 @@ from zswarm.wire.rounds import GroupRequest
 
 READY = "ready"
 NO_REDUCER = "nobody can reduce, as all are clients"
+OPENING_LINKS = "clients are opening direct links"
 # Peers that arrive together stay together, even if matchmaking_time was over before they came.
 _LINGER_SECONDS = 0.25
 
@@ -155,14 +156,12 @@ def may_reduce(group: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
     ]
 
 
-def awaits_direct_link(group: Sequence[WaitingSeeker], now: float) -> bool:
-    """Whether two members are about to get a direct link, and there is time to wait for it."""
-    punching = [s.request.paths.punching for s in group if s.request.paths]
-    return (
-        any(punching)
-        and not {seeker.peer for seeker in group}.isdisjoint(itertools.chain(*punching))
-        and all(now < seeker.patient_until - 1e-6 for seeker in group)
-    )
+def links_awaited_until(group: Sequence[WaitingSeeker]) -> float:
+    """Until when to wait for a direct link between two members. -inf if none is under way."""
+    punching = {peer for s in group if s.request.paths for peer in s.request.paths.punching}
+    if not any(seeker.peer in punching for seeker in group):
+        return -math.inf
+    return min(min(s.patient_until, s.arrived + s.request.link_patience) for s in group)
 
 
 def _satisfied(seekers: Sequence[WaitingSeeker]) -> list[WaitingSeeker]:
@@ -246,14 +245,23 @@ def _pick(
 def _with_reducer(
     group: list[WaitingSeeker], everyone: Sequence[WaitingSeeker]
 ) -> list[WaitingSeeker]:
-    """Give a group of clients a listener: add a helper, or else replace the last client."""
+    """Give a group of clients a listener: add a helper, or else replace the last client.
+
+    Without any listener, a group in which nobody may reduce takes a client that may.
+    """
     if len(group) < 2 or any(seeker.mode is not Mode.CLIENT for seeker in group):
         return group
     listeners = [seeker for seeker in everyone if seeker.mode is not Mode.CLIENT]
     for seeker in listeners:
         if seeker.request.helper:
             return [*group[: limits.MAX_GROUP - 1], seeker]
-    return [*group[:-1], listeners[0]] if listeners else group
+    if listeners:
+        return [*group[:-1], listeners[0]]
+    if may_reduce(group):
+        return group
+    inside = {seeker.peer for seeker in group}
+    changed = ([*group[:-1], s] for s in everyone if s.request.paths and s.peer not in inside)
+    return next(filter(may_reduce, changed), group)
 
 
 def _within_limits(group: list[WaitingSeeker]) -> list[WaitingSeeker]:

@@ -22,12 +22,13 @@ from zswarm.protocol import overlay
 from zswarm.protocol.machine import Context, StateMachine
 from zswarm.protocol.matchmaking.grid import lines_if_full
 from zswarm.protocol.matchmaking.grouping import (
+    OPENING_LINKS,
     READY,
     GroupDecision,
     WaitingSeeker,
-    awaits_direct_link,
     decide,
     left_out,
+    links_awaited_until,
 )
 from zswarm.protocol.matchmaking.plan import is_bulk, plan
 from zswarm.protocol.membership import Membership
@@ -207,9 +208,9 @@ class Host(StateMachine):
             decision = decide(party, missing, missing_helpers, is_coming, self.ctx.now, lines)
             if decision.early and not self._view_is_complete(prefix, queue, party):
                 decision.group, decision.reason = [], "checking that no averager is missing"
-            if awaits_direct_link(decision.group, self.ctx.now) and is_bulk(decision.group):
-                decision.review_at = min(seeker.patient_until for seeker in decision.group)
-                decision.group, decision.reason = [], "clients are opening direct links"
+            links_until = links_awaited_until(decision.group)
+            if self.ctx.now < links_until - 1e-6 and is_bulk(decision.group):
+                decision = GroupDecision(reason=OPENING_LINKS, review_at=links_until)
             if decision.group:
                 if decision.gave_up:
                     queue.idle.update(missing)

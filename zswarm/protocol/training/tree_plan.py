@@ -22,7 +22,7 @@ Members = Mapping[str, int]  # each peer's reluctance to be the delegate
 
 
 def reluctance(client: bool, catching_up: bool) -> int:
-    """A client cannot reduce for the next stage, and a joiner is the likeliest to miss it."""
+    """A client may need a relay in the next stage, and a joiner is the likeliest to miss it."""
     return _CLIENT * client + _JOINER * catching_up
 
 
@@ -35,7 +35,7 @@ def _split(units: dict[str, Members], size: int, node: str = TOP) -> dict[str, M
     """Merge units, named by their paths in the trie, into groups. Each unit sends one peer."""
     if len(units) > size:
         halves = [{p: unit for p, unit in units.items() if p[len(node)] == bit} for bit in "01"]
-        # A group of clients has no reducer, so it stays with its neighbours while that can work.
+        # A group of clients may have no reducer, so it stays with its neighbours while it can.
         served = all(
             any(r < _CLIENT for unit in half.values() for r in unit.values())
             for half in halves
