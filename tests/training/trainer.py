@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bench.peers import start_gloo
-from zswarm import Codec, DiLoCo, Optimizer, Swarm, ZswarmError
+from zswarm import Codec, DiLoCo, Optimizer, SparseLoCo, Swarm, ZswarmError
 
 BATCH = 4
 _BATCH_SECONDS = 0.01  # stands in for a real model's computation
@@ -120,6 +120,7 @@ class Trainer:
 
     def open(self, **options):
         kind = DiLoCo if "sync_every" in options else Optimizer
+        kind = SparseLoCo if "density" in options else kind
         options |= {"batch_size_per_step": BATCH, "model": self.model, "scheduler": schedule}
         if options.get("compression") == "gated":
             options["compression"] = GatedCodec(self._gates["codec"])
