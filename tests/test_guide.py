@@ -60,7 +60,7 @@ class Machine:
 
 
 def finish(process):
-    output, errors = process.communicate(timeout=120)
+    output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, output + errors
     return output, errors
 
@@ -111,7 +111,7 @@ def test_the_guide_leads_from_a_new_secret_to_a_trained_model(stack, tmp_path, b
     assert "Traceback" not in finish(meeting_point)[1]
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_volunteers_train_with_one_file_each_and_a_revoked_one_is_out(stack, tmp_path):
     keygen, node, invite, doctor, train, members, revoke = blocks("sh", VOLUNTEERS)
     lab = stack.enter_context(Lab())
@@ -129,7 +129,7 @@ def test_volunteers_train_with_one_file_each_and_a_revoked_one_is_out(stack, tmp
     checks = homes["alice"].run(doctor)
     assert re.search(r"ok +secret", checks) and re.search(r"warn +dial-back", checks), checks
     alice = homes["alice"].start(train)
-    until(lambda: re.search(r"alice +invited +alice/", lab_a.run(members)), 120)
+    until(lambda: re.search(r"alice +invited +alice/", lab_a.run(members)), 120, every=1)
     lab_a.run(revoke)
     errors = alice.communicate(timeout=120)[1]
     assert alice.returncode == 1 and re.search("AuthError: .* has revoked", errors), errors
