@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.conftest import cli, no_twins  # noqa: F401
-from tests.training.conftest import launcher  # noqa: F401
+from tests.training.conftest import launcher, run  # noqa: F401
 
 pytest.register_assert_rewrite("tests.dashboard.kit")
 

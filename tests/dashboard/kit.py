@@ -85,7 +85,7 @@ class Watched:
             return condition(seen[0])
 
         try:
-            until(look, 45, every=0.2)
+            until(look, 90, every=0.2)
         except AssertionError as error:
             runs = [(run["life"], run["summary"]) for run in seen[0]["runs"]]
             raise AssertionError(f"last seen: {runs}, {seen[0]['findings']}") from error

@@ -130,6 +130,17 @@ def test_a_slow_optimizer_is_the_straggler(yard):
     assert straggler.peers == [slow.id]
 
 
+def test_batches_that_a_grad_scaler_keeps_skipping_are_a_problem(yard):
+    peer, scaler = yard.peer(target_batch_size=8), torch.amp.GradScaler("cpu")
+    for seed in range(30):
+        peer.opt.zero_grad()
+        scaler.scale(torch.nan * kit.loss_of(peer.model, kit.batch(seed, 4))).backward()
+        scaler.step(peer.opt)
+        scaler.update()
+    with OverviewCollector(peer.swarm) as collector:
+        assert finding(collector, "skipping").peers == [peer.id]
+
+
 def test_followers_and_keepers_are_not_idle(yard, tmp_path):
     trainer = yard.peer(target_batch_size=4)
     trainer.train_to(2)

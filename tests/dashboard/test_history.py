@@ -95,6 +95,16 @@ def test_a_watcher_that_was_away_does_not_take_silence_for_an_end():
     assert time.see(after=2).life == "abandoned"
 
 
+def test_nor_does_one_that_restarts_at_once():
+    before, after = Timeline(), Timeline()
+    before.see(at(9), after=0)
+    after.history.adopt(before.history.export(before.now))
+    after.history.plan_look(after.now, after.now + 100, 15)
+    assert after.see(after=1).life == "training"
+    assert not after.history.is_stale(after.see(at(12), after=1), after.now)
+    assert after.see(at(12), gone=[A], after=1).life == "abandoned"
+
+
 def test_a_history_is_bounded():
     time = Timeline()
     for n in range(3 * archive.MAX_RUNS):
@@ -157,6 +167,7 @@ def test_a_node_keeps_curves_events_and_contributions_across_restarts(
         for part in "life", "step", "curve", "metrics", "contributions":
             assert status["runs"][0][part] == run[part]
         assert sum(event["text"].startswith("victim is gone") for event in status["events"]) == 1
+        assert sum("was abandoned" in event["text"] for event in status["events"]) == 1
     with visit(swarm.url) as page:
         assert page.locator("#summary").text_content().startswith("Its last trainer left")
         assert page.locator("#contributions tr").count() == 3

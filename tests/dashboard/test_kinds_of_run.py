@@ -22,15 +22,29 @@ TRAINER = "bench.monitoring.trainer:Trainer"
 def test_a_run_with_local_steps_and_a_slash_in_its_id_trains_and_finishes(watched, method):
     swarm = watched()
     options = {"method": method, "sync_every": 4, "max_steps": 40, "run_id": "team/gpt"}
-    trainers = swarm.train("a", "b", **options)
+    trainers = swarm.train("a", "b", habits={"batch_seconds": 0.15}, **options)
     run = swarm.run("training", "team/gpt")
     assert run["kind"] == method.lower() and 0 < run["done"] < 1 and run["samples_per_second"] > 0
     assert {round_["run"] for round_ in swarm.status()["rounds"]} == {"team/gpt"}
+    call_all(trainers, "behave", batch_seconds=0)
     status = swarm.wait(lambda status: len(status["peers"]) == 1)
     (run,) = status["runs"]
     assert (run["life"], run["step"], status["findings"]) == ("finished", 40, [])
     assert run["curve"][-1][1] < run["curve"][0][1]
     assert run["contributions"]["total_samples"] == trainers[0].call("progress")["samples"]
+
+
+def test_the_further_ranks_of_a_job_are_not_idle(run, tmp_path):
+    hub = run.spawn()
+    ranks = run.open_site("ddp", tmp_path / "rendezvous", {"target_batch_size": 16}, [hub])
+    for rank in ranks:
+        rank.call("start")
+    with zswarm.Swarm(hub.address, role="observer") as swarm, OverviewCollector(swarm) as collector:
+
+        def states():
+            return [(peer.state, peer.run) for peer in collector.overview().peers]
+
+        until(lambda: states() == [("idle", None), ("training", "run"), ("rank", "run")], every=0.2)
 
 
 def test_a_peer_of_another_release_is_named(watched, cli):

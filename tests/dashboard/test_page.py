@@ -71,7 +71,14 @@ def test_markup_from_peers_stays_text(visit):
         zswarm.Swarm(name=MARKUP) as swarm,
         zswarm.Swarm(swarm.address, name="&amp;" * 40) as other,
     ):
-        publish(swarm, run_id=MARKUP, state="waiting", waiting=MARKUP, metrics={MARKUP: 1})
+        publish(
+            swarm,
+            run_id=MARKUP,
+            state="waiting",
+            waiting=MARKUP,
+            metrics={MARKUP: 1},
+            total_samples=5,
+        )
         publish(other, run_id="second", step=5)
         round_ = {"age": 1, "prefix": MARKUP, "round": MARKUP, "phases": {"transfer": 1}}
         report = {

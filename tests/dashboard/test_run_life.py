@@ -65,8 +65,8 @@ def test_nan_is_shown_as_a_problem_in_gradients_in_the_loss_and_in_any_other_num
 def test_two_of_three_trainers_that_become_slow_are_both_named(watched, visit):
     swarm = watched()
     trainers = swarm.train("a", "b", "c", habits={"batch_seconds": 0.04})
-    swarm.wait(lambda status: status["runs"][0]["step"] > 25)  # so that their speeds are known
-    call_all(trainers[1:], "behave", batch_seconds=0.4)
+    swarm.wait(lambda status: status["runs"][0]["step"] > 18)  # so that their speeds are known
+    call_all(trainers[1:], "behave", batch_seconds=0.5)
     with visit(swarm.url) as page:
         expect(page.locator("#peers .slow .name")).to_have_text(["b", "c"])
         expect(page.locator("#findings")).to_contain_text(re.compile("b is slow.* earlier"))
@@ -99,19 +99,21 @@ def test_a_finished_run_keeps_its_figures_and_its_page_until_a_new_one_takes_its
 ):
     swarm = watched()
     swarm.train("other", run_id="second")
-    trainers = swarm.open("a", "b")
+    trainers = swarm.open("a", "b", habits={"batch_seconds": 0.2})
+    swarm.run("waiting")
     with visit(swarm.url) as page:
         assert_life(page, "waiting")
-        call_all(trainers, "start", samples=2000, epochs=2)
-        ahead = r"\d+% done · \d\.\d\d of 2 epochs · about \d+ s left"
+        call_all(trainers, "start", samples=1000, epochs=2)
+        ahead = r"\d+% done · \d\.\d\d of 2 epochs · about \d+ (s|min) left"
         expect(page.locator("#end p")).to_have_text(re.compile(ahead))
+        call_all(trainers, "behave", batch_seconds=0)
         swarm.wait(lambda status: not row(status, "a") and not row(status, "b"))
         step = trainers[0].call("progress")["step"]
         expect(page.locator("#tile-peers b")).to_have_text("2")
         assert_life(page, "finished")
-        expect(page.locator("#tile-step")).to_contain_text(f"{step}4,000 samples in all")
+        expect(page.locator("#tile-step")).to_contain_text(f"{step}2,000 samples in all")
         expect(page.locator("#end p")).to_have_text("100% done · 2.00 of 2 epochs")
-        expect(page.locator("#credit .title")).to_contain_text(f"4,000 samples, up to step {step}")
+        expect(page.locator("#credit .title")).to_contain_text(f"2,000 samples, up to step {step}")
         assert page.evaluate("() => view.chart.plot.data[0]") == list(range(step + 1))
         assert (
             f"finished: Finished at step {step}," in cli("status", "--peers", swarm.address).output

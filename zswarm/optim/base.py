@@ -267,6 +267,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if self.feed.pending.batches:
             self.feed.pending.scaler_decides = True
             self._last_step.skipped_by_scaler()  # unless step() follows
+        self._driver.note_scaler_check()
         return False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -138,6 +138,7 @@ def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
     except ZswarmError as error:
         remedy = "If small messages pass and large ones do not, lower the MTU of the VPN or tunnel."
         return [Check(subject, "bandwidth", "FAIL", printable(str(error)), remedy, Exit.FAILED)]
+    local = is_local(parse_address(subject, argument="--peers"))  # only a busy CPU resends there
     far = "Every round costs several round trips: sync less often, as DiLoCo does."
     thin = 'Send less with compression="int8", or less often with DiLoCo.'
     speeds = f"{number(link.upload)} Mbit/s up, {number(link.download)} Mbit/s down"
@@ -152,7 +153,7 @@ def check_link(subject: str, swarm: Swarm, peer: str) -> list[Check]:
         _ok_or_warn(
             subject, "bandwidth", speeds, min(link.upload, link.download) < _THIN_LINK, thin
         ),
-        *check_loss(subject, link, swarm.label(peer)),
+        *([] if local else check_loss(subject, link, swarm.label(peer))),
     ]
 
 

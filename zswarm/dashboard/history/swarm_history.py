@@ -28,7 +28,8 @@ class SwarmHistory:
         self._runs: dict[tuple[str, str], RunEntry] = {}  # by id and origin
         self._events: list[PastEvent] = []
         self._next_look = math.inf
-        self._stale_until = -math.inf
+        self._away_since = self._stale_until = -math.inf
+        self._heard_at: dict[tuple[str, str], float] = {}  # when each run last had a live trainer
 
     def update(
         self, records: Sequence[TrainerRecord], peers: Collection[str], tables: Tables, now: float
@@ -44,8 +45,11 @@ class SwarmHistory:
                 if entry := self._take(runs.still_true(own, live), bool(live), now):
                     entry.contributions = runs.choose_contributions(entry, tables(run_id), now)
                     trainers[run_id, entry.origin] = live
+                    if any(record.age <= FRESH_SECONDS for record in live):
+                        self._heard_at[run_id, entry.origin] = now
             by_age = sorted(self._runs.items(), key=lambda item: -item[1].seen_at)
             self._runs = dict(by_age[:MAX_RUNS])
+            self._heard_at = {key: at for key, at in self._heard_at.items() if key in self._runs}
             for key, entry in self._runs.items():
                 if not self.is_stale(entry, now):
                     self._set_life(entry, judge_life(trainers.get(key, ()), entry.finished))
@@ -62,7 +66,7 @@ class SwarmHistory:
         """
         with self._lock:
             if self._next_look == math.inf or now > self._next_look:
-                self._stale_until = now + catch_up
+                self._away_since, self._stale_until = min(now, self._next_look), now + catch_up
             self._next_look = next_look
 
     def is_catching_up(self, now: float) -> bool:
@@ -71,8 +75,10 @@ class SwarmHistory:
 
     def is_stale(self, entry: RunEntry, now: float) -> bool:
         """Whether the silence of a run may be the watcher's own fault. It then keeps its life."""
-        silent = entry.life not in ENDED and not entry.left and now - entry.seen_at > FRESH_SECONDS
-        return self.is_catching_up(now) and silent
+        if entry.life in ENDED or entry.left or not self.is_catching_up(now):
+            return False
+        away_since = self._next_look if now > self._next_look else self._away_since
+        return self._heard_at.get((entry.id, entry.origin), -math.inf) <= away_since
 
     def run_ids(self) -> set[str]:
         with self._lock:

@@ -16,7 +16,7 @@ const view = {
   overview: null,
   heardAt: 0, // when `overview` came
   trouble: "", // why there is no newer one
-  asking: false,
+  askedAt: null, // while a request is open
   run: new URLSearchParams(location.search).get("run"),
   sort: null,
   descending: false,
@@ -51,7 +51,8 @@ function drawHeader({ address, version, runs }, run) {
 function drawFreshness() {
   const stale = isStale();
   const seconds = (Date.now() - view.heardAt) / 1000;
-  const trouble = view.trouble || "the node does not answer";
+  const overdue = view.askedAt !== null && Date.now() - view.askedAt > POLL_MS;
+  const trouble = view.trouble || (overdue ? "the node does not answer" : "waiting for the node");
   document.body.classList.toggle("stale", stale);
   setText($("pulse"), stale ? trouble : "live", `pill ${stale ? "problem" : "good"}`);
   $("stale").hidden = !stale || !view.overview;
@@ -65,7 +66,6 @@ function drawLife(run) {
   setText($("life").querySelector(".pill"), isStale() ? `was ${run.life}` : life, `pill ${isStale() ? "quiet" : TONES[life]}`);
   const missing = run.id === view.run ? "" : `No run '${view.run}' is known here, so this is '${run.id}'. `;
   const dated = run.life !== "training" && run.since_advance != null && !isStale();
-  // To the minute, or the text would flicker.
   setText($("summary"), missing + run.summary + (dated ? ` Last advance: ${clockTime(run.since_advance)}.` : ""));
   const parts = [
     run.done != null && `${Math.floor(100 * run.done)}% done`,
@@ -325,8 +325,8 @@ async function get(path) {
 }
 
 async function refresh() {
-  if (view.asking) return;
-  view.asking = true;
+  if (view.askedAt !== null) return;
+  view.askedAt = Date.now();
   try {
     const overview = await (await get(`status.json?${new URLSearchParams({ run: view.run ?? "" })}`)).json();
     if (nobodyTrains(overview)) setText($("join").querySelector("pre"), await (await get("join.txt")).text());
@@ -339,7 +339,7 @@ async function refresh() {
   } catch {
     view.trouble = "the node does not answer";
   }
-  view.asking = false;
+  view.askedAt = null;
   draw();
 }
 

@@ -42,6 +42,7 @@ _LEAST_TTL = 10.0
 _LAST_TTL = 120.0  # of the record that close() leaves
 _CURVE = 60  # steps of one name in a record
 _OTHER_POINTS = 240  # of all names but the loss, since each record reaches every peer
+_SCALER_SKIPS = 16  # in a row, which take a GradScaler from its first scale down to 1
 _TRUSTED_ROUNDS = 3  # in a row that fail; a further one in flight is no sign of an advance
 
 
@@ -89,7 +90,7 @@ class Reporter:
         self._time_left = TimeLeft()
         self._history = dispatcher.coordinator.run.model.history  # as last seen
         self._rounds_tried: set[str] = set()  # since that changed
-        self._found_bad = 0
+        self._found_bad = self._scaler_checks = 0
         self._steps_in_train_mode = False
         self._warned = (-math.inf, 0.0)  # the wait's start, and its length at the next warning
         self._stop = threading.Event()
@@ -112,6 +113,7 @@ class Reporter:
     def note_step(self, called: StepCalled, end: EndCall) -> None:
         """On the trainer's thread, as step() ends."""
         now, found_bad = time.monotonic(), self._algorithm.found_bad
+        self._scaler_checks = 0
         if called.size:
             with self._lock:
                 # On a device, a batch proves bad only after the call that took it.
@@ -120,6 +122,13 @@ class Reporter:
                 self._activity.note_batch(called.size, skipped, now)
                 if end.refusal is None and end.error is None and not skipped:
                     self._activity.note_advance(now)
+
+    def note_scaler_check(self) -> None:
+        """A GradScaler is about to call step(), or to skip it. Its first skips are normal."""
+        self._scaler_checks += 1
+        if self._scaler_checks > _SCALER_SKIPS:
+            with self._lock:
+                self._activity.note_batch(0, True, time.monotonic())
 
     def _in_train_mode(self) -> bool:
         model = self._algorithm.replica.model

@@ -227,6 +227,10 @@ class RunDriver:
         if self._reporter is not None:
             self._reporter.report(self._algorithm.replica.history.step, metrics)
 
+    def note_scaler_check(self) -> None:
+        if self._reporter is not None:
+            self._reporter.note_scaler_check()
+
     def set_sharing(self, sharing: bool) -> None:
         with DeferredSignals():
             if self.runner.communicates:
