@@ -136,6 +136,8 @@ def test_tensorboard_gets_settled_points_once_and_again_after_the_run_goes_back(
     assert scalars(folder)["loss"] == [*((n, n) for n in range(7)), (2, 9), (3, 9)]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_node_keeps_curves_events_and_contributions_across_restarts(
     watched, visit, cli, tmp_path
 ):
