@@ -18,9 +18,10 @@ _EDGES = (
 )
 
 
-def _places(tree: Any) -> Iterator[tuple[list[Any], int]]:
-    if type(tree) is list:
-        for index, item in enumerate(tree):
+def _places(tree: Any) -> Iterator[tuple[Any, Any]]:
+    """Each list or map in the tree, with each of its indices or keys."""
+    if type(tree) in (list, dict):
+        for index, item in enumerate(tree) if type(tree) is list else tree.items():
             yield tree, index
             yield from _places(item)
 
@@ -48,6 +49,8 @@ class Mutator:
         old, choice = parent[index], rng.randrange(8)
         if choice == 0:
             del parent[index]
+        elif choice == 1 and type(parent) is dict:
+            parent[rng.choice([e for e in _EDGES if type(e) in (str, int)])] = copy.deepcopy(old)
         elif choice == 1:
             parent.insert(rng.randrange(len(parent) + 1), copy.deepcopy(old))
         elif choice == 2 and type(old) is bytes:
@@ -71,5 +74,7 @@ class Mutator:
         return tree
 
     @staticmethod
-    def _field(parent: list[Any], index: int) -> object:
+    def _field(parent: Any, index: Any) -> object:
+        if type(parent) is dict:
+            return index
         return (parent[0], index) if type(parent[0]) is str else type(parent[index])

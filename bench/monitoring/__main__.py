@@ -16,7 +16,7 @@ from bench.processes import Launcher
 def main(minutes: float) -> None:
     """Watch healthy runs with uneven peers, slow batches and pauses. Fails on any problem."""
     with contextlib.closing(Launcher(imports=["torch._dynamo"])) as launcher:
-        outcome = watch_healthy_run(launcher, 60 * minutes)
+        outcome = watch_healthy_run(launcher, lambda so_far: so_far.seconds >= 60 * minutes)
     click.echo(f"every trainer reached step {outcome.steps}")
     for title in ("lives", "states", "warnings"):
         counts = sorted(getattr(outcome, title).items())

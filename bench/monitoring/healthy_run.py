@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import zswarm
@@ -13,6 +14,8 @@ from bench.processes import Launcher, Worker, call_all, close_all
 from zswarm.dashboard.collector import OverviewCollector
 from zswarm.dashboard.recorder import Recorder
 
+EVALUATE_EVERY = 25  # global steps
+
 _TARGET = 60 * BATCH
 
 
@@ -20,14 +23,17 @@ _TARGET = 60 * BATCH
 class Outcome:
     """Each counter holds looks. `problems` has the causes."""
 
-    steps: int = 0
+    seconds: float = 0.0
+    steps: int = 0  # that every trainer has reached
     lives: Counter[str] = field(default_factory=Counter)
     states: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
 
 
-def watch_healthy_run(launcher: Launcher, seconds: float, pace: float = 1.0) -> Outcome:
+def watch_healthy_run(
+    launcher: Launcher, is_enough: Callable[[Outcome], bool], pace: float = 1.0
+) -> Outcome:
     """Watch two runs, in which one batch in 30 takes ten times as long as the others.
 
     The three trainers of the first differ up to 40 times in speed. They stop together to evaluate,
@@ -35,7 +41,7 @@ def watch_healthy_run(launcher: Launcher, seconds: float, pace: float = 1.0) -> 
     save. `pace` scales every time in them, and `peer_timeout` too.
     """
     outcome, timeout = Outcome(), 10.0 * pace
-    evaluation = {"pause_every": 25, "pause_seconds": 7 * timeout}
+    evaluation = {"pause_every": EVALUATE_EVERY, "pause_seconds": 7 * timeout}
     saving = {"pause_every": 10, "pause_seconds": 2 * timeout, "pauses_in_eval_mode": False}
     with contextlib.ExitStack() as stack:
         node = stack.enter_context(zswarm.Swarm(role="node", peer_timeout=timeout))
@@ -52,11 +58,12 @@ def watch_healthy_run(launcher: Launcher, seconds: float, pace: float = 1.0) -> 
             worker.call("behave", batch_seconds=batch_seconds * pace, slow_batches=1 / 30, **saving)
             worker.call("open", method="DiLoCo", run_id="diloco", sync_every=20)
         call_all(workers, "start")
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while not is_enough(outcome):
             time.sleep(0.5)
             _look(collector, outcome)
-        outcome.steps = min(each["step"] for each in call_all(workers, "progress"))
+            outcome.steps = min(each["step"] for each in call_all(workers, "progress"))
+            outcome.seconds = time.monotonic() - began
     return outcome
 
 

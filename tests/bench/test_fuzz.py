@@ -17,6 +17,7 @@ def test_a_target_accepts_its_seeds_and_survives_their_mutations(name):
     mutate = Mutator(seeds, target.preamble, lambda data, _: data[:-1])
     outcomes = {target.run(mutate(seeds[n % len(seeds)], 16384, n)) for n in range(100)}
     assert False in outcomes
+    assert True in outcomes or TARGETS[name] != "dashboard"  # their inputs are maps
 
 
 @pytest.mark.parametrize("machine", [Donor, Joiner])

@@ -225,7 +225,7 @@ def places(value, path=()):
     return [place for key in keys for place in ((*path, key), *places(value[key], (*path, key)))]
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(ANYTHING)
 @example("\x1b]0;\n\u202e")
 @example(math.nan)

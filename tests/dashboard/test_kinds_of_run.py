@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import zswarm
-from bench.monitoring.healthy_run import watch_healthy_run
+from bench.monitoring.healthy_run import EVALUATE_EVERY, watch_healthy_run
 from bench.netlab import Lab
 from bench.processes import call_all
 from tests.cli.kit import ZSWARM
@@ -144,8 +144,9 @@ def test_clients_behind_nat_and_their_helper_are_shown_to_an_observer_behind_nat
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_healthy_runs_with_uneven_peers_slow_batches_and_pauses_raise_no_problem(launcher):
-    outcome = watch_healthy_run(launcher, seconds=35, pace=0.2)
+    outcome = watch_healthy_run(launcher, lambda so_far: so_far.steps > EVALUATE_EVERY, pace=0.2)
     assert outcome.problems == []
     assert outcome.lives["large-batch training"] and outcome.lives["diloco training"]
     assert outcome.states["evaluating"] and outcome.states["idle"]

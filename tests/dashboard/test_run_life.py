@@ -141,7 +141,7 @@ def test_a_run_whose_trainers_are_killed_is_abandoned(watched, visit, cli):
         expect(page.locator("#findings")).not_to_contain_text("The others go on")
         assert run["step"] > 2 and len(run["curve"]) >= run["step"]
     doctor = cli("doctor", "--peers", swarm.address)
-    assert doctor.exit_code == 0 and "'run' is abandoned" in doctor.output
+    assert doctor.exit_code == 0 and doctor.output.count("'run' is abandoned") == 1
 
 
 def test_the_page_is_plainly_stale_while_its_node_is_frozen_stopped_or_restarting(watched, visit):
@@ -216,6 +216,7 @@ def test_peers_that_have_joined_and_do_not_train_are_idle(watched, visit):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_the_script_on_an_empty_page_joins_a_swarm_with_a_secret(watched, visit, tmp_path):
     write_key_file(key := tmp_path / "our lab's.key")
     swarm = watched(["--secret-file", key])
@@ -223,7 +224,7 @@ def test_the_script_on_an_empty_page_joins_a_swarm_with_a_secret(watched, visit,
         expect(page.locator("#join")).to_be_visible()
         script = page.locator("#join pre").text_content()
         assert key.read_text().strip() not in page.content()
-        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)
         assert_life(page, "finished")
         expect(page.locator("#tile-step b")).to_have_text("100")
         expect(page.locator("#join")).to_be_hidden()

@@ -81,6 +81,8 @@ def render(overview: Overview) -> Iterator[str]:
     """Yield the overview's lines, the most urgent first, as a small terminal shows only the top."""
     if not overview.peers:
         yield "No peer is live."
+    if overview.catching_up and not overview.runs:
+        yield "The node has just started, and may not have heard of all peers yet."
     runs = recent_runs(overview)
     for run in runs:
         yield _run_line(run)
@@ -138,13 +140,15 @@ def _run_line(run: Run) -> str:
 
 
 def _life_lines(run: Run) -> Iterator[str]:
+    from zswarm.dashboard.wording import span  # not above, or --help would load the swarm
+
     life = "stale" if run.stale else run.life
     yield f"  {click.style(life, fg=_COLOURS.get(life))}: {run.summary}"
     parts = [] if run.done is None else [f"{math.floor(100 * run.done)}% done"]
     if run.epoch is not None:
         parts.append(f"{run.epoch:.2f}{f' of {run.epochs}' * bool(run.epochs)} epochs")
     if run.time_left is not None:
-        parts.append(f"about {duration(run.time_left)} left")
+        parts.append(f"about {span(run.time_left)} left")
     parts += (
         f"{r.name} {r.not_finite or number(r.value)}" for r in run.readings if r.name != "loss"
     )

@@ -126,7 +126,7 @@ def _check_swarm(swarm: Swarm) -> list[Check]:
     count = f"{answered} of {len(overview.peers)} answered"
     found = [Check(subject, "peers", "ok" if answered == len(overview.peers) else "warn", count)]
     for run in recent_runs(overview):
-        if run.life != "stalled" or run.stale:  # a stall is among the findings
+        if not any(finding.cause.endswith(run.summary) for finding in overview.findings):
             well = run.life in ("training", "finished") and not run.stale
             detail = f"'{run.id}' is {'stale' if run.stale else run.life}. {run.summary}"
             found.append(Check(subject, "run", "ok" if well else "warn", detail))
