@@ -50,9 +50,11 @@ def example(kind: inspect.Type) -> Any:
             return (example(kind.item_type),)
         case inspect.IntType():
             return max(kind.ge or 0, 1)
+        case inspect.FloatType():
+            return (kind.gt or 0) + 1.0
         case inspect.BytesType():
             return b"k" * (kind.min_length or 16)
-    return {inspect.FloatType: 1.0, inspect.StrType: "a", inspect.BoolType: True}[type(kind)]
+    return {inspect.StrType: "a", inspect.BoolType: True}[type(kind)]
 
 
 def _message(data: bytes) -> bool:
