@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -56,17 +57,19 @@ def overlap_cpu(run: Run) -> Iterator[Table]:
 
 
 def _overlap(run: Run, batch: int, wait: float, first_target: int) -> Table:
-    trainer, waits = _SMALL | {"batch": batch}, [wait] * _PEERS
+    trainer, waits, steps = _SMALL | {"batch": batch}, [wait] * _PEERS, _WARM_UP + run.rounds(10)
     logs = _train(run, trainer, {"target_batch_size": first_target}, _WARM_UP + 2, waits)
     _, batch_seconds, round_seconds = _pace(logs)
     target = round(first_target * round_seconds / batch_seconds)
 
     table = Table(f"Global batch {target}, a wait of {wait:g} s in each batch, {_LINK}", [])
-    for overlapped in (False, True, True, False):
+    for overlapped in (False, True) if wait else (False, True, True, False):  # CPUs drift
         options = {"target_batch_size": target, "overlap": overlapped}
-        logs = _train(run, trainer, options, _WARM_UP + run.rounds(6), waits)
+        logs = _train(run, trainer, options, steps, waits)
         rate, batch_seconds, round_seconds = _pace(logs)
-        table.add("overlap" if overlapped else "plain", [rate], "samples/s")
+        table.add(label := "overlap" if overlapped else "plain", [rate], "samples/s")
+        ends = [first_at(logs[0], step)["end"] for step in range(_WARM_UP, steps + 1)]
+        table.add(f"{label}: a global step", [b - a for a, b in itertools.pairwise(ends)], "s")
         if not overlapped:
             table.add("plain: a global batch", [batch_seconds], "s")
             table.add("plain: a round", [round_seconds], "s")
@@ -169,7 +172,7 @@ def all_gather(run: Run) -> Iterator[Table]:
     """Bytes of a sparse round by group size, on both sides of the switch to scatter-reduce."""
     floats = run.floats(2**21)
     table = Table(f"Sent by a peer in a round of {amount(floats)} at density 1/64, TCP", [])
-    for peers in run.peers(4, 16, 32, 52, 53, 64):
+    for peers in run.peers(4, 16, 52, 53):
         with SparseTeam(run, Setup("zswarm", peers, floats)) as team:
             for _ in range(1 + run.rounds(1)):
                 team.play()
