@@ -52,7 +52,6 @@ class LanguageTrainer(ZswarmTrainer):
         else:
             options["max_grad_norm"] = 1.0
         super().start(model=self.model, **options)
-        self.cleanup.callback(self.opt.close, linger=0)
 
     def _clip(self, *_: object) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -115,7 +114,8 @@ class Group(contextlib.AbstractContextManager["Group"]):
             stack.callback(close_all, self.workers)
             for rank in range(len(self._hosts)):
                 self._join(rank)
-            call_all(self.workers, "start", **self._options)
+            self.workers[0].call("start", **self._options)  # so that all download one state
+            call_all(self.workers[1:], "start", **self._options)
             stack.pop_all()
         return self
 

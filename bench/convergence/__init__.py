@@ -1,1 +1,1 @@
-"""Held-out loss against bytes on the wire, for each training method. It takes about an hour."""
+"""Held-out loss against bytes on the wire, for each training method."""

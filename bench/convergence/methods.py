@@ -13,9 +13,8 @@ Options = dict[str, Any]
 
 LADDERS: dict[str, Sequence[float]] = {
     "lr": (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2, 6.4e-2),
-    "beta1": (0.0, 0.3, 0.6, 0.9),
     "outer_momentum": (0.0, 0.3, 0.5, 0.7, 0.9),
-    "error_decay": (0.9, 0.95, 0.99),
+    "outer_lr": (0.7, 1.0, 1.5, 2.0, 3.0, 4.0),
 }
 
 
@@ -35,15 +34,15 @@ class Method:
 
 
 _LOCAL = {"sync_every": SYNC_EVERY}
+_SPARSE = _LOCAL | {"density": 1 / 64, "error_decay": 0.99}
 METHODS = {
-    "Optimizer": Method({}, {"lr": 8e-3, "beta1": 0.6}),
-    "low_rank=4": Method({"low_rank": 4}, {"lr": 8e-3, "beta1": 0.3}),
-    "DiLoCo": Method(_LOCAL, {"lr": 8e-3, "outer_momentum": 0.7}),
+    # Error feedback delays a gradient as momentum does, so low_rank does best with less of that.
+    "Optimizer": Method({"beta1": 0.6}, {"lr": 8e-3}),
+    "low_rank=4": Method({"low_rank": 4, "beta1": 0.3}, {"lr": 8e-3}),
+    "DiLoCo": Method(_LOCAL, {"outer_momentum": 0.5, "lr": 1.6e-2}),
     "DiLoCo, int4": Method(_LOCAL | {"compression": "int4"}, like="DiLoCo"),
     "DiLoCo, int2": Method(_LOCAL | {"compression": "int2"}, like="DiLoCo"),
-    "SparseLoCo": Method(
-        _LOCAL | {"density": 1 / 64, "outer_lr": 1.0}, {"lr": 8e-3, "error_decay": 0.95}
-    ),
+    "SparseLoCo": Method(_SPARSE, {"outer_lr": 2.0, "lr": 1.6e-2}),
 }
 
 

@@ -43,7 +43,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Wire bytes are the kernel's count for all peers together.
+    """Wire bytes are the kernel's count for all peers together, and 0 for a peer that is alone.
 
     Attributes:
         losses, wire_bytes: After each part. The bytes are a running total, without the download.

@@ -115,17 +115,17 @@ def _pace(logs: list[Batches]) -> tuple[float, float, float]:
 def sparseloco(run: Run) -> Iterator[Table]:
     """How long SparseLoCo blocks its trainer at 20 Mbit/s and a 100 ms round trip."""
     trainer, sync_every = {"width": 256, "layers": 4, "batch": 8}, 30
-    table = Table(f"Time blocked: 3.2M weights, a sync every {sync_every} steps, {_LINK}", [])
     for overlap_steps in (5, 0):
         options = {"sync_every": sync_every, "density": 1 / 64, "overlap_steps": overlap_steps}
         logs = _train(run, trainer, options, steps=1 + run.rounds(2))
         shares, seconds = zip(*map(blocked_share, logs), strict=True)
         label = f"overlap_steps={overlap_steps}"
+        table = Table(f"Time blocked: 3.2M weights, a sync every {sync_every} steps, {_LINK}", [])
         table.add(label, shares, "%")
         table.add(f"{label}: a global step", [max(seconds) / run.rounds(2)], "s")
         table.targets.append(Target(f"{label}, the most blocked peer", max(shares), 3.0, unit="%"))
-    table.note = "Blocked is all time in step() but the wrapped optimizer's own."
-    yield table
+        table.note = "Blocked is all time in step() but the wrapped optimizer's own."
+        yield table
 
 
 @scenario

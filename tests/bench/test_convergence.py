@@ -8,12 +8,12 @@ from bench.convergence.methods import METHODS, tune
 from bench.harness import Run
 
 
-@pytest.mark.parametrize(("lr", "beta1"), [(1e-3, 0.9), (8e-3, 0.6), (3.2e-2, 0.0)])
-def test_the_search_finds_the_lowest_loss_on_either_side(lr, beta1):
+@pytest.mark.parametrize(("lr", "momentum"), [(1e-3, 0.9), (8e-3, 0.5), (3.2e-2, 0.0)])
+def test_the_search_finds_the_lowest_loss_on_either_side(lr, momentum):
     def loss(settings):
-        return abs(math.log(settings["lr"] / lr)) + abs(settings["beta1"] - beta1)
+        return abs(math.log(settings["lr"] / lr)) + abs(settings["outer_momentum"] - momentum)
 
-    assert tune({"lr": 8e-3, "beta1": 0.6}, loss) == {"lr": lr, "beta1": beta1}
+    assert tune({"lr": 8e-3, "outer_momentum": 0.5}, loss) == {"lr": lr, "outer_momentum": momentum}
 
 
 @pytest.mark.netns
