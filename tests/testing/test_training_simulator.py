@@ -49,7 +49,8 @@ def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, sympto
 
 def test_whole_runs_count_each_sample_once_and_get_to_one_end():
     tally = Counter()
-    for seed in range(300, 500):
+    # In 18606 a bad peer steps alone, and that round is then given up.
+    for seed in [*range(300, 500), 18606]:
         tally.update(simulate(seed, whole_run=True).tally)
     kinds = ["of DiLoCo", "of Optimizer", "in stages", "with shards", "with a keeper"]
     assert all(tally[f"schedules {kind}"] > 30 for kind in kinds)

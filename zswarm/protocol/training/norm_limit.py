@@ -52,7 +52,7 @@ class NormLimit:
         return DeclaredNorm(self._max_ratio, norm, *self._usual.get(fragment, ()))
 
     def forget(self) -> None:
-        """Another model has been loaded, whose norms may be of any size."""
+        """The rounds that gave the usual norm are no longer in this peer's history."""
         self._usual.clear()
 
     def note_step(self, decided: RoundMetadata, fragment: int, brought: int) -> None:

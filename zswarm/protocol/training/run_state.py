@@ -263,6 +263,8 @@ class RunState:
 
     def rewind(self) -> None:
         """Forget the rounds that the model has not applied."""
+        if self.backlog:
+            self.norm_limit.forget()
         self.backlog.clear()
         self.tip = self.model.history
 
