@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.convergence.methods import METHODS, savings
 from bench.convergence.trial import Size, in_lockstep
-from bench.harness import Run, scenario
+from bench.harness import Run, Unavailable, scenario
 from bench.language_peer import Group
 from bench.memory import MemoryMeter
 from bench.processes import call_all, close_all
@@ -171,14 +171,16 @@ def top_k(run: Run) -> Iterator[Table]:
 def all_gather(run: Run) -> Iterator[Table]:
     """Bytes of a sparse round by group size, on both sides of the switch to scatter-reduce."""
     floats = run.floats(2**21)
-    table = Table(f"Sent by a peer in a round of {amount(floats)} at density 1/64, TCP", [])
+    patient = {"peer_timeout": 120.0}  # dozens of peers may share two cores
     for peers in run.peers(4, 16, 52, 53):
-        with SparseTeam(run, Setup("zswarm", peers, floats)) as team:
+        with SparseTeam(run, Setup("zswarm", peers, floats, swarm=patient)) as team:
             for _ in range(1 + run.rounds(1)):
                 team.play()
             figure = team.figure(run.rounds(1))
-        assert figure.wire_bytes is not None
-        figure.label, figure.unit = f"{peers} peers", "bits a parameter"
-        figure.samples, figure.extra_memory = [8 * figure.wire_bytes / floats], None
-        table.figures.append(figure)
-    yield table
+        if figure.wire_bytes is None:
+            raise Unavailable("it needs root to count bytes in a network namespace")
+        table = Table(f"{amount(floats)} at density 1/64, {peers} peers, TCP", [figure])
+        table.targets.append(
+            Target("sent, a parameter", 8 * figure.wire_bytes / floats, unit="bits")
+        )
+        yield table
