@@ -19,6 +19,7 @@ import time
 import types
 from pathlib import Path
 
+import platformdirs  # noqa: F401  (it chooses its module for the real system)
 import psutil  # noqa: F401  (it has a build of its own for each system, like torch and zmq)
 import pytest
 import torch

@@ -19,7 +19,7 @@ from zswarm.wire.training import RoundMetadata
 
 
 def is_left_out(group: Group, peer: str) -> bool:
-    return group.parts[peer].samples > 0 and not group.weights[peer]
+    return peer in group.parts and group.parts[peer].samples > 0 and not group.weights[peer]
 
 
 def without_left_out(group: Group) -> Group:
