@@ -97,7 +97,8 @@ def test_a_simultaneous_open_does_not_pass_a_randomising_router(lab, meet, dial)
 def test_resetting_routers_refuse_an_early_syn_and_pass_two_that_cross(lab, dial):
     a, b = (lab.host(lab.nat("reset", rate=100, delay=0.25)) for _ in range(2))
     outer_a, outer_b = ((host.router.address, OWN_PORT) for host in (a, b))
-    with dial(a, outer_b) as early:
+    # To another port: TCP may repeat this SYN, and the copy would reset the connection below.
+    with dial(a, (b.router.address, PORT)) as early:
         assert outcome(early) == errno.ECONNREFUSED
     at_a, at_b = dial(a, outer_b), dial(b, outer_a)
     assert (outcome(at_a), outcome(at_b)) == (0, 0)

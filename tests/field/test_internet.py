@@ -209,7 +209,8 @@ def test_two_peers_that_cannot_reach_each_other_know_it_and_share_a_round_once_t
     one.watch("any key", lambda: seen.append(unreachable(one)))
     lab.cut(hosts[1], hosts[2])
     until(lambda: {other.peer_id} in seen and unreachable(other) == {one.peer_id})
-    until(lambda: one.stats()["connections"] == 2)  # only those to the third peer are left
+    links = one.engine.transport._pool.links  # not their number: dials that cross make two
+    until(lambda: one.engine.query(lambda _: set(links)) == {third.peer_id})
     assert sizes([third, one, other]) == [2] * 3
     lab.heal()
     until(lambda: not seen[-1] and not unreachable(other))
