@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -24,6 +25,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.averaging")
+
+
+def pytest_collection_finish():
+    """Spare each garbage collection the walk through all that torch and the frameworks define."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
