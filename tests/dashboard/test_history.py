@@ -136,6 +136,15 @@ def test_tensorboard_gets_settled_points_once_and_again_after_the_run_goes_back(
     assert scalars(folder)["loss"] == [*((n, n) for n in range(7)), (2, 9), (3, 9)]
 
 
+def test_tensorboard_waits_for_the_other_trainers_of_a_run_that_it_has_just_seen(tmp_path):
+    time, writer = Timeline(), TensorBoardWriter(tmp_path, [])
+    writer.write([time.see(at(2, loss=4), after=1)])
+    for everything in False, False, True:
+        writer.write([time.see(at(2, loss=4), at(2, B, loss=2), after=1)], everything)
+    (folder,) = tmp_path.iterdir()
+    assert scalars(folder) == {"loss": [(0, 3), (1, 3), (2, 3)]}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_node_keeps_curves_events_and_contributions_across_restarts(

@@ -88,8 +88,9 @@ class TensorBoardWriter:
                 folder.steps.clear()
             folder.steps.append(run.step)
             ended = everything or run.life in ENDED
+            settled = folder.steps[0] if len(folder.steps) == _SETTLE_CALLS else 0
             try:
-                self._write_points(folder, run, run.step + 1 if ended else folder.steps[0])
+                self._write_points(folder, run, run.step + 1 if ended else settled)
             except OSError:
                 with contextlib.suppress(OSError):
                     folder.close()
