@@ -167,9 +167,9 @@ def test_a_node_keeps_curves_events_and_contributions_across_restarts(
     def saved():
         return archive.decode((tmp_path / "d" / "history.json").read_bytes()).runs[0]
 
-    until(lambda: saved().life == "abandoned", every=0.1)
+    until(lambda: (saved().life, saved().step) == ("abandoned", run["step"]), every=0.1)
     (folder,) = (tmp_path / "tb").iterdir()
-    until(lambda: len(scalars(folder)["lr"]) == len(run["curves"]["lr"]), every=0.1)
+    until(lambda: scalars(folder).get("lr", [])[-1:] == [(run["curve"][-1][0], 0.25)], every=0.1)
     swarm.stop_node(signal.SIGKILL)
     swarm.start_node_again()
 
@@ -183,10 +183,14 @@ def test_a_node_keeps_curves_events_and_contributions_across_restarts(
         assert page.locator("#summary").text_content().startswith("Its last trainer left")
         assert page.locator("#contributions tr").count() == 3
     swarm.stop_node()
+    # The history merges a long curve, and takes in reports that come too late for TensorBoard.
     written = scalars(folder)
-    assert [step for step, _ in written["loss"]] == [step for step, _ in run["curve"]]
-    assert written["loss"][5][1] == pytest.approx(run["curve"][5][1])
-    assert written["lr"] == [(step, 0.25) for step, _ in run["curves"]["lr"]]
+    for points in written.values():
+        steps = [step for step, _ in points]
+        assert steps == sorted(set(steps)) and len(steps) > 0.8 * len(run["curve"])
+        assert (steps[0], steps[-1]) == (0, run["curve"][-1][0])
+    assert written["loss"][-1][1] == pytest.approx(run["curve"][-1][1])
+    assert {value for _, value in written["lr"]} == {0.25}
     assert run["curve"][0][0] == 0
 
 
