@@ -133,6 +133,13 @@ def test_many_findings_of_one_kind_are_folded():
     assert causes(*silent)[4:] == ["And 3 more."]
 
 
+def test_a_problem_is_not_folded_away_behind_warnings_of_its_kind():
+    metrics = {**dict.fromkeys("vwxyz", math.inf), "loss": math.nan}
+    overview = look(peer("a", {"metrics": metrics}))
+    assert overview.health == "problem"
+    assert overview.findings[0].cause == "a reports a loss of nan in 'run'."
+
+
 def test_an_event_that_several_saw_is_told_once():
     events = [{"age": 40, "text": "x joined"}, {"age": 5, "text": "x joined"}]
     events.append({"age": 59.9, "text": "was-here-first joined"})

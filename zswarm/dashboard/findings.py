@@ -31,7 +31,7 @@ def find_faults(peers: Sequence[PeerState], events: Sequence[Event]) -> list[Fin
 def rank_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Put problems before warnings. Many of one kind are folded, so as not to hide the rest."""
     kinds: dict[str, list[Finding]] = defaultdict(list)
-    for finding in findings:
+    for finding in sorted(findings, key=lambda finding: finding.severity != "problem"):
         kinds[finding.kind].append(finding)
     shown: list[Finding] = []
     for kind, alike in kinds.items():
