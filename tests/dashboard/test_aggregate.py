@@ -191,6 +191,7 @@ def test_a_run_is_well_only_on_fresh_evidence(trainers, life):
 @pytest.mark.parametrize(("age", "health"), [(0, "well"), (30, "quiet")])
 def test_plain_averagers_are_well_only_while_their_rounds_go_on(age, health):
     past = [entry | {"age": entry["age"] + age} for entry in rounds(5, 0.01)]
+    past[-1]["age"] += 86400  # one long pause says nothing of their pace
     assert look(peer("a", rounds=past), peer("b", rounds=past)).health == health
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,7 +24,7 @@ from zswarm.swarm import PeerInfo
 from zswarm.text import printable
 
 _ROUNDS = 40
-_FRESH_ROUND = 10.0  # seconds, or three times the gap between rounds if that is longer
+_FRESH_ROUND = 10.0  # seconds, or three times the usual gap between rounds if that is longer
 
 
 def build_overview(
@@ -87,7 +89,7 @@ def _health(findings: Sequence[Finding], runs: Sequence[Run], rounds: Sequence[R
     if lives := {run.life for run in runs if run.life not in ENDED}:
         return "well" if lives == {"training"} else "quiet"
     ages = [round_.age for round_ in rounds[:_ROUNDS] if round_.run is None]  # of plain averagers
-    gap = (ages[-1] - ages[0]) / (len(ages) - 1) if len(ages) > 1 else 0.0
+    gap = statistics.median_low([b - a for a, b in itertools.pairwise(ages)] or [0.0])
     return "well" if ages and ages[0] < max(_FRESH_ROUND, 3 * gap) else "quiet"
 
 
