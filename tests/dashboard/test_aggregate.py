@@ -128,6 +128,15 @@ def test_a_loss_of_nan_is_a_problem_and_another_release_a_warning():
     ]
 
 
+@pytest.mark.parametrize(("age", "told"), [(60, 1), (2 * 86400, 0)])
+def test_a_run_that_ended_with_a_loss_of_nan_is_told_of_for_a_day(age, told):
+    last = {"metrics": {"loss": math.nan}, "finished": True, "closed": True}
+    history, viewer = SwarmHistory(), peer("a", last)
+    history.update(viewer.training, [], lambda run_id: [], 0.0)
+    findings = build_overview(viewer.info, [], history, [], age).findings
+    assert [finding.cause for finding in findings] == ["'run' ended with a loss of nan."] * told
+
+
 def test_many_findings_of_one_kind_are_folded():
     silent = [PeerState(peer(name).info, error="no answer") for name in "abcdefg"]
     assert causes(*silent)[4:] == ["And 3 more."]

@@ -17,7 +17,7 @@ from zswarm.dashboard.wording import list_names, quoted, span
 from zswarm.text import printable
 from zswarm.wire.training import RECENT_BATCHES
 
-_ABANDONED_SECONDS = 86400.0  # for which that is a finding
+_BAD_END_SECONDS = 86400.0  # for which a run that ended badly has a finding
 _HUGE = 100.0  # times the median; a much smaller batch alone can explain ten
 
 
@@ -40,9 +40,13 @@ def find_run_faults(
         )
     # To leave is how a run without a set end does end.
     unmeant = run.done is not None or not left
-    if run.life == "abandoned" and unmeant and run.age < _ABANDONED_SECONDS:
+    if run.life == "abandoned" and unmeant and run.age < _BAD_END_SECONDS:
         remedy = "Start its trainers again. They resume from their checkpoints, or from a keeper."
         yield Finding("abandoned", "warning", [], f"{name} is abandoned. {run.summary}", remedy)
+    bad_loss = next((r.not_finite for r in run.readings if r.name == "loss"), None)
+    if bad_loss and not trainers and run.age < _BAD_END_SECONDS:
+        cause = f"{name} ended with a loss of {bad_loss}."
+        yield Finding("diverged", "warning", [], cause, "Resume it from an earlier checkpoint.")
     if run.life not in ENDED:
         yield from _skipping(name, trainers)
     if run.life in ("waiting", "training"):
