@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,16 @@ def test_silent_and_garbled_peers_are_shown_as_such():
         "its report is unreadable.",
         "no answer within 1 s.",
     ]
+
+
+def test_a_report_that_lay_unread_while_this_process_froze_dates_no_event(monkeypatch):
+    frozen_for = []
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + sum(frozen_for))
+    monkeypatch.setattr(module, "time", clock)
+    report = {"version": "1", "failures": [{"age": 1, "prefix": "net", "reason": "long ago"}]}
+    with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
+        answer_reports(other, lambda: frozen_for.append(60) or report)
+        assert not [event for event in collector.overview().events if event.failure]
 
 
 def test_viewers_share_an_overview(monkeypatch):

@@ -119,8 +119,8 @@ class OverviewCollector:
         members = {info.peer_id: info for info in asked if self._lost_while_asked(info.peer_id)}
         members.update((info.peer_id, info) for info in self._members())
         states = {peer: self._state_of(info) for peer, info in members.items()}
+        now = time.time()  # to which the ages in `states` refer
         self._assign(states, self.follow())
-        now = time.time()
         self._history.add_events(
             event
             for state in states.values()
@@ -207,5 +207,6 @@ class OverviewCollector:
             error = printable(str(raised).partition(f"{REPORT_TOPIC!r}: ")[2] or str(raised))
         now = time.monotonic()
         if now - began > 2 * self._timeout:
-            error = ""  # it was this process that froze
+            # It was this process that froze. Its report would date the peer's events too late.
+            report, error = None, ""
         return _Answer(now, report, error, now - began)
