@@ -105,6 +105,17 @@ def test_nor_does_one_that_restarts_at_once():
     assert after.see(at(12), gone=[A], after=1).life == "abandoned"
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_nodes_the_later_tells_how_a_run_ended_and_the_earlier_how_it_began(order):
+    early, late, observer = Timeline(), Timeline(), Timeline()
+    early.see(at(4), gone=[A])
+    late.see(at(9, first=3, finished=True, closed=True), after=60)
+    for node in (early, late)[::order]:
+        observer.history.adopt(node.history.export(node.now))
+    run = observer.see(after=100)
+    assert (run.life, run.step, losses(run)) == ("finished", 9, list(range(10)))
+
+
 def test_a_history_is_bounded():
     time = Timeline()
     for n in range(3 * archive.MAX_RUNS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from typing import Annotated
@@ -35,6 +36,11 @@ class Curve(Struct):
                 self.points[step] = statistics.fmean(values), len(values)
         if len(self.points) > most:
             self._merge(most)
+
+    def prepend(self, other: Curve) -> None:
+        """Take the points that another watcher has from before the first one here."""
+        first = min(self.points, default=math.inf)
+        self.points |= {step: point for step, point in other.points.items() if step < first}
 
     def cut(self, step: int) -> None:
         """Drop this step and all later ones, as the run has gone back."""

@@ -43,6 +43,14 @@ def update_entry(entry: RunEntry, records: Sequence[TrainerRecord], now: float) 
     _extend_curves(entry, records)
 
 
+def merge_entries(one: RunEntry, other: RunEntry) -> RunEntry:
+    """Of two watchers' entries of one run, the newer, with its curves begun by the older."""
+    older, newer = sorted((one, other), key=lambda entry: entry.seen_at)
+    for name in newer.reported.keys() & older.reported.keys():
+        newer.reported[name].curve.prepend(older.reported[name].curve)
+    return newer
+
+
 def choose_contributions(
     entry: RunEntry, tables: Sequence[tuple[History, float]], now: float
 ) -> History | None:

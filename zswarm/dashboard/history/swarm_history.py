@@ -92,7 +92,7 @@ class SwarmHistory:
             return Archive(FORMAT, now, entries, list(self._events), stale_for)
 
     def adopt(self, archive: Archive, shift: float = 0.0) -> None:
-        """Take over the runs that are unknown here, and the events.
+        """Merge another history's runs and events into this one.
 
         `shift` is how far our clock is ahead of the writer's.
         """
@@ -103,7 +103,8 @@ class SwarmHistory:
                 entry.advanced_at = entry.advanced_at and entry.advanced_at + shift
                 for number in entry.reported.values():
                     number.at += shift
-                self._runs.setdefault((entry.id, entry.origin), entry)
+                known = self._runs.get(key := (entry.id, entry.origin))
+                self._runs[key] = runs.merge_entries(known, entry) if known else entry
             self.add_events(replace(event, at=event.at + shift) for event in archive.events)
             if archive.stale_for:
                 until = archive.written_at + shift + archive.stale_for
