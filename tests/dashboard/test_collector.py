@@ -10,6 +10,7 @@ from tests.optim import kit
 from tests.waiting import until
 from zswarm.dashboard import collector as module
 from zswarm.dashboard.collector import OverviewCollector
+from zswarm.dashboard.history import archive
 from zswarm.testing import local_swarm
 
 
@@ -52,6 +53,19 @@ def test_a_report_that_lay_unread_while_this_process_froze_dates_no_event(monkey
     with local_swarm(2) as (hub, other), OverviewCollector(hub) as collector:
         answer_reports(other, lambda: frozen_for.append(60) or report)
         assert not [event for event in collector.overview().events if event.failure]
+
+
+def test_a_nodes_history_gets_longer_than_a_report_and_its_loss_is_told(monkeypatch, caplog):
+    past = archive.Archive(archive.FORMAT, 0.0, [archive.RunEntry("old", "one", finished=True)])
+    with zswarm.Swarm(role="node", name="hub") as node:
+        node.on(module.HISTORY_TOPIC, lambda sender, value: archive.encode(past))
+        with zswarm.Swarm(node.address, role="observer") as swarm:
+            with OverviewCollector(swarm, timeout=1e-9) as collector:
+                until(lambda: collector.overview().runs)
+            past.format += 1
+            with OverviewCollector(swarm) as collector:
+                until(lambda: collector.overview() and "is missing" in caplog.text)
+    assert "the history of hub" in caplog.text and "it has format 2" in caplog.text
 
 
 def test_viewers_share_an_overview(monkeypatch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
+import logging
 import math
 import threading
 import time
@@ -26,11 +26,14 @@ from zswarm.swarm import PeerInfo, Swarm
 from zswarm.text import printable
 from zswarm.wire import training
 
+logger = logging.getLogger("zswarm")
+
 HISTORY_TOPIC = "zswarm/history"  # -> a node's `Archive`, encoded
 ANSWER_SECONDS = 2.0
 MOST_ASKED = 256  # for one overview; in a larger swarm, the peers take turns
 
 _MOST_HISTORIES = 4
+_HISTORY_SECONDS = 20.0  # for an answer that may have megabytes
 _THREADS = 32
 _FRESH_SECONDS = 0.5
 _PEERS_PER_SECOND = 50  # the most that viewers can make us ask, on average
@@ -111,9 +114,10 @@ class OverviewCollector:
     def _peer_states(self) -> list[PeerState]:
         asked = self._members()
         nodes = [info.peer_id for info in asked if info.role == "node" and self._lacks_history]
-        histories = [self._pool.submit(self._adopt_history, n) for n in nodes[:_MOST_HISTORIES]]
+        histories = {n: self._pool.submit(self._adopt_history, n) for n in nodes[:_MOST_HISTORIES]}
         self._ask_peers([info.peer_id for info in asked])
-        concurrent.futures.wait(histories)
+        silent = {peer for peer, answer in self._answers.items() if answer.error}
+        concurrent.futures.wait([histories[node] for node in histories.keys() - silent])
         self._lacks_history = False
         # One that we failed to reach may count as dead by now. Show it all the same.
         members = {info.peer_id: info for info in asked if self._lost_while_asked(info.peer_id)}
@@ -166,8 +170,17 @@ class OverviewCollector:
         ]
 
     def _adopt_history(self, node: str) -> None:
-        with contextlib.suppress(ZswarmError, ValueError, ImportError):  # it need not have one
-            past = archive.decode(self._swarm.request(node, HISTORY_TOPIC, None, self._timeout))
+        try:
+            past = archive.decode(self._swarm.request(node, HISTORY_TOPIC, None, _HISTORY_SECONDS))
+        except (ZswarmTimeout, ValueError) as error:
+            logger.warning(
+                "the history of %s is missing, and with it the runs that have ended: %s",
+                self._swarm.label(node),
+                "no answer" if isinstance(error, ZswarmTimeout) else printable(str(error)),
+            )
+        except (ZswarmError, ImportError):
+            pass  # it need not have one
+        else:
             self._history.adopt(past, time.time() - past.written_at)
 
     def _lost_while_asked(self, peer: str) -> bool:
