@@ -84,7 +84,8 @@ def test_contributions_add_up_after_kills_and_a_resume(watched, cli, tmp_path):
         metrics["zswarm_run_contributed_steps", "a", "run"]
         > metrics["zswarm_run_contributed_steps", "b", "run"]
     )
-    assert f"{samples['a']:,}" in cli("status", "--peers", swarm.address).output
+    printed = cli("status", "--peers", swarm.address).output
+    assert f"{samples['a']:,}" in printed and f"UP TO STEP {step}" in printed
     assert run["curve"][0][0] == 0 and run["curve"][-1][0] == step
 
 

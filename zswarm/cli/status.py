@@ -167,7 +167,7 @@ def _contribution_lines(run: Run) -> Iterator[str]:
     rows.append(("(unattributed)", counts.unattributed, NOTHING))
     yield ""
     yield from table(
-        [f"CONTRIBUTED TO {run.id}", ">SAMPLES", ">SHARE", ">STEPS"],
+        [f"CONTRIBUTED TO {run.id}, UP TO STEP {counts.step:,}", ">SAMPLES", ">SHARE", ">STEPS"],
         (
             [name, f"{samples:,}", f"{samples / counts.total_samples:.1%}", steps]
             for name, samples, steps in rows
