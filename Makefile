@@ -3,7 +3,7 @@ PYTHON ?= python3
 HIVEMIND := .venv-hivemind
 QUICK_TESTS := tests/wire tests/protocol tests/tensors tests/net tests/testing
 
-.PHONY: demo check lint test-quick test test-lowest test-gpu dist-check bench clean
+.PHONY: demo check lint test-quick test test-long test-lowest test-gpu dist-check bench clean
 
 demo: .venv-dev/installed
 	.venv-dev/bin/zswarm demo $(ARGS)
@@ -25,6 +25,9 @@ test-quick: .venv-dev/installed-check
 
 test: .venv-tox/installed
 	.venv-tox/bin/tox run -- $(ARGS)
+
+test-long: .venv-tox/installed
+	.venv-tox/bin/tox run -- -m long $(ARGS)
 
 test-lowest: .venv-tox/installed
 	.venv-tox/bin/tox run -e lowest $(if $(ARGS),-- $(ARGS))

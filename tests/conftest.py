@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -48,6 +49,16 @@ def pytest_runtest_setup(item):
 def state_dir(tmp_path_factory):
     """Keeps lists of members out of the user's own folder."""
     os.environ["ZSWARM_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def quick_start(request):
+    """Only for slow tests, so that the others see Python's own way to exit."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("slow"):
+            folder = Path(__file__).with_name("quick_start")
+            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

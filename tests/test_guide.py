@@ -65,7 +65,11 @@ def finish(process):
     return output, errors
 
 
-@pytest.mark.parametrize("behind_nat", [1, 2], ids=["one behind NAT", "everyone behind NAT"])
+@pytest.mark.parametrize(
+    "behind_nat",
+    [1, pytest.param(2, marks=pytest.mark.long)],
+    ids=["one behind NAT", "everyone behind NAT"],
+)
 @pytest.mark.timeout(400)  # it starts many processes that import torch
 def test_the_guide_leads_from_a_new_secret_to_a_trained_model(stack, tmp_path, behind_nat):
     keygen, node, doctor, train, status = blocks("sh")

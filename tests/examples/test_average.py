@@ -20,6 +20,7 @@ def test_four_processes_average_a_small_model(pytestconfig):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_four_processes_average_distilgpt2_exactly_and_as_int8(pytestconfig):
     output = run_example(pytestconfig.rootpath, "average_distilgpt2.py")
     errors = dict(re.findall(r"(\w+): all 4 are bit-identical .* within (\S+) of", output))

@@ -146,6 +146,7 @@ def test_a_late_joiner_ends_a_fine_tune_with_the_same_model(spawn, node, languag
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_fashion_mnist_comparison_runs_and_plots(pytestconfig, images, tmp_path):
     command = [sys.executable, pytestconfig.rootpath / "examples/fashion_mnist.py"]
     command += ["--data", images, "--samples", "150000", "--seeds", "1", "--only", "DiLoCo, int4"]

@@ -9,6 +9,7 @@ SIZE = 20_000
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_sixty_four_processes_in_groups_of_eight_reach_the_global_mean_in_two_rounds(cast):
     options = {"size": SIZE, "target_group_size": 8, "min_group_size": 8}
     processes = cast.gather(64, averager=options, peer_timeout=60)

@@ -279,6 +279,7 @@ def footprint():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_nothing_piles_up_over_500_global_steps_with_failures(yard, monkeypatch):
     rounds = iter(range(10**9))
     fail_rounds(monkeypatch, lambda _: RoundError("aborted") if next(rounds) % 29 == 0 else None)

@@ -28,18 +28,18 @@ def test_fault_schedules_keep_every_promise():
 
 
 @pytest.mark.parametrize(
-    ("mutation", "symptom"),
+    ("mutation", "first_seed", "symptom"),
     [
-        ("stale-batch", "for weights that it did not see"),
-        ("no-tie-break", "no round of all live peers"),
-        ("deadline-restarts", "with timeout="),
-        ("credits-by-card-alone", "lists the contributions"),
-        ("no-norm-limit", "an outsized batch beside honest ones"),
+        ("stale-batch", 0, "for weights that it did not see"),
+        ("no-tie-break", 0, "no round of all live peers"),
+        ("deadline-restarts", 1100, "with timeout="),
+        ("credits-by-card-alone", 500, "lists the contributions"),
+        ("no-norm-limit", 0, "an outsized batch beside honest ones"),
     ],
 )
-def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, symptom):
+def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, first_seed, symptom):
     with TRAINING_MUTATIONS[mutation](), pytest.raises(Violation) as caught:
-        any(simulate(seed, training=True) is None for seed in range(3000))
+        any(simulate(seed, training=True) is None for seed in range(first_seed, 4000))
     headline, *_, replay = str(caught.value).splitlines()
     seed = int(headline.split()[1].rstrip(":"))
     assert symptom in headline

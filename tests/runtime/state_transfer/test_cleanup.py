@@ -211,6 +211,7 @@ class Gauge:
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_fifty_timeouts_leave_the_donors_as_they_were(cluster):
     elements, size = 4 * ELEMENTS, 4 * SIZE
     links = [cluster.throttle(rate=16 * MIB) for _ in "ab"]  # a download takes a second
