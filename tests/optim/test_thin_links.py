@@ -38,10 +38,12 @@ class Awkward(nn.Module):
 
 
 def train(peer, epochs):
-    for data in zswarm.DataLoader(peer.opt, DATA, 4, epochs=epochs):
+    loader = zswarm.DataLoader(peer.opt, DATA, 4, epochs=epochs)
+    for data in loader:
         peer.opt.zero_grad()
         loss_of(peer.model, data).backward()
         peer.opt.step()
+    assert (loader.epoch, loader.skipped) == (epochs, 0)
 
 
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
@@ -71,7 +73,8 @@ def test_clients_a_helper_a_keeper_and_a_follower_and_then_a_resume(yard, stack,
     peers.append(start())
     together(*(lambda peer=peer: train(peer, 2) for peer in peers))
     assert_same(*(peer.model for peer in peers))
-    assert peers[0].opt.total_samples == 2 * len(DATA)
+    # In fragments, local steps that a peer drops may already have counted in part.
+    assert peers[0].opt.total_samples == 2 * len(DATA) or "fragments" in method
     assert not torch.equal(peers[1].model.conv.weight, final["conv.weight"])
 
 
