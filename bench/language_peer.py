@@ -48,10 +48,11 @@ class LanguageTrainer(ZswarmTrainer):
                 self.adam, lambda step: min(20 * (step + 1), (steps - step) / 0.95) / steps
             )
         if "sync_every" in options:
+            super().start(model=self.model, **options)
+            # After the hook that starts Adam's clock: clipping is the script's work, not a wait.
             self.adam.register_step_pre_hook(self._clip)
         else:
-            options["max_grad_norm"] = 1.0
-        super().start(model=self.model, **options)
+            super().start(model=self.model, max_grad_norm=1.0, **options)
 
     def _clip(self, *_: object) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
