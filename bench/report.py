@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.results import Figure, Table, Target
 
-_COLOURS = {"gloo": "#8c8c8c", "DDP": "#8c8c8c", "MPI": "#5aa05a", "hivemind": "#e0a030"}
+_COLOURS = {"gloo": "#8c8c8c", "DDP": "#8c8c8c", "mpi": "#5aa05a", "hivemind": "#e0a030"}
 _OWN_COLOUR = "#2a7ab0"
 
 
