@@ -47,6 +47,7 @@ def _frames(data: bytes) -> bool:
         sealed, step, frames = msgpack.unpackb(data)
         wires = _lay_out(bool(sealed), frames)
         step = max(int(step), 512)
+        honest = all(isinstance(filler, int) for _, _, filler in frames)
     except (*_BAD_INPUT, OverflowError):
         return False
 
@@ -56,7 +57,6 @@ def _frames(data: bytes) -> bool:
 
     messages = Reassembler(allocate)
     readers = [FrameReader(messages, Cipher(_KEY) if sealed else None) for _ in wires]
-    honest = all(isinstance(filler, int) for _, _, filler in frames)
     try:
         while busy := [i for i, wire in enumerate(wires) if wire and not readers[i].paused]:
             for index in busy:
@@ -189,6 +189,9 @@ def _link_messages(kinds: tuple[type, ...], data: bytes) -> bool:
                 assert greeting.Stored in kinds or sealed_by_sender, "a forgery was delivered"
         for link in links:
             link.fail("the end")
+        for lane in Lane:  # in place of the timers, which this reactor never runs
+            for peer in list(transport._pool.pending[lane]):
+                transport._pool._give_up(peer, lane, "it did not dial in time")
         assert transport._relay._held == 0
         assert not transport._shared_sender._readers and not transport._shared_reader._mapped
         return not transport.stats()["malformed"]
@@ -234,6 +237,7 @@ def _relay_seeds() -> list[bytes]:
             (3, greeting.CaughtUp(), None),
             (2, greeting.Forward(one.peer_id, 2, b""), None),
         ),
+        _seed((3, None, None), (1, greeting.Forward(two.peer_id, 1, b"sealed"), b"data")),
     ]
 
 
