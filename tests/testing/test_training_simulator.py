@@ -14,6 +14,12 @@ from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS, WHOLE_RUN_
 # Each of these once ended without a round of all peers: a joiner that came back in the middle of
 # every step, a stage that failed on one member only, and a back-off that never ended.
 HARD_SEEDS = [103, 289, 588, 625, 3798, 11690, 15867]
+HARD_WHOLE_RUNS = [
+    18606,  # a bad peer steps alone, and that round is then given up
+    83206,  # the same, because applying it raises
+    36516,  # a claim and the attempts to take it over yield to each other, in step
+    74693,  # a local step raises while a round waits to be applied
+]
 
 
 def test_fault_schedules_keep_every_promise():
@@ -49,8 +55,7 @@ def test_a_planted_bug_is_caught_with_a_command_that_replays_it(mutation, first_
 
 def test_whole_runs_count_each_sample_once_and_get_to_one_end():
     tally = Counter()
-    # In 18606 a bad peer steps alone, and that round is then given up.
-    for seed in [*range(300, 500), 18606]:
+    for seed in [*range(300, 500), *HARD_WHOLE_RUNS]:
         tally.update(simulate(seed, whole_run=True).tally)
     kinds = ["of DiLoCo", "of Optimizer", "in stages", "with shards", "with a keeper"]
     assert all(tally[f"schedules {kind}"] > 30 for kind in kinds)

@@ -221,6 +221,9 @@ class Coordinator:
                 attempt.task_failed()
         if isinstance(run.task, ApplyUpdate):
             run.backlog.clear()  # even if it changed nothing, or it would be tried for ever
+            run.norm_limit.forget()
+        if isinstance(run.task, TakeLocalStep) and failed.model.samples != run.model.samples:
+            run.data.step_failed()
         self._end_task(failed.model)
         self._report(failed.error)
         self._follow_the_model()

@@ -54,6 +54,7 @@ LEASE_SECONDS = 1.0  # of this peer's work in one claim
 
 # A claim is used once a rival's answer could have come. The quickest round so far bounds that time.
 _MIN_CLAIM_SECONDS, _MAX_CLAIM_SECONDS = 0.03, 0.5
+_MAX_BACK_OFF = 4.0  # seconds before another try to take over
 _DRAW_SECONDS = 0.1  # of work in one draw, at most, unless one step takes longer
 _CLAIM_PIECES = 16
 _SKIP_PIECES = MAX_LEASE_RANGES // 4
@@ -104,6 +105,7 @@ class DataLeases:
         self._claim_seconds = _MIN_CLAIM_SECONDS
         self._quickest_round = _MAX_CLAIM_SECONDS
         self._takes_over = False
+        self._back_off = 0.0
         self._contested = True  # others may be claiming the lowest free positions right now
         # What each other peer held when this one took it over: leased, and drawn.
         self._overruled: dict[str, tuple[Ranges, Ranges]] = {}
@@ -250,7 +252,7 @@ class DataLeases:
         else:
             if self._unchanged[0] != peers:
                 self._unchanged = peers, run.now
-            if not uncounted or not run.due(self._unchanged[1] + patience):
+            if not uncounted or not run.due(self._unchanged[1] + max(patience, self._back_off)):
                 return
             taken = uncounted
         self._unchanged = None, 0.0
@@ -311,6 +313,9 @@ class DataLeases:
             taken_over = their_claim if peer.takes_over else ()
             reserved = minus(reserved, union(in_use, taken_over, their_reserve if lower_id else ()))
         self._contested |= claimed != self.claimed
+        if self._takes_over and self.claimed and not claimed:
+            # The rival may have yielded to this claim too. In step, both would do so for ever.
+            self._back_off = min(2 * self._back_off or self._claim_seconds, _MAX_BACK_OFF)
         self.claimed, self.reserved = claimed, reserved
 
     def _leases_in_force(self) -> dict[str, Leases]:
@@ -362,6 +367,10 @@ class DataLeases:
                 self._reviewed = None, None
             self.release(positions)
             self._retries.succeeded()
+
+    def step_failed(self) -> None:
+        """A local step has raised, and may be in the weights. Its samples will come again."""
+        self.counted.spoiled |= self.plan is not None
 
     def follow(self, model: ModelState) -> None:
         """After each task, which may have found that a counted batch was not finite."""
@@ -423,7 +432,7 @@ class DataLeases:
         return Staged(staged.fragment, None, (), None)
 
     def committed(self, staged: Staged, decided: DataReport | None) -> None:
-        self._skipped = minus(self._skipped, staged.skipped)
+        self._skipped, self._back_off = minus(self._skipped, staged.skipped), 0.0
         if staged.newest is not None:
             self.counted.mark_sent(staged.fragment, staged.newest)
             self._left_out = ()
