@@ -9,7 +9,7 @@ from zswarm.protocol.membership import StoreRecord
 from zswarm.protocol.peer import ViewChanged
 from zswarm.protocol.step_events import StepDone
 from zswarm.wire.gossip import Ping
-from zswarm.wire.link import Disconnect
+from zswarm.wire.link import Disconnect, Lane, LinkDown
 from zswarm.wire.member import Mode
 
 BEAT = TIMEOUT / 5
@@ -205,3 +205,13 @@ def test_a_shun_outlasts_a_short_cut_of_the_bulk_lane_by_about_two_timeouts(time
     world.clock.run(timeouts * TIMEOUT)
     world.heal()
     assert seconds_until_all_share_a_round(world, commits) < 2.3 * TIMEOUT
+
+
+def test_a_client_is_pinged_after_each_of_many_resets_and_not_judged_unasked():
+    world, (listener, client) = swarm([Mode.NODE, Mode.CLIENT])
+    (client_id,) = ids([client])
+    for _ in range(10):
+        listener.process.handle(LinkDown(client_id, Lane.BULK, "reset"))
+        world.clock.run(0.15)
+        assert not listener.process.peer.detector._reconnect_by  # it was asked, and has answered
+    assert client_id in view(listener).live

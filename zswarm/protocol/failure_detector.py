@@ -260,6 +260,8 @@ class FailureDetector(StateMachine):
     def _on_pong(self, sender: str, pong: Pong, _: Payload) -> None:
         ctx, view = self.ctx, self.ctx.view
         self._stop_suspecting(sender)
+        # Or its next broken link might bring no ping, and a client would be judged unasked.
+        self._redials.pop(sender, None)
         if sender in view.unreachable:
             view.set_reachable(sender, True)
             ctx.note(f"{view.label(sender)} can be reached again")
