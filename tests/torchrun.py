@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch.distributed as dist
+
 
 def run_job(module, *arguments):
     """Fails unless both ranks succeed. Returns their standard error."""
@@ -17,3 +19,15 @@ def run_job(module, *arguments):
     job = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, timeout=150)
     assert job.returncode == 0, job.stderr
     return job.stderr
+
+
+def exit_rank():
+    """Ends a rank that has succeeded, without the interpreter's shutdown.
+
+    After FSDP2, gloo's threads outlive `destroy_process_group()`. One that is late in freeing the
+    tensors of the last collective asks for the GIL during the shutdown, which aborts the process.
+    """
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

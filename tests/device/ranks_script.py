@@ -1,6 +1,5 @@
 """One rank of a job under torchrun. It checks itself against the same training in one process."""
 
-import contextlib
 import os
 import sys
 
@@ -14,6 +13,7 @@ import zswarm
 from tests.device.simulated import SimulatedDevice
 from tests.optim.kit import assert_same, batch, joined, loss_of, network, sgd
 from tests.optim.site_script import whole
+from tests.torchrun import exit_rank
 
 METHODS = {
     "host": (zswarm.Optimizer, {"target_batch_size": 8, "max_grad_norm": 0.5}),
@@ -62,16 +62,15 @@ def main(name):
         dist.init_process_group("gloo")
         cpu = torch.device("cpu")
         engines = {"ddp": cpu, "fsdp": cpu, "whole batches": torch.device(name, 0)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(dist.destroy_process_group)
-        alone, _ = dist.new_subgroups(1)
-        everyone = range(dist.get_world_size())
-        for method in METHODS:
-            expected = train(network(width=7), "cpu", everyone, method, "reference", alone)
-            for engine, device in engines.items():
-                parts = everyone if engine == "whole batches" else [dist.get_rank()]
-                found = train(spread(engine, device), device, parts, method, engine)
-                assert_same(expected, found, atol=1e-5)
+    alone, _ = dist.new_subgroups(1)
+    everyone = range(dist.get_world_size())
+    for method in METHODS:
+        expected = train(network(width=7), "cpu", everyone, method, "reference", alone)
+        for engine, device in engines.items():
+            parts = everyone if engine == "whole batches" else [dist.get_rank()]
+            found = train(spread(engine, device), device, parts, method, engine)
+            assert_same(expected, found, atol=1e-5)
+    exit_rank()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch.distributed import fsdp
 import zswarm
 from tests.optim.kit import adam, assert_same, background, loss_of, network
 from tests.optim.site_script import distribute, rank_batch, whole
+from tests.torchrun import exit_rank
 
 STEPS = 30
 METHODS = {
@@ -95,4 +96,4 @@ if __name__ == "__main__":
     for engine in ["ddp", *["fsdp"] * hasattr(fsdp, "fully_shard")]:
         for method in METHODS:
             check(engine, method, pathlib.Path(sys.argv[1], engine, method))
-    dist.destroy_process_group()
+    exit_rank()

@@ -13,6 +13,7 @@ from torch.distributed import fsdp
 import zswarm
 from tests.optim.kit import adam, assert_same, loss_of, network
 from tests.optim.site_script import distribute, rank_batch, whole
+from tests.torchrun import exit_rank
 from zswarm.optim.driver import checkpointer
 from zswarm.optim.state.checkpoint_folder import CheckpointFolder
 
@@ -93,4 +94,4 @@ if __name__ == "__main__":
         warns_of_clipping(engine)
         for method in METHODS:
             check(engine, method, pathlib.Path(sys.argv[1], engine, method))
-    dist.destroy_process_group()
+    exit_rank()

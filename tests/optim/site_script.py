@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import zswarm
 from tests.optim.kit import LOCKSTEP, adam, batch, loss_of, network
+from tests.torchrun import exit_rank
 from zswarm.averager import Averager
 
 
@@ -258,7 +259,7 @@ def main():
         else:
             seen = two_sites(swarm, args.site, args.engine)
     torch.save(seen, args.out / f"{args.site}-{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    exit_rank()
 
 
 if __name__ == "__main__":
