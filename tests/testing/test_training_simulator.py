@@ -12,8 +12,9 @@ from zswarm.testing import Violation, simulate
 from zswarm.testing.sim.training.mutations import TRAINING_MUTATIONS, WHOLE_RUN_MUTATIONS
 
 # Each of these once ended without a round of all peers: a joiner that came back in the middle of
-# every step, a stage that failed on one member only, and a back-off that never ended.
-HARD_SEEDS = [103, 289, 588, 625, 3798, 11690, 15867]
+# every step, a stage that failed on one member only, and a back-off that never ended. In 12574
+# the only honest peer leaves.
+HARD_SEEDS = [103, 289, 588, 625, 3798, 11690, 12574, 15867]
 HARD_WHOLE_RUNS = [
     18606,  # a bad peer steps alone, and that round is then given up
     83206,  # the same, because applying it raises

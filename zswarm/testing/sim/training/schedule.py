@@ -122,6 +122,9 @@ class TrainingSchedule:
         while not self._recovered(earlier):
             if clock.now > end:
                 raise Violation("no round of all live peers followed after the faults had stopped")
+            if all(script.outsized for script in world.live):
+                # With no honest peer left, it is right that no step is taken. So one is mended.
+                world.live[0].outsized = 0.0
             clock.run(0.25)
             if len(world.live) < 2:  # a constructor that had a timeout has failed
                 self._spawn()
