@@ -220,8 +220,7 @@ class Coordinator:
             if (attempt := self._attempt) is not None:
                 attempt.task_failed()
         if isinstance(run.task, ApplyUpdate):
-            run.backlog.clear()  # even if it changed nothing, or it would be tried for ever
-            run.norm_limit.forget()
+            run.drop_backlog()  # even if it changed nothing, or it would be tried for ever
         if isinstance(run.task, TakeLocalStep) and failed.model.samples != run.model.samples:
             run.data.step_failed()
         self._end_task(failed.model)

@@ -261,11 +261,15 @@ class RunState:
         allowed = self.settings.allow_foreign_checkpoints
         return not allowed and tip.origin != "" and tip.origin == self._own_origin
 
-    def rewind(self) -> None:
-        """Forget the rounds that the model has not applied."""
+    def drop_backlog(self) -> None:
+        """Forget the rounds that the model has not applied, and the usual norm that they gave."""
         if self.backlog:
             self.norm_limit.forget()
         self.backlog.clear()
+
+    def rewind(self) -> None:
+        """Go back to the history that the model holds."""
+        self.drop_backlog()
         self.tip = self.model.history
 
     def progress(self, phase: Phase, catching_up: bool = False) -> PeerProgress:
