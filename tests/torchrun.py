@@ -1,4 +1,4 @@
-"""Runs a script of the tests as a job of two ranks on loopback."""
+"""Runs a script of the tests as a torchrun job on loopback."""
 
 import os
 import subprocess
@@ -8,13 +8,17 @@ from pathlib import Path
 import torch.distributed as dist
 
 
-def run_job(module, *arguments):
-    """Fails unless both ranks succeed. Returns their standard error."""
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+def job_command(module, *arguments, ranks=2):
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *("-m", module, *arguments),
     ]
+
+
+def run_job(module, *arguments):
+    """Fails unless both ranks succeed. Returns their standard error."""
+    command = job_command(module, *arguments)
     root, env = Path(__file__).parents[1], {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     job = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, timeout=150)
     assert job.returncode == 0, job.stderr

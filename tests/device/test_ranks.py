@@ -2,23 +2,19 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from tests.torchrun import job_command
 from zswarm.optim.distributed.replica_group import ReplicaGroup
 
 
 def test_a_job_trains_as_one_process_does(device):
     ranks = torch.cuda.device_count() if device.type == "cuda" else 2
     job = subprocess.run(
-        [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-            *("-m", "tests.device.ranks_script", device.type),
-        ],
+        job_command("tests.device.ranks_script", device.type, ranks=ranks),
         cwd=Path(__file__).parents[2],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,

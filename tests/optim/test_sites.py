@@ -14,6 +14,7 @@ from torch import nn
 import zswarm
 from tests.optim.kit import adam, assert_same, joined, loss_of, network, values
 from tests.optim.site_script import Branches, accelerated, rank_batch, schedule, uses_rare
+from tests.torchrun import job_command
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -25,12 +26,8 @@ def torchrun(folder, engine, sites):
         jobs = []
         for site in range(sites):
             log = stack.enter_context(open(folder / f"{site}.log", "w+"))
-            command = [
-                *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-                *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-                *("-m", "tests.optim.site_script", engine, f"--peers={meeting_point.address}"),
-                *(f"--site={site}", f"--out={folder}"),
-            ]
+            options = f"--peers={meeting_point.address}", f"--site={site}", f"--out={folder}"
+            command = job_command("tests.optim.site_script", engine, *options)
             env = {
                 **os.environ,
                 **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
